@@ -4,7 +4,7 @@ import heapq
 import json
 import sqlite3
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import chain, groupby
 
@@ -14,7 +14,7 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.intervals import WARNINGS, Fault, Health, Interval, Period
 from edge.contracts.manifest import Manifest
 from edge.quantify.abundance import Abundances, estimate_abundances
-from edge.quantify.quality import Verdict, judge_fit, qartod_flags
+from edge.quantify.quality import FAILING, Verdict, judge_fit, qartod_flags
 from edge.quantify.statistics import EMPTY_ROW, UNLABELLED_ROW, Statistics
 from edge.records.averages import CLOCKS_WORST_FIRST, averaged
 from edge.records.clock import utc_from_microseconds, utc_in_microseconds
@@ -22,6 +22,8 @@ from edge.records.reader import Records, Run
 from edge.records.summary_intervals import read_summaries
 
 _PERIOD_US = {"hour": 3_600_000_000, "day": 86_400_000_000}
+# An interval under this share of the one before is a stub, cut short by the end of its run or a new model.
+STUB_SHARE = 0.25
 
 
 def read_intervals(
@@ -30,11 +32,13 @@ def read_intervals(
     end: datetime | None = None,
     period: Period | None = None,
     run: int | None = None,
+    without: Fault | None = None,
 ) -> Iterator[Interval]:
     """The intervals whose middles lie in [start, end), in the order recorded. A time with no zone is UTC.
 
     With a `period`, neighbours whose middles share a UTC hour or day are added up, as long as their model,
     instrument, calibration, flow and origin are the same. The sum has every warning of its parts.
+    Those with a fault among `without` are left out first.
 
     On shore, summaries that came by satellite are among them, by their times.
     """
@@ -49,8 +53,12 @@ def read_intervals(
 
     start_us, end_us = (None if moment is None else utc_in_microseconds(moment) for moment in (start, end))
     rows = (row for row in records.interval_rows(start_us, end_us, run) if row["id"] not in summaries.covered)
+    others = within(summaries.intervals, start_us, end_us, run)
+    if without:
+        rows = (row for row in rows if not row["faults"] & without)
+        others = [one for one in others if not any(Fault[name.upper()] & without for name in one.warnings)]
     own = (added_up(records, parts, runs, manifests) for _, parts in groupby(rows, belonging))
-    if not (others := within(summaries.intervals, start_us, end_us, run)):
+    if not others:
         yield from own
         return
     both = heapq.merge(own, others, key=lambda one: one.start_utc)
@@ -92,10 +100,25 @@ def by_period(intervals: Iterable[Interval], period_us: int) -> Iterator[Interva
 
 
 def latest_interval(records: Records) -> Interval | None:
-    """The last one that is closed, unless the latest run has none yet; or a summary that ends later."""
-    found = read_summaries(records, latest=True).intervals
-    if rows := records.latest_interval_rows():
-        row = next((row for row in rows if row["closed"] and row["run"] == rows[0]["run"]), rows[0])
+    return latest_among(
+        records, records.latest_interval_rows(), read_summaries(records, latest=True).intervals
+    )
+
+
+def latest_among(
+    records: Records, rows: Sequence[sqlite3.Row], summaries: Sequence[Interval]
+) -> Interval | None:
+    """Of the last two `rows`, newest first, the one that best stands for now; or a summary that ends later.
+
+    One that is still filling gives way to the one before it in its run, and so does a stub, unless it failed.
+    """
+    found = list(summaries)
+    if rows:
+        row, before = rows[0], rows[-1]
+        length, usual = (one["end_frame"] - one["first_frame"] for one in (row, before))
+        is_stub = length < STUB_SHARE * usual and not row["faults"] & FAILING
+        if before["run"] == row["run"] and before["closed"] and (is_stub or not row["closed"]):
+            row = before
         found.append(
             added_up(records, iter([row]), records.runs(row["run"]), records.manifests(row["model"]))
         )
