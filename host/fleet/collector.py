@@ -17,6 +17,7 @@ from edge.contracts.settings import SETTINGS_FILE
 from edge.links.connection import Connection, LinkDown
 from edge.links.messages import topic
 from host.deploy.mqtt_broker import broker_of, connect, is_mqtt
+from host.fleet.activity import mark_listening
 from host.fleet.intake import Intake
 
 FILES_EVERY_S = 10.0
@@ -40,7 +41,7 @@ def collect(store: Path, sources: Sequence[str], once: bool, stop: threading.Eve
         files = _Files(store, paths, intake.counts)
         files.look()
         if broker:
-            _listen(broker, session, intake, files, once, stop)
+            _listen(store, broker, session, intake, files, once, stop)
         while not once and not stop.wait(FILES_EVERY_S):
             files.look()
         return {"buoys": sorted(intake.heard)} | {key: intake.counts[key] for key in COUNTED}
@@ -56,7 +57,13 @@ def _broker_among(sources: Sequence[str]) -> Broker | None:
 
 
 def _listen(
-    broker: Broker, session: str, intake: Intake, files: "_Files", once: bool, stop: threading.Event
+    store: Path,
+    broker: Broker,
+    session: str,
+    intake: Intake,
+    files: "_Files",
+    once: bool,
+    stop: threading.Event,
 ) -> None:
     retry_s, complaint = FIRST_RETRY_S, ""
     while not stop.is_set():
@@ -68,6 +75,7 @@ def _listen(
                     note(f"{broker}: collecting")
                 retry_s, complaint, heard_at = FIRST_RETRY_S, "", time.monotonic()
                 while not stop.is_set():
+                    mark_listening(store, "broker")
                     if _take_what_came(connection, intake):
                         heard_at = time.monotonic()
                     elif once and time.monotonic() - heard_at > (AWAITED_S if intake.awaited else QUIET_S):
@@ -109,6 +117,7 @@ class _Files:
 
         found = collect_payloads(self._store, self._paths, self._seen)
         self._counts.update(summary=found.stored, repeated=found.duplicates, set_aside=found.set_aside)
+        mark_listening(self._store, "files")
         self._due_at = time.monotonic() + FILES_EVERY_S
 
 
