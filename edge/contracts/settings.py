@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import Field, field_validator, model_validator
 
-from edge.contracts.documents import Document, read_toml
+from edge.contracts.documents import Document, read_toml, validate
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument, Name
 from edge.contracts.links import LinkSettings
@@ -153,6 +153,16 @@ class NodeSettings(Document):
                 f"schedule.every_s leaves less than the {lead_s:g} s that the wet end needs first"
             )
         return self
+
+    def name_in(self, node: Path) -> str:
+        return self.name or node.resolve().name
+
+    def links_for(self, to: str | None) -> tuple[LinkSettings, ...]:
+        """All of them, or the one that `edge link --to` names, whether or not it is among them."""
+        if to is None:
+            return self.links
+        known = tuple(link for link in self.links if link.to == to)
+        return known or validate(NodeSettings, {"links": [{"to": to}]}, "--to").links
 
 
 def read_settings(node: Path) -> NodeSettings:

@@ -25,6 +25,8 @@ class Duty:
     is_running: Callable[[], bool]
     # The body of a heartbeat, as plain data. It does not raise.
     vitals: Callable[[], dict[str, Any]]
+    # The address that `edge link --to` gave, in place of node.toml's.
+    to: str | None = None
 
     def state_file(self, address: str) -> Path:
         """Where the link to this address keeps its place."""

@@ -22,6 +22,7 @@ from edge.links.connection import Connection
 from edge.links.duty import Duty
 from edge.links.messages import VERSION, topic
 from edge.links.place import Allowance
+from edge.updates.contact import OverTheAir
 from edge.updates.install import apply_update
 from edge.updates.signing import Offer, claimed_size, read_count, spend_offer, verify_offer
 from edge.updates.standing import Outcome
@@ -29,6 +30,8 @@ from edge.updates.standing import Outcome
 PIECE_BYTES = 32_768
 PIECE_S = 180.0
 ANSWERS_KEPT = 5
+# An update that the allowance would hold up for longer gives way to one behind it, which may be the cure.
+MOST_DAYS_IN_THE_WAY = 3
 
 # A node may have links to two brokers.
 _ONE_AT_A_TIME = threading.Lock()
@@ -67,6 +70,7 @@ class Incoming:
     ) -> None:
         self._node, self._name, self._connection = duty.node, duty.name, connection
         self._bytes_per_day, self._allowance, self._save = 1e6 * settings.updates_mb_per_day, allowance, save
+        self._route = OverTheAir(duty.to)
         self._state_file = duty.state_file(str(settings.broker))
         self._answers_file = duty.node / LINKS_FOLDER / "answers.json"
         # By the last level of their topics.
@@ -125,7 +129,7 @@ class Incoming:
             wanted = topic(self._name, "to", "piece", update, number)
             length = min(PIECE_BYTES, offer.size - number * PIECE_BYTES)
             if self._wanted is None or self._wanted[0] != wanted:
-                self._ask_for(wanted, length)
+                self._ask_for(wanted, length, offer, offer.size - size)
                 return False
             if self._piece is None and time.monotonic() < self._wanted[1] + PIECE_S:
                 return False
@@ -136,14 +140,21 @@ class Incoming:
                 content.write(self._piece)
         return True
 
-    def _ask_for(self, wanted: str, length: int) -> None:
+    def _ask_for(self, wanted: str, length: int, offer: Offer, left: int) -> None:
         self._stop_wanting()
-        if self._allowance.available(self._bytes_per_day) > 0:
+        credit = self._allowance.available(self._bytes_per_day)
+        # However small the allowance, what could raise it again gets through.
+        if credit > 0 or (offer.kind != "model" and offer.size <= PIECE_BYTES):
             # Paid in advance, so that attempts that fail count too.
             self._allowance.credit -= length
             self._save()
             self._connection.subscribe(wanted)
             self._wanted = wanted, time.monotonic()
+        elif len(self._offers) > 1 and left - credit > MOST_DAYS_IN_THE_WAY * self._bytes_per_day:
+            raise PolarpulseError(
+                f"it would hold up later updates for over {MOST_DAYS_IN_THE_WAY} days; raise the link's "
+                "updates_mb_per_day, and send it again"
+            )
 
     def _stop_wanting(self) -> None:
         if self._wanted:
@@ -155,7 +166,7 @@ class Incoming:
             offer = verify_offer(self._node, self._name, signed)
             spend_offer(self._node, offer, content)
             self._remember(Answer(id=update, refusal="the link was interrupted; see what the node uses now"))
-            return apply_update(self._node, offer.kind, content)
+            return apply_update(self._node, offer.kind, content, self._route)
 
     def _conclude(self, answer: Answer, signed: bytes) -> None:
         note(str(answer))

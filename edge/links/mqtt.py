@@ -26,7 +26,7 @@ from edge.links.messages import BATCH_ROWS, Batch, encode, next_batch, topic
 from edge.links.place import read_place, write_place
 from edge.records.outbox import TABLES, Outbox, Stream
 from edge.records.reader import Records
-from edge.updates.standing import link_reached
+from edge.updates.contact import link_reached
 
 POLL_S = 1.0
 RECEIPT_S = 5.0

@@ -9,16 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from edge.console import note
-from edge.contracts.documents import validate
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.links import Link
-from edge.contracts.settings import NODE_NAME, SETTINGS_FILE, NodeSettings, read_settings
+from edge.contracts.settings import NODE_NAME, SETTINGS_FILE, read_settings
 from edge.links.duty import Duty
 from edge.links.vitals import read_vitals
+from edge.updates.contact import LinkWait
 from edge.updates.switch import settle
 
 LOOK_S = 1.0
 FIRST_RESTART_S, LONGEST_RESTART_S = 1.0, 300.0
+# What one `--once` counts for in the wait for a new link: the longest between a running link's attempts.
+_ATTEMPT_S = 300.0
 
 # The node's name, and its links.
 Plan = tuple[str, tuple[Link, ...]]
@@ -29,10 +31,14 @@ def serve_links(
 ) -> list[dict[str, Any]]:
     """Until `stop` is set, or with `once` until all is sent. Returns what each link last counted."""
     settle(node)
-    plan = _plan(node, to)
+    plan, wait = _plan(node, to), LinkWait(node)
+    if once and wait.count(*plan, _ATTEMPT_S):
+        plan = _plan(node, to)
     while True:
         name, links = plan
-        duty = Duty(node, name, once, threading.Event(), is_running, lambda: read_vitals(node, is_running()))
+        duty = Duty(
+            node, name, once, threading.Event(), is_running, lambda: read_vitals(node, is_running()), to
+        )
         if not links and not once:
             note(f"{node / SETTINGS_FILE}: has no [[links]]; waiting for some")
         with ThreadPoolExecutor(max(len(links), 1)) as threads:
@@ -42,7 +48,7 @@ def serve_links(
                     while not all(each.done() for each in work) and not stop.wait(0.05):
                         pass
                 else:
-                    plan = _changed_plan(node, to, plan, stop)
+                    plan = _changed_plan(node, to, plan, stop, wait)
             finally:
                 duty.stop.set()
         if once or stop.is_set():
@@ -51,11 +57,7 @@ def serve_links(
 
 def _plan(node: Path, to: str | None) -> Plan:
     settings = read_settings(node)
-    links = settings.links
-    if to is not None:
-        known = tuple(link for link in links if link.to == to)
-        links = known or validate(NodeSettings, {"links": [{"to": to}]}, "--to").links
-    name = settings.name or node.resolve().name
+    name, links = settings.name_in(node), settings.links_for(to)
     if links and not re.fullmatch(NODE_NAME, name):
         raise PolarpulseError(
             f"{node / SETTINGS_FILE}: a link needs the node's `name`, of letters, digits, - and _; the "
@@ -64,9 +66,11 @@ def _plan(node: Path, to: str | None) -> Plan:
     return name, links
 
 
-def _changed_plan(node: Path, to: str | None, plan: Plan, stop: threading.Event) -> Plan:
+def _changed_plan(node: Path, to: str | None, plan: Plan, stop: threading.Event, wait: LinkWait) -> Plan:
     complaint = ""
     while not stop.wait(LOOK_S):
+        if wait.count(*plan):
+            note(f"{node}: its links have not reached a broker; trying the settings that it had before")
         try:
             if (new := _plan(node, to)) != plan:
                 return new

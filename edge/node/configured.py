@@ -9,11 +9,10 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import NodeSettings, read_node_instrument, read_settings
 from edge.updates import trial, yardsticks
 from edge.updates.configuration import FILES, Configuration
+from edge.updates.contact import LINK_PATIENCE_S, fall_back, go_back_in_contact, take_in_edits
 from edge.updates.ledger import UPDATES_FOLDER, Ledger, exclusively, peek_ledger, read_ledger, write_ledger
-from edge.updates.switch import commit_configurations, read_stored, settle, steps_to_sound, store, switch
+from edge.updates.switch import commit_configurations, read_stored, settle, steps_to_sound, switch
 
-# How long the node is up, sampling or resting, before it gives up on a new link that has not connected.
-LINK_PATIENCE_S = 3600.0
 DAMAGED_SUFFIX = ".damaged"
 
 
@@ -24,7 +23,7 @@ class InstalledSettings:
         self._trial: trial.Trial | None = None
         self._polled_at = monotonic()
         # Files that were written by hand, and the signal that they have got through.
-        self._edited: tuple[Configuration, NodeSettings] | None = None
+        self._edited: Configuration | None = None
         self._edited_s = 0.0
         # The ledger before a rollback that no signal has borne out yet.
         self._before_rollback: Ledger | None = None
@@ -46,8 +45,8 @@ class InstalledSettings:
             raise
         if current is None or current.id != files.id:
             self.close()
-            if self._edited is None or self._edited[0] != files:
-                self._edited, self._edited_s = (files, settings), 0.0
+            if self._edited != files:
+                self._edited, self._edited_s = files, 0.0
             return settings
         self._edited = None
         if current.proven:
@@ -59,7 +58,7 @@ class InstalledSettings:
                 self._trial.progress.crashes = 0
                 self._trial.save()
             self._trial.expose(True)
-        if self._trial and (reason := self._fault(self._trial, ledger)) and self._roll_back(reason):
+        if self._trial and (reason := self._fault(self._trial)) and self._roll_back(reason):
             return self.load()
         return settings
 
@@ -76,16 +75,20 @@ class InstalledSettings:
         if self._edited:
             self._edited_s += signal_s
             if self._edited_s >= trial.PROBATION_S:
-                self._keep_as_proven(*self._edited)
+                self._keep_as_proven(self._edited)
         if self._trial is None:
             return False
         progress = self._trial.progress
         progress.signal_s += signal_s
         progress.awake_s += self._polled_at - polled_at
         self._trial.save()
-        if reason := self._fault(self._trial, ledger):
+        if reason := self._fault(self._trial):
             return self._roll_back(reason)
-        if progress.signal_s >= trial.PROBATION_S and not ledger.awaits_link:
+        if ledger.awaits_link:
+            # Only `edge link` can tell that the fallback fails too, so any later change is left to it.
+            is_due = progress.awake_s >= LINK_PATIENCE_S and not ledger.configuration.rejected
+            return is_due and self._fall_back()
+        if progress.signal_s >= trial.PROBATION_S:
             self._pass()
         return False
 
@@ -101,8 +104,8 @@ class InstalledSettings:
             return True
         if self._before_rollback:
             self._reinstate(self._before_rollback)
-        elif self._edited and self._is_cut_short(self._edited[0], ledger, at_line_ends=True):
-            return self._restore(self._edited[0], f"the settings were cut short, and {cause}")
+        elif self._edited and self._is_cut_short(self._edited, ledger, at_line_ends=True):
+            return self._restore(self._edited, f"the settings were cut short, and {cause}")
         self.close()
         return False
 
@@ -112,14 +115,10 @@ class InstalledSettings:
             self._trial.expose(False)
         self._trial = None
 
-    def _fault(self, ongoing: trial.Trial, ledger: Ledger) -> str | None:
+    def _fault(self, ongoing: trial.Trial) -> str | None:
         progress, version = ongoing.progress, ongoing.version
         if progress.crashes >= trial.MOST_CRASHES:
             return f"the node died {progress.crashes} times in a row under them"
-        if ledger.awaits_link:
-            if progress.awake_s >= LINK_PATIENCE_S:
-                return f"their link did not reach its broker in {LINK_PATIENCE_S / 60:.0f} minutes"
-            return None
         expected = version.per_s_before * progress.signal_s
         is_telling = progress.signal_s >= trial.PROBATION_S and expected >= yardsticks.LEAST_PULSES
         if is_telling and yardsticks.particles_after(self._folder, version.run_before) == 0:
@@ -132,20 +131,33 @@ class InstalledSettings:
             if history.revision != self._revision:
                 return True
             if (steps := steps_to_sound(self._folder, ledger, 1)) is not None:
-                history.go_back(steps, reason)
-                switch(self._folder, ledger)
+                rejected = history.current_id
+                go_back_in_contact(self._folder, ledger, steps, reason)
                 self.close()
-                self._announce("settings rolled back", f"settings {history.rejected}: {reason}")
+                self._announce("settings rolled back", f"settings {rejected}: {reason}")
                 return True
+        return False
+
+    def _fall_back(self) -> bool:
+        with suppress(OSError), exclusively(self._folder) as ledger:
+            history = ledger.configuration
+            if history.revision == self._revision and fall_back(self._folder, ledger):
+                self.close()
+                self._announce("settings rolled back", f"settings {history.rejected}: {history.reason}")
+            return history.revision != self._revision
         return False
 
     def _reinstate(self, before: Ledger) -> None:
         """The old settings fail too, so the fault lies elsewhere, and the new ones keep their chance."""
         self._before_rollback = None
         with suppress(OSError), exclusively(self._folder) as ledger:
-            if ledger.configuration.revision == self._revision:
-                ledger.configuration = before.configuration
-                ledger.configuration.revision = self._revision + 1
+            history = ledger.configuration
+            if history.revision == self._revision:
+                for version in reversed(before.configuration.versions):
+                    if read_stored(self._folder, version):
+                        history.push(version)
+                history.revision += 1
+                history.rejected = history.reason = None
                 switch(self._folder, ledger)
                 self._announce("settings reinstated", "the earlier settings fail too, so the new ones stay")
 
@@ -157,14 +169,13 @@ class InstalledSettings:
                 self.close()
                 self._announce("settings proven", f"settings {current.id} have passed their probation")
 
-    def _keep_as_proven(self, files: Configuration, settings: NodeSettings) -> None:
+    def _keep_as_proven(self, files: Configuration) -> None:
         self._edited_s = 0.0
         with suppress(OSError), exclusively(self._folder, wait=False) as ledger:
             if ledger.configuration.revision == self._revision:
-                version = store(self._folder, files, settings)
-                version.proven = True
-                ledger.configuration.push(version)
-                commit_configurations(self._folder, ledger)
+                if version := take_in_edits(self._folder, ledger, files):
+                    version.proven = True
+                    commit_configurations(self._folder, ledger)
                 self._edited = None
 
     def _require_whole(self, files: Configuration, ledger: Ledger) -> None:
@@ -199,9 +210,7 @@ class InstalledSettings:
                 if file != whole:
                     with suppress(OSError):
                         (self._folder / f"{name}{DAMAGED_SUFFIX}").write_bytes(file)
-            if steps:
-                history.go_back(steps, cause)
-            switch(self._folder, ledger)
+            go_back_in_contact(self._folder, ledger, steps, cause)
             self._announce(
                 "settings restored",
                 f"{cause}; back on {history.current_id}, with what was there kept as *{DAMAGED_SUFFIX}",

@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 from edge.acquire.source import Source
 from edge.contracts.calibration import transfer_caveat
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.particles import RESERVED_LABELS, UNKNOWN, UNLABELLED
-from edge.contracts.settings import TOTAL, NodeSettings
+from edge.contracts.particles import UNLABELLED
+from edge.contracts.settings import NodeSettings
 from edge.pulses.classifier import Classifier
 from edge.pulses.pipeline import Pipeline
 from edge.pulses.thinning import Load
 from edge.updates.ledger import History, Version, exclusively, peek_ledger, write_ledger
 from edge.updates.models import commit_models, read_installed_model
 from edge.updates.probation import ModelProbation
+from edge.updates.watched import describe_lack, lacking_classes
 
 # Batches in a row on which a proven model, or the only one, may fail before this run does without it.
 _MOST_ERRORS = 3
@@ -203,13 +204,9 @@ class InstalledModel:
             return False
         if caveat := transfer_caveat(manifest.instrument.calibration, self._source.instrument.calibration):
             self._announce("warning", f"model {model_id}: {caveat}")
-        for alert in self._settings.alerts:
-            if alert.watch not in (TOTAL, RESERVED_LABELS[UNKNOWN], *manifest.classes):
-                self._announce(
-                    "warning",
-                    f"model {model_id} has no class '{alert.watch}', so the alert on it watches unknown "
-                    f"particles; its classes are {', '.join(manifest.classes)}",
-                )
+        for name in lacking_classes(self._settings.alerts, manifest.classes):
+            lack = describe_lack(name, manifest.classes)
+            self._announce("warning", f"model {model_id} {lack}, so that alert watches unknown particles")
         return True
 
 

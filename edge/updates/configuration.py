@@ -42,11 +42,23 @@ class Configuration(NamedTuple):
     def id(self) -> str:
         return hashlib.sha256(self.settings + b"\0" + self.instrument).hexdigest()[:16]
 
+    def node_settings(self) -> NodeSettings:
+        return _validated(NodeSettings, self.settings, SETTINGS_FILE)
+
     def parsed(self) -> tuple[NodeSettings, Instrument]:
-        return (
-            _validated(NodeSettings, self.settings, SETTINGS_FILE),
-            _validated(Instrument, self.instrument, INSTRUMENT_FILE),
+        return self.node_settings(), _validated(Instrument, self.instrument, INSTRUMENT_FILE)
+
+    def with_links_of(self, other: "Configuration") -> "Configuration":
+        """With its name too, which picks the topics."""
+        document, theirs = (
+            _parse(self.settings, SETTINGS_FILE),
+            _parse(other.settings, SETTINGS_FILE).unwrap(),
         )
+        for key in ("name", "links"):
+            if document.unwrap().get(key) != theirs.get(key):
+                _put(document, key, None)
+                _put(document, key, theirs.get(key))
+        return self._replace(settings=document.as_string().encode())
 
 
 class Change(Document):
@@ -57,7 +69,7 @@ class Change(Document):
     instrument: str | None = None
     # By dotted key, of either file: the value as it was typed, or None to remove the key.
     values: dict[str, str | None] = Field(default_factory=dict)
-    # Go ahead even if the model no longer fits, no MQTT link is left, or records must go.
+    # Go ahead even if the model no longer fits, records must go or, by a folder or SSH, no MQTT link is left.
     force: bool = False
 
     def pack(self) -> bytes:

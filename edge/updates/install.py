@@ -4,7 +4,7 @@ Everything is checked in the calling process, stored, and only then named in the
 follows. A refusal raises PolarpulseError and leaves the node as it was.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Literal
@@ -14,15 +14,17 @@ from edge.contracts.calibration import transfer_caveat
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import write_atomically
 from edge.contracts.instrument import Instrument
-from edge.contracts.settings import DATABASE_FILE, NodeSettings, read_node_instrument, require_node
+from edge.contracts.settings import DATABASE_FILE, Alert, NodeSettings, read_node_instrument, require_node
 from edge.records.retention import Limits
 from edge.updates import yardsticks
 from edge.updates.configuration import Change, Configuration
+from edge.updates.contact import Contact, OverTheAir, carry_links, take_in_edits
 from edge.updates.ledger import Ledger, Subject, Version, exclusively, read_ledger
 from edge.updates.models import commit_models, installed_model_id, model_path, read_installed_model
 from edge.updates.standing import Outcome, read_standing
-from edge.updates.switch import finish_switch, steps_to_sound, store, switch
+from edge.updates.switch import finish_switch, read_stored, steps_to_sound, store, switch
 from edge.updates.trial import reserve_trial
+from edge.updates.watched import describe_lack, lacking_classes, require_watched_classes
 from edge.updates.workable import require_workable
 
 if TYPE_CHECKING:
@@ -43,16 +45,16 @@ RECEIVED_BUNDLE = "the bundle"
 _BY_HAND = "on request"
 
 
-def apply_update(node: Path, kind: Kind, payload: bytes) -> Outcome:
+def apply_update(node: Path, kind: Kind, payload: bytes, air: OverTheAir | None = None) -> Outcome:
     """The payload is a bundle, a packed `Change`, or what to roll back: b"model" or b"configuration"."""
     if kind == "model":
         return install_model(node, unpack_bundle(payload, RECEIVED_BUNDLE))
     if kind == "configuration":
-        return _configure(node, Change.unpack(payload))
+        return _configure(node, Change.unpack(payload), air)
     if (kind, payload) == ("rollback", b"model"):
         return _roll_model_back(node)
     if (kind, payload) == ("rollback", b"configuration"):
-        return _roll_configuration_back(node)
+        return _roll_configuration_back(node, air)
     raise PolarpulseError(f"{node}: knows no such update ({kind!r:.30}); upgrade polarpulse on the node")
 
 
@@ -75,6 +77,11 @@ def install_model(node: Path, bundle: Bundle) -> Outcome:
         # Again, as new settings may have come meanwhile.
         instrument = read_node_instrument(node)
         bundle.require_fit(instrument)
+        alerts, classes = _alerts(node), _classes(node, ledger)
+        # What the model in use lacks too is no worse for this one.
+        excused = lacking_classes(alerts, classes) if classes else ()
+        if bundle.model_id != ledger.model.current_id:
+            require_watched_classes(alerts, bundle.manifest.classes, excused)
         previous_id = ledger.model.current_id
         reserve_trial(node, "model")
         write_atomically(model_path(node, bundle.model_id), bundle.packed)
@@ -100,51 +107,74 @@ def _roll_model_back(node: Path) -> Outcome:
     raise PolarpulseError(f"{node}: has no earlier model to go back to ({obstacle}); deploy one")
 
 
-def _configure(node: Path, change: Change) -> Outcome:
+def _configure(node: Path, change: Change, air: OverTheAir | None) -> Outcome:
     with _updating(node) as ledger:
         old = Configuration.of(node)
         new = change.applied_to(old)
         settings, instrument = new.parsed()
         require_workable(settings, instrument)
+        # An alert that is already there must not hold up a change to something else.
+        had = _alerts(node)
+        require_watched_classes((each for each in settings.alerts if each not in had), _classes(node, ledger))
         if not change.force:
             _require_room_for_records(node, old, settings)
         caveat = _model_caveat(node, ledger, instrument, change.force) if new[1] != old[1] else None
         if new == old:
             caveat = "this changed nothing; if it should have, check the spelling of the keys"
-        _take_in_edits(node, ledger)
-        has_mqtt = any(link.to.startswith("mqtt") for link in settings.links)
-        current = ledger.configuration.current
-        if current and current.links and ledger.has_working_link and not has_mqtt and not change.force:
-            raise PolarpulseError(f"{node}: this would remove its working MQTT link; add --force to do so")
+        take_in_edits(node, ledger, old)
+        contact = Contact(node, ledger, air)
+        if contact.is_lost_under(settings) and (air or not change.force):
+            raise _cut_off(node)
         reserve_trial(node, "configuration")
         version = store(node, new, settings)
         version.run_before, version.per_s_before = yardsticks.latest_run(node)
         ledger.configuration.install(version)
+        contact.watch(settings)
         switch(node, ledger)
         return _outcome(node, "configuration", ledger, old.id, caveat)
 
 
-def _roll_configuration_back(node: Path) -> Outcome:
+def _roll_configuration_back(node: Path, air: OverTheAir | None) -> Outcome:
     with _updating(node) as ledger:
-        previous_id = Configuration.of(node).id
-        _take_in_edits(node, ledger)
-        steps = steps_to_sound(node, ledger, int(ledger.configuration.current_id == previous_id))
-        if steps is None:
+        old, history = Configuration.of(node), ledger.configuration
+        take_in_edits(node, ledger, old)
+        steps = steps_to_sound(node, ledger, int(history.current_id == old.id))
+        if steps is None or (files := read_stored(node, history.versions[steps])) is None:
             raise PolarpulseError(f"{node}: has no earlier settings to go back to; use `host configure`")
-        ledger.configuration.go_back(steps, _BY_HAND)
+        contact, kept = Contact(node, ledger, air), None
+        history.go_back(steps, _BY_HAND)
+        if contact.is_lost_under(files.node_settings()):
+            files = files.with_links_of(contact.files)
+            if history.rejected == old.id and files.parsed() == old.parsed():
+                raise _cut_off(node)
+            carry_links(node, ledger, contact.files)
+            kept = "it keeps its name and links, as the earlier ones would cut it off"
+        contact.watch(files.node_settings())
         switch(node, ledger)
         caveat = _model_caveat(node, ledger, read_node_instrument(node), force=True)
-        return _outcome(node, "configuration", ledger, previous_id, caveat)
+        return _outcome(node, "configuration", ledger, old.id, caveat, kept)
 
 
-def _take_in_edits(node: Path, ledger: Ledger) -> None:
-    """Settings that were written by hand become the ones to go back to, if they can be read."""
-    files, history = Configuration.of(node), ledger.configuration
+def _cut_off(node: Path) -> PolarpulseError:
+    return PolarpulseError(
+        f"{node}: this would remove its working MQTT link or close it to updates, so nothing could undo it "
+        "over the air; if that is meant, use `host configure --force` by ssh:// or on the folder"
+    )
+
+
+def _alerts(node: Path) -> tuple[Alert, ...]:
+    try:
+        return Configuration.of(node).node_settings().alerts
+    except PolarpulseError:
+        return ()
+
+
+def _classes(node: Path, ledger: Ledger) -> Sequence[str] | None:
+    """None if the node has no model that can be read."""
     with suppress(PolarpulseError):
-        if files.id != history.current_id:
-            version = store(node, files, files.parsed()[0])
-            version.proven = not history.versions
-            history.push(version)
+        if model_id := ledger.model.current_id:
+            return read_installed_model(node, model_id).manifest.classes
+    return None
 
 
 def _require_room_for_records(node: Path, old: Configuration, settings: NodeSettings) -> None:
@@ -186,10 +216,17 @@ def _classifier(node: Path, version: Version) -> "Classifier":
 
 
 def _outcome(
-    node: Path, subject: Subject, ledger: Ledger, previous_id: str | None, caveat: str | None = None
+    node: Path, subject: Subject, ledger: Ledger, previous_id: str | None, *caveats: str | None
 ) -> Outcome:
+    warnings, classes = [caveat for caveat in caveats if caveat], _classes(node, ledger)
+    for name in lacking_classes(_alerts(node), classes or ()):
+        warnings.append(
+            f"its model {describe_lack(name, classes)}, so that alert watches unknown particles"
+            if classes
+            else f"it has no model, so the alert on '{name}' watches all particles until one has that class"
+        )
     standing = read_standing(node, subject, ledger)
-    return Outcome(standing=standing, previous_id=previous_id, warnings=(caveat,) if caveat else ())
+    return Outcome(standing=standing, previous_id=previous_id, warnings=tuple(warnings))
 
 
 @contextmanager

@@ -25,6 +25,7 @@ UPDATES_FOLDER = "updates"
 COPIES = ("ledger.a", "ledger.b")
 # How the installer names a bundle. Other files in the folder are the user's.
 STORED_NAME = re.compile(rf"[0-9a-f]{{16}}\{SUFFIX}$")
+_LAYOUT = 2
 _LEDGER_BYTES = 8192
 _REASON_CHARACTERS = 300
 
@@ -47,7 +48,7 @@ class Version(State):
     # Settings: the last run before them, and the particles that it found in a second.
     run_before: int = 0
     per_s_before: float = 0.0
-    # Settings: a fingerprint of each MQTT link.
+    # Settings: a fingerprint of each MQTT link by which they can be undone.
     links: list[str] = Field(default_factory=list)
 
 
@@ -87,25 +88,26 @@ class History(State):
 
 
 class Ledger(State):
+    layout: int = 1
     generation: int = 0
     model: History = Field(default_factory=History)
     configuration: History = Field(default_factory=History)
     # node.toml and instrument.toml may not both be the current configuration's yet.
     switching: bool = False
-    # Fingerprints of the MQTT links that have reached their broker.
+    # Fingerprints of the MQTT links that have reached their broker, the latest first.
     reached: list[str] = Field(default_factory=list)
-
-    @property
-    def has_working_link(self) -> bool:
-        return any(link in self.reached for each in self.configuration.versions for link in each.links)
+    # The settings to try next, for as long as the current ones have yet to reach a broker.
+    fallback: Version | None = None
+    link_waited_s: float = 0.0
 
     @property
     def awaits_link(self) -> bool:
-        """Whether the current settings replaced a working link with one that has yet to connect."""
+        return self.fallback is not None
+
+    def awaits(self, link: str) -> bool:
+        """Whether the wait would end if the link of this fingerprint connected."""
         current = self.configuration.current
-        if current is None or current.proven or not current.links:
-            return False
-        return self.has_working_link and not set(current.links) & set(self.reached)
+        return self.awaits_link and current is not None and link in current.links
 
 
 def read_ledger(node: Path) -> Ledger:
@@ -139,7 +141,7 @@ def _content(path: str) -> bytes:
 
 def write_ledger(node: Path, ledger: Ledger) -> None:
     """Call it within `exclusively`."""
-    ledger.generation += 1
+    ledger.layout, ledger.generation = _LAYOUT, ledger.generation + 1
     text = ledger.model_dump_json(exclude_defaults=True).encode().ljust(_LEDGER_BYTES - 8)
     content = b"%08x" % zlib.crc32(text) + text
     # The copy that is damaged or behind goes first, so that the best one outlives a cut.
@@ -177,8 +179,17 @@ def _read_copy(path: Path) -> Ledger | None:
     content = _content(str(path))
     with suppress(ValueError):
         if int(content[:8], 16) == zlib.crc32(content[8:]):
-            return Ledger.model_validate_json(content[8:])
+            return _migrated(Ledger.model_validate_json(content[8:]))
     return None
+
+
+def _migrated(ledger: Ledger) -> Ledger:
+    """Layout 1 names no fallback, but its history shows whether a link is awaited."""
+    current, reached = ledger.configuration.current, set(ledger.reached)
+    if ledger.layout == 1 and current and current.links and not current.proven:
+        working = next((each for each in ledger.configuration.versions if reached & set(each.links)), None)
+        ledger.fallback = None if working is current else working
+    return ledger
 
 
 def _generation(path: Path) -> int:

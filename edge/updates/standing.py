@@ -4,13 +4,9 @@ from pathlib import Path
 from typing import Literal
 
 from edge.contracts.documents import Document
-from edge.contracts.links import LinkSettings
 from edge.updates import trial
 from edge.updates.configuration import Configuration
-from edge.updates.ledger import History, Ledger, Subject, exclusively, read_ledger, write_ledger
-from edge.updates.switch import fingerprint
-
-_LINKS_REMEMBERED = 8
+from edge.updates.ledger import History, Ledger, Subject, read_ledger
 
 
 class Standing(Document):
@@ -52,18 +48,10 @@ def read_standing(node: Path, subject: Subject, ledger: Ledger | None = None) ->
     )
     if current is None or current.id != in_use:
         return standing
-    if current.proven:
-        return standing.model_copy(update={"state": "proven"})
-    signal_s = trial.read_progress(node, subject, current).signal_s
     awaits_link = subject == "configuration" and ledger.awaits_link
+    if current.proven and not awaits_link:
+        return standing.model_copy(update={"state": "proven"})
+    signal_s = trial.PROBATION_S if current.proven else trial.read_progress(node, subject, current).signal_s
     return standing.model_copy(
         update={"state": "probation", "signal_s": signal_s, "awaits_link": awaits_link}
     )
-
-
-def link_reached(node: Path, link: LinkSettings, name: str) -> None:
-    """Say that the broker has accepted a connection with these settings and name. Writes only news."""
-    if (reached := fingerprint(link, name)) not in read_ledger(node).reached:
-        with exclusively(node) as ledger:
-            ledger.reached = [reached, *ledger.reached][:_LINKS_REMEMBERED]
-            write_ledger(node, ledger)

@@ -5,12 +5,13 @@ that whoever comes after a power cut finishes it.
 """
 
 import hashlib
+import re
 import shutil
 from pathlib import Path
 
 from edge.contracts.files import write_atomically
-from edge.contracts.links import LinkSettings
-from edge.contracts.settings import NodeSettings
+from edge.contracts.links import LinkSettings, MqttLink
+from edge.contracts.settings import NODE_NAME, NodeSettings
 from edge.updates.configuration import FILES, Configuration
 from edge.updates.ledger import UPDATES_FOLDER, Ledger, Version, exclusively, read_ledger, write_ledger
 
@@ -20,12 +21,22 @@ def fingerprint(link: LinkSettings, name: str) -> str:
     return hashlib.sha256(f"{name!a} {link.model_dump_json()}".encode()).hexdigest()[:8]
 
 
+def lifelines(node: Path, settings: NodeSettings, to: str | None = None) -> list[MqttLink]:
+    """The MQTT links that take updates or, if none does, all of them. `to` is that of `edge link --to`."""
+    if not re.fullmatch(NODE_NAME, settings.name_in(node)):
+        return []
+    links = [link for link in settings.links_for(to) if isinstance(link, MqttLink)]
+    return [link for link in links if link.updates_mb_per_day] or links
+
+
+def link_fingerprints(node: Path, settings: NodeSettings, to: str | None = None) -> list[str]:
+    return [fingerprint(link, settings.name_in(node)) for link in lifelines(node, settings, to)]
+
+
 def store(node: Path, configuration: Configuration, settings: NodeSettings) -> Version:
     for name, content in zip(FILES, configuration, strict=True):
         write_atomically(_shelf(node) / configuration.id / name, content)
-    name = settings.name or node.resolve().name
-    links = [fingerprint(link, name) for link in settings.links if link.to.startswith("mqtt")]
-    return Version(id=configuration.id, links=links)
+    return Version(id=configuration.id, links=link_fingerprints(node, settings))
 
 
 def read_stored(node: Path, version: Version) -> Configuration | None:
@@ -74,7 +85,8 @@ def finish_switch(node: Path, ledger: Ledger) -> None:
 def commit_configurations(node: Path, ledger: Ledger) -> None:
     """Write the ledger, then delete the stored configurations that it does not name."""
     write_ledger(node, ledger)
-    kept = {ledger.configuration.rejected, *(version.id for version in ledger.configuration.versions)}
+    history = ledger.configuration
+    kept = {history.rejected, *(version.id for version in (*history.versions, ledger.fallback) if version)}
     for folder in _shelf(node).glob("*"):
         if folder.name not in kept:
             shutil.rmtree(folder, ignore_errors=True)

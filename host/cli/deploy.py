@@ -68,7 +68,8 @@ def configure(
     force: Annotated[
         bool,
         typer.Option(
-            "--force", help="Even if the model no longer fits, no MQTT link is left, or records must go."
+            "--force",
+            help="Even if the model no longer fits, records must go or, not by MQTT, no link is left.",
         ),
     ] = False,
     as_json: JsonFlag = False,

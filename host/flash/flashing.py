@@ -10,6 +10,7 @@ from pathlib import Path
 from edge.console import progress
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.links import SECRETS_FILE
+from edge.updates.watched import require_watched_classes
 from edge.updates.workable import require_workable
 from host.deploy.keys import owner_public_key
 from host.deploy.ssh import Address
@@ -70,6 +71,7 @@ def flash(node: Template, target: Image | Card | Installer, choices: Choices, dr
     if choices.daq and node.settings.adc:
         raise PolarpulseError("--daq: node.toml has an [adc], and a node reads one source; remove either")
     require_workable(node.settings, node.instrument, piped=bool(choices.daq))
+    require_watched_classes(node.settings.alerts, node.model.manifest.classes if node.model else None)
     boot = target.boot_files()
     system = boot.system if boot else system_named(choices.system)
     manifest = _manifest(node, system, choices, on_card=boot is not None)

@@ -76,7 +76,11 @@ def test_what_cannot_be_told_from_the_watched_class_stands_in_for_it(tmp_path):
     node = node_with(tmp_path, alert("karenia", 5000), alert("unknown", 5000), alert(BEAD, 5000))
     assert beads(node, 20_000) == ["karenia", "unknown", BEAD]
     assert "no model is labelling" in node_status(node)["alerts"][0]["message"]
+    # As if the alerts were written by hand afterwards, since the installer would refuse the model.
+    alerts = (node / "node.toml").read_text()
+    (node / "node.toml").write_text("")
     install_model(node, variant())
+    (node / "node.toml").write_text(alerts)
     assert beads(node, 20_000) == [BEAD]
     assert any("has no class 'karenia'" in event["message"] for event in node_status(node)["events"])
     rejection = variant().manifest.rejection.model_copy(update={"log2_height": (30, 31)})

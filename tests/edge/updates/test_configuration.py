@@ -14,8 +14,9 @@ from edge.node.configured import InstalledSettings
 from edge.node.folder import create_node
 from edge.updates import trial
 from edge.updates.configuration import MAX_CHANGE_BYTES, Configuration
+from edge.updates.contact import link_reached
 from edge.updates.install import apply_update, install_model
-from edge.updates.standing import link_reached, read_standing
+from edge.updates.standing import read_standing
 from tests.bundles import variant
 from tests.calibrations import with_correction
 from tests.edge.updates.bench import SECOND, Run, configure
@@ -119,6 +120,46 @@ def test_a_refused_change_leaves_both_files(node, change, cause):
     with pytest.raises(PolarpulseError, match="cut short"):
         apply_update(node, "configuration", b'{"values": {"name"')
     assert Configuration.of(node) == before
+
+
+def watching(name, level=5):
+    return {"alerts": f'[{{watch = "{name}", above_per_s = {level}}}]'}
+
+
+def test_an_alert_on_a_class_that_the_model_lacks_is_refused(node):
+    install_model(node, model := variant())
+    real = model.manifest.classes[0]
+    for slip in (real[:-1], real.upper()):
+        with pytest.raises(PolarpulseError, match=f"no class '{slip}'.*did you mean '{real}'"):
+            configure(node, watching(slip), force=True)
+    with pytest.raises(PolarpulseError, match=f"no class 'zzz'.*it has {real}"):
+        configure(node, settings="[[alerts]]\nwatch = 'zzz'\nabove_per_s = 5")
+    for name in (real, "total", "unknown"):
+        assert configure(node, watching(name)).warnings == ()
+
+
+def test_an_alert_that_came_before_any_model_is_checked_against_the_first(node):
+    with pytest.raises(PolarpulseError, match="did you mean 'total'"):
+        configure(node, watching("Totall"))
+    assert "has no model" in configure(node, watching("karenia")).warnings[0]
+    with pytest.raises(PolarpulseError, match="no class 'karenia'"):
+        install_model(node, variant())
+    assert read_standing(node, "model").id is None
+
+
+def test_a_model_may_not_drop_a_watched_class_but_a_rollback_may(node):
+    install_model(node, first := variant())
+    install_model(node, variant(classes=("karenia", *first.manifest.classes[1:])))
+    configure(node, watching("karenia"))
+    with pytest.raises(PolarpulseError, match="no class 'karenia'"):
+        install_model(node, first)
+    assert "watches unknown particles" in apply_update(node, "rollback", b"model").warnings[0]
+    # From here on, as on a node whose alert was written by hand.
+    assert "no class 'karenia'" in configure(node, LONGER).warnings[0]
+    assert "no class 'karenia'" in install_model(node, variant(name="newer")).warnings[0]
+    assert started(node)[0].load().alerts[0].watch == "karenia"
+    with pytest.raises(PolarpulseError, match="no class 'karenia'"):
+        configure(node, watching("karenia", 6))
 
 
 def test_a_whole_file_mends_a_broken_one(node):

@@ -203,6 +203,7 @@ def test_a_full_card_is_left_alone(laptop, card, monkeypatch):
         ("[wet_end]\nlaser = 10", "", "SPI needs it"),
         ("", "--clock pi5 --clock ds3231", "one RTC"),
         ('[[alerts]]\nwatch = "total"\nabove_per_ml = 1', "", "no flow is known"),
+        ('[[alerts]]\nwatch = "totl"\nabove_per_s = 1', "", "did you mean 'total'"),
         (ADC, "--daq arecord", "reads one source"),
         (ADC.replace("rcp", "other"), "", "rcp"),
         ("colour = 1", "", "unknown key"),

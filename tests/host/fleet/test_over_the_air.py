@@ -14,7 +14,8 @@ from edge.contracts.settings import read_settings
 from edge.links import incoming
 from edge.links.connection import Connection, LinkDown
 from edge.links.incoming import PIECE_BYTES, UpdateReport
-from edge.updates import signing
+from edge.updates import contact, signing
+from edge.updates.configuration import Change
 from edge.updates.install import installed_model_id
 from edge.updates.signing import Offer, read_count, sign_offer, trust_owner
 from edge.updates.signing_keys import config_folder, owner_private_key
@@ -218,6 +219,35 @@ def test_a_transfer_keeps_to_its_bytes_and_resumes(template_buoy, broker, target
     (north / "node.toml").write_text((north / "node.toml").read_text().replace("= 0.06", "= 1e9"))
     assert answered(north).outcome
     assert fetched == [0, 1, *range(1, math.ceil(len(shipped) / PIECE_BYTES))]
+
+
+def test_no_allowance_is_too_small_for_its_own_undoing(template_buoy, broker, target, tmp_path):
+    north = moored(template_buoy, tmp_path / "north", broker, "updates_mb_per_day = 1e-9")
+    trust_owner(north, keys.owner_public_key())
+    send_update(target, "model", bytes(2 * PIECE_BYTES))
+    for allowance in (0, 5):
+        link = f'links=[{{to="{broker.address}", updates_mb_per_day={allowance}}}]'
+        host("configure", "--to", target, "--set", link, "--force")
+    assert answered(north, 3).outcome
+    assert "hold up later updates" in answers(north)[0].refusal
+    assert "nothing could undo it" in answers(north)[1].refusal
+    assert read_settings(north).links[0].updates_mb_per_day == 5
+
+
+@pytest.mark.parametrize("once", [False, True])
+def test_the_link_alone_comes_back_from_a_name_that_the_broker_refuses(north, target, monkeypatch, once):
+    monkeypatch.setattr(contact, "LINK_PATIENCE_S", 500 if once else 2)
+    send_update(target, "configuration", Change(values={"name": "nobody"}).pack())
+    eventually(lambda: link_once(north) and answers(north))
+    assert read_standing(north, "configuration").awaits_link
+    if once:
+        with pytest.raises(LinkDown, match="refused nobody"):
+            link_once(north)
+        link_once(north)
+    else:
+        with linking(north):
+            eventually(lambda: not read_standing(north, "configuration").awaits_link)
+    assert (read_settings(north).name, read_standing(north, "configuration").state) == (None, "proven")
 
 
 def test_a_link_that_dies_while_installing_does_not_install_again(north, broker, target, monkeypatch):
