@@ -32,6 +32,16 @@ class Fault(IntFlag):
     STRAY_LIGHT = 128
     NOISE = 256
     MISFIT = 512
+    INTERFERENCE = 1 << 10
+    GLITCHES = 1 << 11
+    STUCK_BUFFER = 1 << 12
+    BLOCKAGE = 1 << 13
+    FLOW_CHANGE = 1 << 14
+    CHANNEL_ORDER = 1 << 15
+    CHANNEL_GAIN = 1 << 16
+    PULSE_SHAPE = 1 << 17
+    DIM_MISSED = 1 << 18
+    UNKNOWN_RISE = 1 << 19
 
 
 # By the name that an interval's `warnings` use.
@@ -46,7 +56,24 @@ WARNINGS = {
     "laser_decay": "the light has dimmed or gone out; check the laser and its alignment",
     "stray_light": "the background has risen; look for daylight, or early fouling",
     "noise": "the noise has more than doubled, so dim particles are missed; look for interference",
-    "misfit": "the particles fit no mixture of the model's classes; look at the kept waveforms",
+    "misfit": "the particles fit no mixture of the model's classes, and untrained ones could pass for any; "
+    "a class's lower limit and alert need a model that was trained on this water and flow",
+    "interference": "the signal holds a tone or swings both ways, so particles may be missed or invented; "
+    "look for a pump, a charger or a ground loop",
+    "glitches": "there are spikes or echoes that no particle makes; check the cables and the converter's "
+    "wiring, and that pulse_width_s is right",
+    "stuck_buffer": "the same samples came again and again, and that time is not live; restart the converter",
+    "blockage": "particles stopped coming, and that time is not live; check the intake, pump and laser",
+    "flow_change": "pulses have become wider or narrower, so the flow is not the stated one; check the pump "
+    "and its tubing",
+    "channel_order": "the channels seem to have changed places, so labels are wrong; restart the source, "
+    "which may have dropped a sample, and check the cables",
+    "channel_gain": "a channel has changed against the others, so labels are wrong; check its detector and "
+    "analyser",
+    "pulse_shape": "pulses have changed shape, so labels are wrong; check the amplifiers and the focus",
+    "dim_missed": "dim particles no longer reach the threshold, so the figures are lower bounds",
+    "unknown_rise": "more particles than usual fit no class, which is a new bloom or a fault; look at the "
+    "kept waveforms",
 }
 
 

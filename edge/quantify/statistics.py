@@ -26,19 +26,39 @@ REACH_WIDTHS = 1.5
 # The rows of `heights`. The classes follow.
 EMPTY_ROW, UNKNOWN_ROW, UNLABELLED_ROW, FIRST_CLASS_ROW = 0, UNKNOWN - EMPTY, UNLABELLED - EMPTY, -EMPTY
 _TALLIED = ("label", "grade", "flags")
+# Packed sums begin with minus this number. Those of layout 1 begin with a count, which is never negative.
+LAYOUT_VERSION = 2
+# By layout: the sums that it added, which are zero in an older one.
+_ADDED = {
+    2: (
+        *("frames_silent", "frames_insensitive", "flow_excess_frames"),
+        *("glitches", "pulses_while_blind", "doubted_pulses", "doubted_labels"),
+    )
+}
 
 
 @lru_cache(maxsize=16)
-def _layout(channels: int, classes: int, tallies: int) -> np.dtype[np.void]:
+def _layout(version: int, channels: int, classes: int, tallies: int) -> np.dtype[np.void]:
     shapes: dict[str, tuple[int, ...]] = {
         "frames_read": (),
         "frames_lost": (),
         "frames_blind": (),
-        # Pulses of every kind, and those with these flags.
+        # Blind only because no particle came, so perhaps the water was empty.
+        "frames_silent": (),
+        # Live, but with particles going unseen.
+        "frames_insensitive": (),
+        # Live frames, times the share by which the pulses' widths say that the flow was too fast.
+        "flow_excess_frames": (),
+        # Pulses found in blind time; pulses that may be no particles; and pulses that may be mislabelled.
+        "pulses_while_blind": (),
+        "doubted_pulses": (),
+        "doubted_labels": (),
+        # Pulses of every kind but glitches, those of them with these flags, and glitches.
         "pulses": (),
         "saturated": (),
         "too_long": (),
         "coincident": (),
+        "glitches": (),
         # Of the spacings between pulses: see `Census`.
         "clear_spacings": (),
         "far_spacings": (),
@@ -58,7 +78,8 @@ def _layout(channels: int, classes: int, tallies: int) -> np.dtype[np.void]:
         "baseline": (channels,),
         "channel_variance": (channels,),
     }
-    return np.dtype([(name, "<f8", shape) for name, shape in shapes.items()])
+    later = {name for added_in, names in _ADDED.items() if added_in > version for name in names}
+    return np.dtype([(name, "<f8", shape) for name, shape in shapes.items() if name not in later])
 
 
 class Statistics:
@@ -69,7 +90,8 @@ class Statistics:
     ) -> None:
         self.instrument, self.manifest = instrument, manifest
         sizes = (len(manifest.classes), tally_length(manifest)) if manifest else (0, 0)
-        layout = _layout(len(instrument.channels), *sizes)
+        self._sizes = (len(instrument.channels), *sizes)
+        layout = _layout(LAYOUT_VERSION, *self._sizes)
         self._vector = np.zeros(layout.itemsize // 8, "<f8")
         self._parts = self._vector.view(layout)[0]
         if packed is not None:
@@ -84,10 +106,30 @@ class Statistics:
     def pack(self) -> bytes:
         # Mostly zeros, so runs are all that is worth finding, and a small table is quicker to clear.
         packer = zlib.compressobj(wbits=10, memLevel=4, strategy=zlib.Z_RLE)
-        return packer.compress(self._vector.tobytes()) + packer.flush()
+        return packer.compress(np.append(-LAYOUT_VERSION, self._vector).tobytes()) + packer.flush()
 
     def add_packed(self, packed: bytes) -> None:
-        self._vector += np.frombuffer(zlib.decompress(packed), "<f8")
+        """Of any layout up to this one. A ValueError says what is wrong with them, and adds nothing."""
+        inflater = zlib.decompressobj()
+        try:
+            data = inflater.decompress(packed, 2 * self._vector.nbytes)
+        except zlib.error:
+            raise ValueError("is not zlib data") from None
+        if not inflater.eof:
+            raise ValueError(f"is cut short, or unpacks to more than {2 * self._vector.nbytes:,} bytes")
+        sums, version = np.frombuffer(data, "<f8", len(data) // 8), 1.0
+        if len(sums) and sums[0] < 0:
+            sums, version = sums[1:], -sums[0]
+        if version > LAYOUT_VERSION:
+            raise ValueError(f"has layout {version:g}, not {LAYOUT_VERSION}; upgrade polarpulse")
+        layout = _layout(int(version), *self._sizes)
+        if sums.nbytes != layout.itemsize or not np.isfinite(sums).all():
+            raise ValueError("are not the sums of this instrument and model")
+        if version == LAYOUT_VERSION:
+            self._vector += sums
+        else:
+            for name in layout.names or ():
+                self[name] += sums.view(layout)[0][name]
 
     @property
     def duration_s(self) -> float:

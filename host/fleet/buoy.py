@@ -7,7 +7,6 @@ the next receipt makes the node send it again, after what is missing.
 import json
 import sqlite3
 import time
-import zlib
 from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
@@ -67,7 +66,7 @@ class Buoy:
         self._run: tuple[object, _Run] | None = None
         # The last that was stored, with its run. Most rows share it with the one before.
         self._anchor: tuple[object, ...] | None = None
-        self._sizes: dict[tuple[int, str | None], int] = {}
+        self._manifests: dict[str | None, Manifest] = {}
         self._takers: dict[str, Callable[[str, Any], None]] = {
             "run": self._take_run,
             "alert": self._take_alert,
@@ -195,10 +194,10 @@ class Buoy:
 
     def _take_interval(self, uuid: str, row: IntervalRow) -> None:
         run = self._anchored(uuid, row, row.first_frame, row.end_frame)
-        size = self._statistics_bytes(run.instrument, row.model)
-        sums = inflate(row.statistics, size, "statistics")
-        if len(sums) != size or not np.isfinite(np.frombuffer(sums, "<f8")).all():
-            raise Malformed("statistics: are not the sums of this instrument and model")
+        try:
+            Statistics(run.instrument, self._manifest(row.model), row.statistics)
+        except ValueError as error:
+            raise Malformed(f"statistics: {error}") from None
         if row.end_frame < row.first_frame or max(row.dead_channels, default=0) >= len(
             run.instrument.channels
         ):
@@ -252,15 +251,13 @@ class Buoy:
         run, text, rate_hz = found
         return _Run(run, _instrument_of(text), rate_hz)
 
-    def _statistics_bytes(self, instrument: Instrument, model_id: str | None) -> int:
-        key = len(instrument.channels), model_id
-        if key not in self._sizes:
+    def _manifest(self, model_id: str | None) -> Manifest | None:
+        if model_id is not None and model_id not in self._manifests:
             found = self._execute("SELECT manifest FROM models WHERE id = ?", (model_id,)).fetchone()
-            if model_id is not None and found is None:
+            if found is None:
                 raise Early
-            manifest = found and _manifest_of(found[0])
-            self._sizes[key] = len(zlib.decompress(Statistics(instrument, manifest).pack()))
-        return self._sizes[key]
+            self._manifests[model_id] = _manifest_of(found[0])
+        return self._manifests.get(model_id)
 
     def _alerts(self) -> dict[str, Any]:
         found = self._execute("SELECT value FROM memory WHERE key = ?", (ALERT_MEMORY,)).fetchone()

@@ -216,11 +216,11 @@ class _Series:
             )
         self._define(
             "status_flag",
-            "i2",
+            "i4",
             lambda one: sum(int(Fault[name.upper()]) for name in one.warnings),
             standard_name="status_flag",
             long_name="the instrument's warnings",
-            flag_masks=np.array(list(Fault), "i2"),
+            flag_masks=np.array(list(Fault), "i4"),
             flag_meanings=" ".join(Fault.__members__).lower(),
             coverage_content_type="qualityInformation",
         )
