@@ -134,4 +134,5 @@ def unknowns(
         for each in result["clusters"]
     ]
     done = f"Wrote the class folder {out}" if cluster else f"Wrote {out / PAGE} and a class folder for each"
-    report(result, f"{format_table(rows)}\n{done} (origin {', '.join(result['origins'])}).", as_json)
+    kept = f"Rejected by model {result['model_id']}; kept from {result['first_utc']} to {result['last_utc']}."
+    report(result, f"{kept}\n{format_table(rows)}\n{done} (origin {', '.join(result['origins'])}).", as_json)

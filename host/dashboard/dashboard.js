@@ -54,32 +54,52 @@ addEventListener("pointerup", () => {
 });
 addEventListener("pointercancel", () => (dragStart = null));
 
-let updated = new Date();
+const PATIENCE_MS = 5000; // for an answer, before the page counts as stale
+let updated = new Date(); // when what is shown was fetched
+let asked = null; // when the request that is under way was made
+let hasFailed = false;
+let timer = null;
 
-function showFreshness(isStale) {
-  const time = `${updated.toISOString().slice(11, 19)} UTC`;
-  document.body.classList.toggle("stale", isStale);
-  document.getElementById("freshness").textContent = isStale ? `No answer since ${time}` : `Updated ${time}`;
-  setTimeout(refresh, 1000 * document.querySelector("main").dataset.refreshS);
+const periodMs = () => 1000 * document.querySelector("main").dataset.refreshS;
+
+// By age, so that no way of missing a refresh can leave the page looking fresh.
+function showFreshness() {
+  const now = Date.now();
+  const isUnanswered = hasFailed || (asked !== null && now - asked > PATIENCE_MS);
+  const isOld = now - updated > periodMs() + PATIENCE_MS;
+  const words = isUnanswered ? "No answer since" : isOld ? "Not updated since" : "Updated";
+  const text = `${words} ${updated.toISOString().slice(11, 19)} UTC`;
+  const status = document.getElementById("freshness");
+  document.body.classList.toggle("stale", isUnanswered || isOld);
+  if (status.textContent !== text) status.textContent = text;
 }
 
 async function refresh() {
-  const isBusy = () => document.hidden || dragStart !== null || getSelection().type === "Range";
-  try {
-    if (!isBusy()) {
+  if (asked !== null) return;
+  clearTimeout(timer);
+  if (!document.hidden) {
+    asked = Date.now();
+    try {
+      // The first look at months of records may take this long.
       const text = await (await fetch(location, { signal: AbortSignal.timeout(120_000) })).text();
       const main = new DOMParser().parseFromString(text, "text/html").querySelector("main");
       if (!main) throw new Error("not a page of the dashboard");
-      if (!isBusy()) {
+      hasFailed = false;
+      if (dragStart === null && getSelection().type !== "Range") {
         document.querySelector("main").replaceWith(main);
         updated = new Date();
         showPointer();
       }
+    } catch {
+      hasFailed = true;
     }
-    showFreshness(false);
-  } catch {
-    showFreshness(true);
+    asked = null;
   }
+  showFreshness();
+  timer = setTimeout(refresh, periodMs());
 }
 
-showFreshness(false);
+document.addEventListener("visibilitychange", refresh);
+setInterval(showFreshness, 500);
+timer = setTimeout(refresh, periodMs());
+showFreshness();

@@ -13,12 +13,13 @@ from werkzeug.exceptions import HTTPException
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.intervals import WARNINGS, figure
 from edge.records.reader import Records
-from edge.records.summaries import read_alerts
 from host.dashboard.history import read_history
-from host.dashboard.overview import buoy_folders, is_node, read_overview
+from host.dashboard.overview import STALLED, buoy_folders, is_node, lapsed_routes, read_overview
 from host.dashboard.panels import QUANTITIES, Timeline, flag_name, spelt_out
 from host.dashboard.pulses import RECENT_S, read_pulses
+from host.publish.alerts import alerts_of
 from host.publish.span import Span
+from host.publish.standing import has_failed, is_suspect
 
 RANGES = {"1h": timedelta(hours=1), "24h": timedelta(1), "7d": timedelta(7), "30d": timedelta(30)}
 _HEADERS = {
@@ -34,7 +35,9 @@ def create_app(folder: Path, listen: str = "127.0.0.1") -> Flask:
     app = Flask(__name__, template_folder=".", static_folder=None)
     app.jinja_options = {"trim_blocks": True, "lstrip_blocks": True}
     app.jinja_env.filters.update(figure=figure, flag_name=flag_name, spelt_out=spelt_out, ago=_ago)
-    app.jinja_env.globals.update(WARNINGS=WARNINGS, is_fleet=not is_node(folder))
+    app.jinja_env.globals.update(
+        WARNINGS=WARNINGS, has_failed=has_failed, is_suspect=is_suspect, is_fleet=not is_node(folder)
+    )
     own_names = {"localhost", listen.lower(), socket.gethostname().lower()}
 
     def folder_of(name: str) -> Path:
@@ -69,8 +72,8 @@ def create_app(folder: Path, listen: str = "127.0.0.1") -> Flask:
         if is_node(folder):
             return redirect(url_for("buoy", name=next(iter(folders))))
         buoys = [read_overview(*each) for each in folders.items()]
-        buoys.sort(key=lambda one: (not one.alerts, not one.needs_attention))
-        return render_template("fleet.html", buoys=buoys, store=folder)
+        buoys.sort(key=lambda one: (one.state != STALLED, not one.alerts, not one.needs_attention))
+        return render_template("fleet.html", buoys=buoys, store=folder, lapsed=lapsed_routes(folder, buoys))
 
     @app.get("/buoy/<name>")
     def buoy(name: str) -> str:
@@ -100,7 +103,10 @@ def _buoy_page(name: str, folder: Path) -> str:
     if "last" in view and view["last"] not in RANGES:
         abort(400, f"'last' is one of {', '.join(RANGES)}.")
     with Records(folder) as records:
-        history, alerts = read_history(records, span, RANGES.get(view.get("last", ""))), read_alerts(records)
+        history, alerts = (
+            read_history(records, span, RANGES.get(view.get("last", ""))),
+            alerts_of(records).changes,
+        )
     timeline = Timeline(history) if history.intervals else None
     offered = (timeline.quantities() if timeline else []) or ["rate"]
     return render_template(

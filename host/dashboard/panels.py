@@ -13,6 +13,7 @@ from host.dashboard.axes import Tick, TimeAxis, ValueAxis, columns
 from host.dashboard.history import History
 from host.publish.charts import colours_of
 from host.publish.node_report import spelt_duration
+from host.publish.standing import has_failed, is_suspect, without_stubs
 
 # By the name in an address: the field of an abundance, its unit, and its factor.
 QUANTITIES = {
@@ -48,18 +49,26 @@ def spelt_out(estimate: Estimate | None, factor: float = 1) -> str:
         return "not known"
     if estimate.high is None:
         return f"at least {figure(factor * estimate.low)}"
-    value, low, high = (figure(factor * each) for each in (estimate.value, estimate.low, estimate.high))
+    # A fit leaves a trace for a zero.
+    shown = (each * (each > 1e-6 * estimate.high) for each in (estimate.value, estimate.low, estimate.high))
+    value, low, high = (figure(factor * each) for each in shown)
     return f"{value} ({low} to {high})"
+
+
+def reading(interval: Interval, estimate: Estimate | None, of_total: bool, factor: float = 1) -> str:
+    if has_failed(interval):
+        return "failed a test"
+    return spelt_out(estimate, factor) + ", suspect" * bool(estimate and is_suspect(interval, of_total))
 
 
 class Timeline:
     """The panels of a history that has at least one interval."""
 
     def __init__(self, history: History) -> None:
-        self._intervals = intervals = history.intervals
+        self._intervals = intervals = without_stubs(history.intervals, bool(history.step))
         self.axis = axis = TimeAxis(intervals, history.step_s)
         self.gaps = columns(axis.gaps)
-        self.failed = axis.where(one.flags["aggregate"] == Qartod.FAIL for one in intervals)
+        self.failed = axis.where(map(has_failed, intervals))
         self.model_changes = "".join(
             f"M{axis.place(after.start_utc)} 0V100"
             for before, after in pairwise(one for one in intervals if not one.summary)
@@ -74,7 +83,12 @@ class Timeline:
 
     def total(self, quantity: str, log: bool) -> Panel:
         return self._abundance(
-            "All particles", _TOTAL_COLOUR, [one.total for one in self._intervals], quantity, log
+            "All particles",
+            _TOTAL_COLOUR,
+            [one.total for one in self._intervals],
+            quantity,
+            log,
+            of_total=True,
         )
 
     def classes(self, quantity: str, log: bool) -> Iterator[Panel]:
@@ -88,9 +102,16 @@ class Timeline:
             yield self._abundance("unknown", _UNKNOWN_COLOUR, unknown, quantity, log)
 
     def _abundance(
-        self, title: str, colour: str, kinds: Sequence[Abundance | None], quantity: str, log: bool
+        self,
+        title: str,
+        colour: str,
+        kinds: Sequence[Abundance | None],
+        quantity: str,
+        log: bool,
+        of_total: bool = False,
     ) -> Panel:
         key, unit, factor = QUANTITIES[quantity]
+        kinds = [None if has_failed(one) else kind for one, kind in zip(self._intervals, kinds, strict=True)]
         estimates: list[Estimate | None] = [getattr(kind, key, None) for kind in kinds]
         lows = [None if one is None else factor * one.low for one in estimates]
         highs = [None if one is None or one.high is None else factor * one.high for one in estimates]
@@ -99,6 +120,7 @@ class Timeline:
         floors = [low if high is None else None for low, high in zip(lows, highs, strict=True)]
         scale = ValueAxis([*values, *highs, *floors], log)
         paths: list[tuple[str, str | None, str]] = [
+            ("doubted", None, self.axis.where(is_suspect(one, of_total) for one in self._intervals)),
             ("band", colour, self.axis.band(lows, highs, scale)),
             ("line", colour, self.axis.steps(values, scale)),
             ("bound", None, self.axis.band(floors, [math.inf] * len(floors), scale)),
@@ -107,7 +129,8 @@ class Timeline:
         if quantity == "concentration":
             limits = [kind.detection_limit_per_ml if kind else None for kind in kinds]
             paths.insert(0, ("limit", None, self.axis.steps(limits, scale)))
-        return Panel(title, unit, scale.ticks, [spelt_out(one, factor) for one in estimates], paths)
+        readings = [reading(*pair, of_total, factor) for pair in zip(self._intervals, estimates, strict=True)]
+        return Panel(title, unit, scale.ticks, readings, paths)
 
     def strips(self, alerts: Sequence[AlertEntry]) -> list[tuple[str, str, dict[str, str]]]:
         """A title, its explanation, and by class of the style sheet the stretches to fill."""

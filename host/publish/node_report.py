@@ -1,6 +1,6 @@
 """`host report`: what a node found and how it fared, on one page."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from itertools import groupby
 from operator import attrgetter
@@ -8,15 +8,17 @@ from pathlib import Path
 
 from edge import __version__
 from edge.console import progress
-from edge.contracts.intervals import WARNINGS, Abundance, Estimate, Interval, Qartod
+from edge.contracts.intervals import WARNINGS, Fault, Interval, Qartod
 from edge.contracts.settings import Site, read_settings
 from edge.records.clock import utc_from_microseconds
 from edge.records.reader import AlertEntry, Records
-from edge.records.summaries import read_alerts, standing_alerts
+from host.publish.alerts import alerts_of
 from host.publish.charts import GREY, MOST_PANELS, colours_of
 from host.publish.examples import example_sections, node_examples
+from host.publish.headlines import BORNE, Headlines, Reader, is_sound, number
 from host.publish.markup import alarm, element, image, page, saving_page, table, tiles
 from host.publish.span import Span, Survey, has_flow
+from host.publish.standing import without_stubs
 from host.publish.timelines import Stretch, Timeline
 
 # A panel is a few hundred pixels wide. Longer records are added up to hours, and then to days.
@@ -27,8 +29,6 @@ _CLOCK_CAVEATS = {
     "replayed": "The node replayed a file with no start_utc in its sidecar, so times tell when it was read.",
     "unsynchronised": "The node's clock was not synchronised, so times may be wrong.",
 }
-
-Reader = Callable[[Interval], Abundance | None]
 
 
 def write_node_report(node: Path, span: Span, path: Path) -> Survey:
@@ -65,15 +65,22 @@ class _Report:
                 advance(1)
         self._intervals.sort(key=attrgetter("start_utc"))
         self._timed = [one for one in self._intervals if one.duration_s]
-        self.failed = [one for one in self._timed if one.flags["aggregate"] == Qartod.FAIL]
-        if len(self.failed) == len(self._timed):
-            # Then the pulses are the best clue to what is wrong.
-            self.failed = []
+        self._latest = survey.latest()
+        sound = list(filter(is_sound, self._timed))
+        # With nothing sound, the pulses are the best clue to what is wrong.
+        self._unsound = [one for one in self._timed if sound and not is_sound(one)]
+        if period and len(sound) < len(self._timed):
+            # So that one bad minute does not take its hour or day with it.
+            steps = survey.span.intervals(survey.records, period, without=Fault(~BORNE))
+            sound = [one for one in steps if one.duration_s and is_sound(one)]
+        self._headlines = Headlines(self._timed, sound, self._latest, bool(period))
+        self._drawn = without_stubs(self._timed, bool(period))
         self._timeline = Timeline(self._timed, self.origin) if self._timed else None
         self._first, self._last = map(utc_from_microseconds, (survey.first_us, survey.last_us))
+        changes, self._standing_now = alerts_of(survey.records)
         self._alerts = [
             entry
-            for entry in read_alerts(survey.records)
+            for entry in changes
             # Anchors move by a little between an interval's start and an alert at its end.
             if (entry.time_utc - self._last).total_seconds() < 1
             # By satellite an alert comes before the summary of its time.
@@ -91,9 +98,8 @@ class _Report:
         ]
         yield element("p", " · ".join(facts))
         yield from (alarm(f"Alert since {_when(one.time_utc)}: {one.message}") for one in self._standing())
-        if self._timed:
-            for name in self._timed[-1].warnings:
-                yield alarm(f"In the latest {self._step}, {WARNINGS[name]}.")
+        for name in self._latest.warnings if self._latest else ():
+            yield alarm(f"In the latest interval, {WARNINGS[name]}.")
         yield from (element("aside", line) for line in self._caveats())
         passed = sum(one.flags["aggregate"] == Qartod.PASS for one in self._intervals)
         yield tiles(
@@ -109,7 +115,7 @@ class _Report:
         """Raised at the end of the span. At the end of the records, less those that are no longer set."""
         latest = {entry.name: entry for entry in self._alerts}
         if not self._survey.span.end and self._survey.span.run is None:
-            return standing_alerts(self._survey.records)
+            return self._standing_now
         return [entry for entry in latest.values() if entry.raised]
 
     def _caveats(self) -> Iterator[str]:
@@ -179,59 +185,40 @@ class _Report:
         drawn = [one for at, one in enumerate(series) if at < 2 or at in common]
         for quantity in quantities:
             label = _QUANTITIES[quantity]
-            figures = [self._figures(read, quantity) for *_, read in series]
+            figures = [
+                self._headlines.cells(read, quantity, of_total=not at) for at, (*_, read) in enumerate(series)
+            ]
             yield table(
-                [*header, "mean", f"highest {self._step}", f"latest {self._step}", "its 95% limits"],
+                [*header, "mean", f"highest {self._step}", "latest interval", "its 95% limits"],
                 ([*row, *more] for row, more in zip(rows, figures, strict=True)),
                 label[0].upper() + label[1:],
                 words=bool(taxa),
             )
             yield element(
                 "p",
-                f"Each step is one {self._step}. The mean and the highest leave out those that failed a test."
+                f"Each step is one {self._step}. The mean and the highest leave out failed intervals, and "
+                "suspect ones unless they are marked. A misfit concerns only the classes. The total's rest "
+                f"on {self._headlines.counted_share:.0%} of the signal."
                 + (f" The {len(common)} commonest classes are drawn." if len(drawn) < len(series) else ""),
             )
-            yield image(self._timeline.abundance_chart(drawn, quantity, label), f"{label} against time")
-
-    def _figures(self, read: Reader, quantity: str) -> list[str]:
-        found: list[tuple[Interval, Estimate]] = [
-            (one, estimate) for one in self._timed if (estimate := getattr(read(one), quantity, None))
-        ]
-        if not found:
-            return ["-"] * 4
-
-        def shown(value: float, estimates: Sequence[Estimate]) -> str:
-            return "≥ " * any(one.high is None for one in estimates) + _number(value)
-
-        sound = [pair for pair in found if pair[0].flags["aggregate"] != Qartod.FAIL]
-        seconds = sum(one.duration_s for one, _ in sound)
-        total = sum(one.duration_s * estimate.value for one, estimate in sound)
-        mean = shown(total / seconds, [estimate for _, estimate in sound]) if sound else "-"
-        highest = max((estimate for _, estimate in sound), key=attrgetter("value"), default=None)
-        figures, (last, latest) = [mean, shown(highest.value, [highest]) if highest else "-"], found[-1]
-        if last is not self._timed[-1]:
-            return [*figures, "-", "-"]
-        limits = "or more" if latest.high is None else f"to {_number(latest.high)}"
-        return [*figures, shown(latest.value, [latest]), f"{_number(latest.low)} {limits}"]
+            if higher := self._headlines.higher_suspect(quantity):
+                step, total = higher
+                causes = ", ".join(step.warnings).replace("_", " ")
+                yield element(
+                    "aside",
+                    f"The suspect {self._step} from {_when(step.start_utc)} ({causes}) had a higher total: "
+                    f"at least {number(total.low)} {label}.",
+                )
+            chart = Timeline(self._drawn, self.origin).abundance_chart(drawn, quantity, label)
+            yield image(chart, f"{label} against time")
 
     def quality(self) -> Iterator[str]:
         yield element("h2", "Flags and alerts")
         if self._timeline:
             yield element("p", f"QARTOD flags of each {self._step}, which are the worst of any part of it.")
             yield image(self._timeline.flag_chart(self._raised_stretches()), "Quality flags against time")
-        warned = {name: [one for one in self._intervals if name in one.warnings] for name in WARNINGS}
-        rows = [
-            [
-                name.replace("_", " "),
-                WARNINGS[name] + _dead_channels(hit) * (name == "dead_channel"),
-                f"{len(hit):,}",
-                _when(hit[0].start_utc),
-                _when(hit[-1].end_utc),
-            ]
-            for name, hit in warned.items()
-            if hit
-        ]
-        header = ["warning", "meaning", f"{self._step}s", "first", "last"]
+        rows = list(self._warning_rows())
+        header = ["warning", "meaning", "intervals", "first", "last"]
         yield table(header, rows, "Warnings", words=1) if rows else element("p", "There was no warning.")
         changes = [
             [_when(entry.time_utc), "raised" if entry.raised else "cleared", entry.message]
@@ -242,6 +229,18 @@ class _Report:
             yield _latest_rows(["time (UTC)", "", "alert"], changes, "Alerts")
         else:
             yield element("p", "No alert was raised or cleared.")
+
+    def _warning_rows(self) -> Iterator[list[str]]:
+        for name, meaning in WARNINGS.items():
+            if not (hit := [one for one in self._intervals if name in one.warnings]):
+                continue
+            count, first, last = f"{len(hit):,}", hit[0].start_utc, max(one.end_utc for one in hit)
+            if self._step != "interval" and (recorded := self._survey.warnings.get(name)):
+                count, (first, last) = f"{recorded.intervals:,}", map(utc_from_microseconds, recorded[1:])
+            elif self._step != "interval":
+                count = f"only in the sums of {count} {self._step}s"
+            channels = _dead_channels(hit) * (name == "dead_channel")
+            yield [name.replace("_", " "), meaning + channels, count, _when(first), _when(last)]
 
     def _raised_stretches(self) -> dict[str, list[Stretch]]:
         stretches: dict[str, list[Stretch]] = {}
@@ -257,7 +256,7 @@ class _Report:
 
     def examples(self) -> Iterator[str]:
         if self._survey.runs:
-            examples = node_examples(self._survey, self.failed)
+            examples = node_examples(self._survey, self._unsound)
             is_labelled = not examples.pulses.keys().isdisjoint(self._survey.classes)
             which = "the one of median height for each label" if is_labelled else "a few from dim to bright"
             picked = f"Of the latest raw waveforms that the node kept, {which}."
@@ -313,12 +312,7 @@ def _when(moment: datetime) -> str:
     return f"{moment:%Y-%m-%d %H:%M:%S}"
 
 
-def _number(value: float) -> str:
-    """Three significant digits, which is more than any band warrants."""
-    return f"{float(f'{value:.3g}'):,.10g}" if value >= 1e-4 else "0" if value < 1e-9 else f"{value:.2g}"
-
-
 def spelt_duration(seconds: float) -> str:
     units = (("days", 86_400), ("hours", 3600), ("min", 60))
     unit, length_s = next((pair for pair in units if seconds >= 2 * pair[1]), ("s", 1))
-    return f"{_number(seconds / length_s)} {unit}"
+    return f"{number(seconds / length_s)} {unit}"

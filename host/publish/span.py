@@ -1,16 +1,19 @@
 """Which of a node's records are wanted, and what is known about those before any is estimated."""
 
-from collections.abc import Iterator
+import sqlite3
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.intervals import Interval, Period
+from edge.contracts.intervals import WARNINGS, Fault, Interval, Period
 from edge.contracts.taxa import Taxon
 from edge.records.clock import utc_from_microseconds, utc_in_microseconds
-from edge.records.intervals import read_intervals, within
+from edge.records.intervals import latest_among, read_intervals, within
 from edge.records.reader import Records, Run
 from edge.records.summary_intervals import read_summaries
 from host.labdata.taxa import read_taxa
@@ -53,8 +56,10 @@ class Span:
             raise PolarpulseError(f"{records.node}: has no run {self.run}; it has had {len(runs)}")
         return {self.run: runs[self.run]}
 
-    def intervals(self, records: Records, period: Period | None = None) -> Iterator[Interval]:
-        return read_intervals(records, self.start, self.end, period, self.run)
+    def intervals(
+        self, records: Records, period: Period | None = None, without: Fault | None = None
+    ) -> Iterator[Interval]:
+        return read_intervals(records, self.start, self.end, period, self.run, without)
 
 
 ALL_TIME = Span()
@@ -105,6 +110,14 @@ def has_flow(interval: Interval) -> bool:
     return bool(interval.flow or interval.total.concentration_per_ml)
 
 
+class Occurrence(NamedTuple):
+    """Of a warning."""
+
+    intervals: int
+    first_us: int
+    last_us: int
+
+
 class Survey:
     """The runs, models and times of a span's intervals. `classes_file` replaces the models' own taxa."""
 
@@ -118,15 +131,19 @@ class Survey:
         self.models: dict[str, dict[str, None]] = {}
         self.intervals, self.first_us, self.last_us = 0, _FAR_US, -_FAR_US
         self._hours: set[int] = set()
+        # As the node recorded them.
+        self.warnings: dict[str, Occurrence] = {}
+        self._last_rows: deque[sqlite3.Row] = deque(maxlen=2)
         for row in records.interval_rows(*span.limits_us, span.run):
             if row["id"] not in summaries.covered:
-                self._count(row["start_us"], row["end_us"])
+                self._count(row["start_us"], row["end_us"], _warnings_of(row["faults"]))
+                self._last_rows.appendleft(row)
                 self.runs[row["run"]] = runs[row["run"]]
                 if row["model"] and row["model"] not in self.models:
                     self.models[row["model"]] = dict.fromkeys(manifests[row["model"]].classes)
         self.summaries = within(summaries.intervals, *span.limits_us, span.run)
         for one in self.summaries:
-            self._count(utc_in_microseconds(one.start_utc), utc_in_microseconds(one.end_utc))
+            self._count(utc_in_microseconds(one.start_utc), utc_in_microseconds(one.end_utc), one.warnings)
             if one.model_id:
                 self.models.setdefault(one.model_id, {}).update(dict.fromkeys(one.classes))
         setups = *map(Setup.of_run, self.runs.values()), *map(Setup.of_summary, self.summaries)
@@ -135,10 +152,17 @@ class Survey:
         self.channels = tuple(dict.fromkeys(name for setup in self.setups for name in setup.channels))
         self._given_taxa = read_taxa(classes_file, self.classes) if classes_file else None
 
-    def _count(self, start_us: int, end_us: int) -> None:
+    def _count(self, start_us: int, end_us: int, warnings: Iterable[str]) -> None:
         self.intervals += 1
         self.first_us, self.last_us = min(self.first_us, start_us), max(self.last_us, end_us)
         self._hours.add(start_us // _HOUR_US)
+        for name in warnings:
+            count, first_us, last_us = self.warnings.get(name, (0, start_us, end_us))
+            self.warnings[name] = Occurrence(count + 1, min(first_us, start_us), max(last_us, end_us))
+
+    def latest(self) -> Interval | None:
+        """The one that `edge status` would show."""
+        return latest_among(self.records, self._last_rows, self.summaries)
 
     def taxon(self, model_id: str | None, name: str) -> Taxon | None:
         if model_id is None or name not in self.models.get(model_id, (name,)):
@@ -166,6 +190,11 @@ class Survey:
     def require_intervals(self) -> None:
         if not self.intervals:
             raise nothing_in(self.records, self.span, "intervals")
+
+
+@cache
+def _warnings_of(faults: int) -> tuple[str, ...]:
+    return tuple(name for name in WARNINGS if Fault[name.upper()] & faults)
 
 
 def nothing_in(records: Records, span: Span, what: str) -> PolarpulseError:

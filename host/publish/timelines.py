@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from edge.contracts.intervals import Abundance, Interval, Qartod
 from host.publish.charts import GREY, colours_of, drawing, panels, short
 from host.publish.columns import QARTOD_TESTS, level_of
+from host.publish.standing import has_failed, is_suspect
 
 Vector = NDArray[np.float64]
 Stretch = tuple[datetime, datetime]
@@ -96,8 +97,8 @@ class Timeline:
         quantity: str,
         label: str,
     ) -> bytes:
-        """A panel for each title, colour and reader. `quantity` names an estimate of an abundance."""
-        failed = self._stretches(one.flags["aggregate"] == Qartod.FAIL for one in self._intervals)
+        """A panel for each title, colour and reader, the total's first. `quantity` names an estimate."""
+        failed = self._stretches(map(has_failed, self._intervals))
         changes = _days(b.start_utc for a, b in pairwise(self._intervals) if a.model_id != b.model_id)
         has_limit = quantity == "concentration_per_ml"
         keys: dict[str, Any] = {
@@ -107,7 +108,7 @@ class Timeline:
         with drawing(0.9 + 1.45 * math.ceil(len(series) / _COLUMNS), svg := io.BytesIO()) as figure:
             all_axes = panels(figure, len(series), _COLUMNS, sharex=True)
             for axes, (title, colour, read) in zip(all_axes, series, strict=True):
-                abundances = [read(one) for one in self._intervals]
+                abundances = [None if has_failed(one) else read(one) for one in self._intervals]
                 estimates = [getattr(one, quantity, None) for one in abundances]
                 value, low, high = (
                     self._steps(getattr(one, part, None) for one in estimates)
@@ -121,14 +122,13 @@ class Timeline:
                 if (bounds := ~np.isnan(value) & np.isnan(high)).any():
                     keys["at least this"] = axes.plot(self._x[bounds], value[bounds], "k^", markersize=3)[0]
                 whole_height: dict[str, Any] = {"transform": axes.get_xaxis_transform()}
-                if failed:
-                    shade: dict[str, Any] = {
-                        "color": _FLAG_COLOURS[Qartod.FAIL],
-                        "alpha": 0.14,
-                        "linewidth": 0,
-                    }
-                    axes.broken_barh(failed, (0, 1), **shade, **whole_height)
-                    keys["failed a test"] = Patch(**shade)
+                suspect = self._stretches(is_suspect(one, axes is all_axes[0]) for one in self._intervals)
+                marks = ("suspect", Qartod.SUSPECT, suspect), ("failed a test", Qartod.FAIL, failed)
+                for key, flag, stretches in marks:
+                    if stretches:
+                        shade: dict[str, Any] = {"color": _FLAG_COLOURS[flag], "alpha": 0.16, "linewidth": 0}
+                        axes.broken_barh(stretches, (0, 1), **shade, **whole_height)
+                        keys[key] = Patch(**shade)
                 if len(changes):
                     keys["model changed"] = axes.vlines(
                         changes, 0, 1, "k", "--", linewidth=0.7, **whole_height

@@ -16,6 +16,7 @@ from edge.records.reader import Records, Run
 from host.publish import markup
 from host.publish.charts import colours_of, polarisation_chart, pulses_chart
 from host.publish.clusters import Clusters, find_clusters
+from host.publish.span import iso
 
 PAGE = "clusters.html"
 _EXAMPLES = 4
@@ -42,7 +43,14 @@ def export_unknowns(node: Path, out: Path, chosen: Sequence[int] = ()) -> dict[s
             save(markup.page("Unknown particles", _sections(clusters, described, ", ".join(origins))))
         for number in numbers:
             _write_class(clusters, clusters.number == number, out / f"cluster-{number}")
-    return {"clusters": described, "origins": origins, "out": str(out)}
+    dates = {"first_utc": iso(clusters.first_utc), "last_utc": iso(clusters.last_utc)}
+    return {
+        "clusters": described,
+        "model_id": clusters.model_id,
+        **dates,
+        "origins": origins,
+        "out": str(out),
+    }
 
 
 def _describe(clusters: Clusters, number: int) -> dict[str, Any]:
@@ -60,7 +68,8 @@ def _sections(clusters: Clusters, described: list[dict[str, Any]], origin: str) 
     unit, names = clusters.runs[-1].instrument.unit, [f"cluster {each['cluster']}" for each in described]
     yield markup.element(
         "p",
-        f"{len(clusters.number):,} waveforms that the model rejected (origin: {origin}), grouped by height, "
+        f"{len(clusters.number):,} waveforms that model {clusters.model_id} rejects, kept from "
+        f"{iso(clusters.first_utc)} to {iso(clusters.last_utc)} (origin: {origin}), grouped by height, "
         "width and polarisation. A tight cluster may be a new kind of particle; a loose one is often "
         "strays of known classes and overlapping pulses. To train on one, move its folder into DATA and "
         "give it a name.",

@@ -1,11 +1,16 @@
+import shutil
+
 import numpy as np
 import pytest
 
+from edge.contracts.bundle import pack_bundle, unpack_bundle
 from edge.contracts.errors import PolarpulseError
+from edge.contracts.manifest import Rejection
 from edge.contracts.settings import read_settings
 from edge.node.run import Node
 from edge.pulses.classifier import Classifier
 from edge.records.reader import Records
+from edge.updates.install import install_model
 from host.api import classify, detect
 from host.labdata.folder import read_data_folder
 from host.publish.clusters import find_clusters
@@ -133,3 +138,23 @@ def test_a_handful_of_waveforms_make_one_cluster(tmp_path):
     node = new_node(tmp_path / "node", corrected_bundle())
     Node(node, read_settings(node), water(1, mixture={"soot": 1}, particles=STRANGERS, rate_per_s=8)).run()
     assert len(export_unknowns(node, tmp_path / "out")["clusters"]) == 1
+
+
+def test_unknowns_are_those_that_todays_model_rejects(buoy, tmp_path):
+    node, before = shutil.copytree(buoy, tmp_path / "buoy"), export_unknowns(buoy, tmp_path / "before")
+    assert before["model_id"] == corrected_bundle().model_id
+    assert before["model_id"] in (tmp_path / "before" / "clusters.html").read_text()
+
+    def deploy(**changes):
+        manifest = corrected_bundle().manifest.model_copy(update=changes)
+        install_model(
+            node, bundle := unpack_bundle(pack_bundle(manifest, corrected_bundle().members), "test")
+        )
+        return bundle.model_id
+
+    model_id, after = deploy(name="the same again"), export_unknowns(node, tmp_path / "after")
+    counts = [sum(each["waveforms"] for each in result["clusters"]) for result in (before, after)]
+    assert (after["model_id"], counts[1]) == (model_id, pytest.approx(counts[0], rel=0.05))
+    deploy(rejection=Rejection(log2_height=(-60, 60)))
+    with pytest.raises(PolarpulseError, match=r"no waveform that its model, \w+, rejects"):
+        export_unknowns(node, tmp_path / "learnt")

@@ -10,6 +10,7 @@ import sys
 import time
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
@@ -74,6 +75,15 @@ def test_a_browser_reads_zooms_and_keeps_up(node):
             assert len(shown("path.dots")) > 3
             assert browser.get_log("browser") == []
         wait_for(lambda: "No answer since" in shown("#freshness")[0])
+        browser.execute_script("getSelection().selectAllChildren(document.querySelector('h1'))")
+        hurry()
+        assert "No answer since" in shown(".stale #freshness")[0]
+
+        # A server that takes the request and never answers.
+        with socket.create_server(("127.0.0.1", urlsplit(address).port)):
+            browser.execute_script("hasFailed = false; updated = new Date(); refresh(); showFreshness()")
+            assert shown(".stale") == []
+            wait_for(lambda: shown(".stale #freshness"), 30)
 
 
 def free_ports():
