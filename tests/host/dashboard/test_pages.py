@@ -94,7 +94,8 @@ def test_one_damaged_buoy_hides_no_other(node, tmp_path):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_sums_that_make_no_sense_hide_no_other_buoy(node, tmp_path):
     ((packed,),) = sql(node, "SELECT statistics FROM intervals LIMIT 1")
-    absurd = np.full(len(zlib.decompress(packed)) // 8, 1e308)
+    absurd = np.frombuffer(zlib.decompress(packed)).copy()
+    absurd[1:] = 1e308
     deliver(tmp_path / "store", [*messages_of(node), *messages_of(node, "south")])
     sql(tmp_path / "store/south", "UPDATE intervals SET statistics = ?", zlib.compress(absurd.tobytes()))
     north, south = text_of(tmp_path / "store", "/").split(" south ", 1)
