@@ -22,7 +22,7 @@ class Key(NamedTuple):
 class Summary:
     """Consecutive intervals, added up on the node."""
 
-    # The first hex digits of the database's UUID.
+    # Four hex digits for the database, and for the copy of the folder in which these runs were recorded.
     database: str
     first: Key
     last: Key
@@ -56,6 +56,8 @@ class Summary:
     hidden_share: float
     classified_share: float
     storage_days: int | None
+    # The first two hex digits of the first run's mark. Version 1 has none.
+    run_tag: str | None = None
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ class AlertNews:
     name: str
     raised: bool
     message: str
+    run_tag: str | None = None
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ def is_poll(line: bytes) -> bool:
 
 def interval_sentences(row_id: int, interval: Interval) -> Iterator[bytes]:
     serial, health = row_id % _SERIALS, interval.health
-    per_ml = interval.total.concentration_per_ml is not None
+    per_ml = any(each.concentration_per_ml for each in (interval.total, *interval.classes.values()))
 
     def abundance(number: object, name: str, found: Abundance) -> bytes:
         estimate = found.concentration_per_ml if per_ml else found.rate_per_s

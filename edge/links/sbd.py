@@ -8,7 +8,6 @@ import math
 import zlib
 from binascii import crc_hqx
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
 
 from pydantic import TypeAdapter
 
@@ -32,7 +31,8 @@ SUMMARY_BYTES = 100
 MOST_INTERVALS, MOST_RUNS, LONGEST_SPAN_S = (1 << 14) - 1, 1 << 10, (1 << 20) - 1
 
 # The high half is the version. None is 0x52: a RockBLOCK gateway routes what begins with "RB" to a modem.
-_SUMMARY, _LEGEND, _ALERT, _HEARTBEAT = 0x11, 0x12, 0x13, 0x14
+_SUMMARY, _LEGEND, _ALERT, _HEARTBEAT = 0x21, 0x12, 0x23, 0x14
+_SUMMARY_1, _ALERT_1 = 0x11, 0x13
 _FRAME_BYTES = 6
 # The codes are places in these, so they never change order.
 CLOCKS = ("replayed", "unsynchronised", "stated", "corrected", "synchronised")
@@ -40,9 +40,9 @@ TESTS = ("gap", "gross_range", "flat_line", "attenuated_signal", "spike", "multi
 _ORIGINS: tuple[Origin, ...] = ("unknown", "measured", "simulated")
 _FLAGS = (Qartod.PASS, Qartod.NOT_EVALUATED, Qartod.SUSPECT, Qartod.FAIL, Qartod.MISSING)
 _SHARES = ("saturated_share", "coincident_share", "hidden_share", "classified_share")
-_UNKNOWN_DAYS = 1023
-
-T = TypeVar("T")
+_CHOICES = (CLOCKS, _ORIGINS, _ORIGINS, *[_FLAGS] * len(TESTS))
+_UNKNOWN_DAYS, _NO_RUN_TAG = 1023, 256
+WARNING_BITS = 20
 
 
 def name_tag(node_name: str) -> str:
@@ -71,10 +71,12 @@ def _take_days(bits: BitReader) -> int | None:
     return None if (days := bits.take(10)) == _UNKNOWN_DAYS else days
 
 
-def _take_one_of(bits: BitReader, choices: Sequence[T], width: int) -> T:
-    if (code := bits.take(width)) >= len(choices):
-        raise ValueError("it holds a code that has no meaning")
-    return choices[code]
+def _put_run_tag(bits: BitWriter, tag: str | None) -> None:
+    bits.put(_NO_RUN_TAG if tag is None else int(tag[:2], 16), 9)
+
+
+def _take_run_tag(bits: BitReader) -> str | None:
+    return None if (tag := bits.take(9)) >= _NO_RUN_TAG else f"{tag:02x}"
 
 
 def pack_legend(node_name: str, legend: Legend) -> tuple[int, list[bytes]]:
@@ -92,14 +94,22 @@ def pack_legend(node_name: str, legend: Legend) -> tuple[int, list[bytes]]:
 
 
 def pack_summaries(
-    node_name: str, uuid: str, keys: Sequence[Key], whole: Interval, legend: int, storage_days: float | None
+    node_name: str,
+    database: str,
+    keys: Sequence[Key],
+    whole: Interval,
+    legend: int,
+    storage_days: float | None,
+    run_tag: str | None = None,
 ) -> Iterator[bytes]:
     """`whole` is the sum of the intervals `keys`. Every eight classes take a payload that stands alone."""
     first, last, classes, health = keys[0], keys[-1], list(whole.classes.values()), whole.health
-    per_ml, start_s = whole.total.concentration_per_ml is not None, round(whole.start_utc.timestamp())
+    per_ml = any(each.concentration_per_ml for each in (whole.total, *classes))
+    start_s = round(whole.start_utc.timestamp())
     for part in range(max(math.ceil(len(classes) / CLASSES_PER_SUMMARY), 1)):
         bits = _begin(_SUMMARY, node_name)
-        bits.put(int(uuid[:4], 16), 16)
+        bits.put(int(database[:4], 16), 16)
+        _put_run_tag(bits, run_tag)
         bits.put(first.run, 20)
         bits.put(first.number, 26)
         bits.put(last.run - first.run, 10)
@@ -111,14 +121,11 @@ def pack_summaries(
         bits.put_share(whole.duration_s and whole.live_s / whole.duration_s, 10)
         bits.put(legend, 16)
         bits.put(int((whole.model_id or "0")[:8], 16), 32)
-        bits.put(CLOCKS.index(whole.clock), 3)
-        bits.put(_ORIGINS.index(whole.origin), 2)
-        bits.put(_ORIGINS.index(whole.model_origin or "unknown"), 2)
+        flags = (whole.flags[test] for test in TESTS)
+        bits.put_choices((whole.clock, whole.origin, whole.model_origin or "unknown", *flags), _CHOICES)
         for is_set in (whole.closed, whole.shares_corrected, whole.lower_bound, per_ml):
             bits.put(is_set, 1)
-        bits.put(sum(Fault[name.upper()] for name in whole.warnings), 12)
-        for test in TESTS:
-            bits.put(_FLAGS.index(whole.flags[test]), 3)
+        bits.put(sum(Fault[name.upper()] for name in whole.warnings), WARNING_BITS)
         for name in _SHARES:
             # The root keeps a small share from being rounded to nothing.
             bits.put_share(math.sqrt(max(getattr(health, name), 0)), 7)
@@ -134,23 +141,28 @@ def pack_summaries(
         yield _sealed(bits)
 
 
-def _take_summary(bits: BitReader) -> Summary:
-    database, first = f"{bits.take(16):04x}", Key(bits.take(20), bits.take(26))
-    later_runs = bits.take(10)
+def _take_summary(bits: BitReader, is_old: bool) -> Summary:
+    database, run_tag = f"{bits.take(16):04x}", None if is_old else _take_run_tag(bits)
+    first, later_runs = Key(bits.take(20), bits.take(26)), bits.take(10)
     last = Key(first.run + later_runs, bits.take(14) + first.number * (not later_runs))
     intervals, start_s, span_s = bits.take(14), bits.take(32), bits.take(20)
     duration_s = bits.take_magnitude() or 0.0
     live_s, legend, model = duration_s * bits.take_share(10), bits.take(16), f"{bits.take(32):08x}"
-    clock = _take_one_of(bits, CLOCKS, 3)
-    origin, model_origin = (_take_one_of(bits, _ORIGINS, 2) for _ in range(2))
+    # Version 1 has a field for each choice, and its flags come later.
+    chosen = (
+        [bits.take_choices([each])[0] for each in _CHOICES[:3]] if is_old else bits.take_choices(_CHOICES)
+    )
+    clock, origin, model_origin, *flags = chosen
     closed, corrected, lower_bound, per_ml = (bool(bits.take(1)) for _ in range(4))
-    faults, flags = bits.take(12), {test: _take_one_of(bits, _FLAGS, 3) for test in TESTS}
+    faults = bits.take(12 if is_old else WARNING_BITS)
+    flags = flags or [bits.take_choices([_FLAGS])[0] for _ in TESTS]
     shares = {name: bits.take_share(7) ** 2 for name in _SHARES}
     noise, storage_days, volume_ml = bits.take_magnitude(), _take_days(bits), bits.take_magnitude()
     class_count, part = bits.take(8), bits.take(5)
 
     def take_abundance(volume_ml: float | None = None) -> Abundance:
-        count, estimate = bits.take_count(), bits.take_estimate(lower_bound)
+        count = bits.take_count()
+        estimate = bits.take_estimate_of_version_1(lower_bound) if is_old else bits.take_estimate()
         rate, concentration = (None, estimate) if per_ml else (estimate, None)
         return Abundance(count, rate_per_s=rate, concentration_per_ml=concentration, volume_ml=volume_ml)
 
@@ -178,10 +190,11 @@ def _take_summary(bits: BitReader) -> Summary:
         class_count=class_count,
         part=part,
         classes=tuple(take_abundance() for _ in range(own)),
-        flags=flags,
+        flags=dict(zip(TESTS, flags, strict=True)),
         warnings=tuple(name for name in WARNINGS if Fault[name.upper()] & faults),
         trigger_noise=noise,
         storage_days=storage_days,
+        run_tag=run_tag,
         **shares,
     )
 
@@ -189,8 +202,9 @@ def _take_summary(bits: BitReader) -> Summary:
 def pack_alert(node_name: str, alert: AlertNews) -> bytes:
     bits, is_named = _begin(_ALERT, node_name), alert.message.startswith(alert.name)
     bits.put(int(alert.database[:4], 16), 16)
+    _put_run_tag(bits, alert.run_tag)
     bits.put(alert.run, 22)
-    bits.put(alert.frame, 48)
+    bits.put(alert.frame, 47)
     bits.put(alert.raised, 1)
     bits.put(is_named, 1)
     _put_time(bits, alert.time_s)
@@ -199,12 +213,13 @@ def pack_alert(node_name: str, alert: AlertNews) -> bytes:
     return _sealed(bits)
 
 
-def _take_alert(bits: BitReader) -> AlertNews:
-    database, run, frame = f"{bits.take(16):04x}", bits.take(22), bits.take(48)
+def _take_alert(bits: BitReader, is_old: bool) -> AlertNews:
+    database, run_tag = f"{bits.take(16):04x}", None if is_old else _take_run_tag(bits)
+    run, frame = bits.take(22), bits.take(48 if is_old else 47)
     raised, is_named, time_s = bool(bits.take(1)), bits.take(1), bits.take(32)
     # A long text may have been cut within a character.
     name, _, rest = bits.take_bytes().decode(errors="ignore").partition("\0")
-    return AlertNews(database, run, frame, time_s, name, raised, name * is_named + rest)
+    return AlertNews(database, run, frame, time_s, name, raised, name * is_named + rest, run_tag)
 
 
 def pack_heartbeat(node_name: str, heartbeat: Heartbeat) -> bytes:
@@ -224,10 +239,10 @@ def unpack(payload: bytes) -> tuple[str, Message]:
         raise ValueError("its checksum is wrong, so it is damaged, cut short or not from a node")
     kind, tag, bits = payload[0], payload[1:4].hex(), BitReader(payload[4:-2])
     message: Message
-    if kind == _SUMMARY:
-        message = _take_summary(bits)
-    elif kind == _ALERT:
-        message = _take_alert(bits)
+    if kind in (_SUMMARY, _SUMMARY_1):
+        message = _take_summary(bits, kind == _SUMMARY_1)
+    elif kind in (_ALERT, _ALERT_1):
+        message = _take_alert(bits, kind == _ALERT_1)
     elif kind == _HEARTBEAT:
         message = Heartbeat(bits.take(32), bool(bits.take(1)), bool(bits.take(1)), _take_days(bits))
     elif kind == _LEGEND:

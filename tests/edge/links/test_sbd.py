@@ -1,12 +1,13 @@
 from binascii import crc_hqx
-from dataclasses import replace
+from dataclasses import astuple, replace
+from enum import IntFlag
 from typing import get_args
 
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from edge.contracts.intervals import WARNINGS, Abundance, Estimate
+from edge.contracts.intervals import WARNINGS, Abundance, Estimate, Fault
 from edge.contracts.summaries import AlertNews, Heartbeat, Key, Legend
 from edge.links import sbd
 from edge.links.sbd_fields import BitReader, BitWriter
@@ -57,7 +58,7 @@ def test_eight_classes_with_limits_and_health_fit_100_bytes_and_decode_alone(int
 def test_limits_only_widen_and_by_under_a_hundredth_of_the_upper(high, value, low):
     exact = Estimate(high * value, high * value * low, high)
     (bits := BitWriter()).put_estimate(exact)
-    found = BitReader(bits.packed()).take_estimate(False)
+    found = BitReader(bits.packed()).take_estimate()
     assert exact.high * (1 - 1e-12) <= found.high <= exact.high * 1.0083
     assert exact.low - 0.008 * high <= found.low <= exact.low * (1 + 1e-12)
     assert found.low <= found.value <= found.high
@@ -89,6 +90,27 @@ def test_lower_bounds_rates_and_what_is_not_known_stay_so(interval):
     for estimate in (None, Estimate(1e10, 1e9, 1e11), Estimate(1, 0, float("nan"))):
         (payload,) = packed(replace(bare, total=Abundance(0, rate_per_s=estimate), lower_bound=False))
         assert sbd.unpack(payload)[1].total == Abundance(0)
+
+
+@pytest.mark.parametrize("total", [Estimate(50, 40, 60), Estimate(50, 40, None), None])
+@pytest.mark.parametrize("lower_bound", [False, True])
+def test_each_estimate_is_unknown_open_or_bounded_on_its_own(interval, total, lower_bound):
+    estimates = [None, Estimate(7, 0, 20), Estimate(7, 3, None), Estimate(7, 0, None), Estimate(0, 0, None)]
+    classes = {str(at): Abundance(at, concentration_per_ml=each) for at, each in enumerate(estimates)}
+    whole = replace(interval, total=Abundance(9, concentration_per_ml=total), lower_bound=lower_bound)
+    found = sbd.unpack(packed(replace(whole, classes=classes))[0])[1]
+    for ours, sent in zip((found.total, *found.classes), (total, *estimates), strict=True):
+        estimate = ours.concentration_per_ml
+        assert (estimate and astuple(estimate)) == (sent and pytest.approx(astuple(sent), abs=0.6))
+
+
+def test_every_warning_has_a_bit(interval, monkeypatch):
+    assert max(Fault) < 1 << sbd.WARNING_BITS
+    names = tuple(f"w{bit}" for bit in range(20))
+    monkeypatch.setattr(sbd, "Fault", IntFlag("Fault", [name.upper() for name in names]))
+    monkeypatch.setattr(sbd, "WARNINGS", names)
+    (payload,) = packed(replace(interval, warnings=names[1::2]))
+    assert (len(payload), sbd.unpack(payload)[1].warnings) == (100, names[1::2])
 
 
 def test_more_classes_take_more_messages_that_each_stand_alone(interval):
@@ -131,7 +153,7 @@ def test_any_flipped_bit_or_lost_end_is_refused(interval):
 def test_what_passes_the_checksum_is_checked_too(interval):
     body, legend = packed(interval)[0][:-2], sbd.pack_legend("north", Legend("rig", "V"))[1][0][:-2]
     for wrong, message in [
-        (b"\x21" + body[1:], "upgrade polarpulse"),
+        (b"\x31" + body[1:], "upgrade polarpulse"),
         (body[:50], "ends too soon"),
         (body + b"\0", "longer than"),
         (body[:4] + b"\xff" * 94, "no meaning"),
