@@ -12,15 +12,15 @@ import pytest
 
 from edge.contracts.bundle import read_bundle
 from edge.pulses.classifier import Classifier
+from edge.records.migrations import SCHEMA_VERSION
 from edge.records.reader import Records
-from edge.records.schema import SCHEMA_VERSION
 from tests.commands import run, run_json
 from tests.signals import seawater_counts
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
 
-@pytest.fixture(params=range(1, SCHEMA_VERSION + 1))
+@pytest.fixture(params=range(1, SCHEMA_VERSION))
 def stored(request, tmp_path):
     shutil.unpack_archive(FIXTURES / f"node-schema-{request.param}.tar.xz", tmp_path)
     return tmp_path

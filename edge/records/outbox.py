@@ -34,7 +34,7 @@ class Outbox:
         self._runs: dict[int, Run] = {}
         self._manifests: dict[str, Manifest] = {}
         # One query, so that whatever an interval refers to lies within the other ends.
-        ends = ", ".join(f"(SELECT coalesce(max(rowid), 0) FROM {table})" for table in TABLES.values())
+        ends = ", ".join(f"(SELECT coalesce(max(rowid), 0) FROM main.{table})" for table in TABLES.values())
         filling = (
             "SELECT id FROM intervals WHERE id = (SELECT max(id) FROM intervals) "
             "AND NOT closed AND run = (SELECT max(id) FROM runs)"
@@ -52,7 +52,7 @@ class Outbox:
             rows = self._records.alert_rows_after(after, limit)
         else:
             columns = "rowid AS id, id AS model_id, manifest" if stream == "model" else "*"
-            query = f"SELECT {columns} FROM {TABLES[stream]} WHERE rowid > ? ORDER BY rowid LIMIT ?"
+            query = f"SELECT {columns} FROM main.{TABLES[stream]} WHERE rowid > ? ORDER BY rowid LIMIT ?"
             rows = self._records.rows(query, after, limit)
         return (row for row in rows if row["id"] <= self.ends[stream])
 

@@ -11,6 +11,7 @@ import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from edge.records.schema import create_database, explained, open_database
 PAGE_BYTES = 1 << 20
 _PAGE_ROWS = 2000
 # A node whose history is the copy's still has these rows of the copy, and never rewrites the last table's.
-_NEVER_DROPPED, _NEVER_REWRITTEN = ("runs", "intervals"), "anchors"
+_NEVER_DROPPED, _NEVER_REWRITTEN = ("runs", "intervals", "anchors"), "anchors"
 
 Row = tuple[Any, ...]
 # JSON, and the blobs that it gives the lengths of.
@@ -80,14 +81,22 @@ def update_copy(
     with explained(path), closing(open_database(path, writable=True)) as database:
         database.row_factory = None
         theirs = of["columns"]
-        if any(theirs.get(table) != columns for table, columns in _columns(database).items()):
-            raise PolarpulseError("its records have another schema; run one version of polarpulse on both")
+        # An older schema lacks only the last columns.
+        if any(
+            table not in theirs or theirs[table] != columns[: len(theirs[table])]
+            for table, columns in _columns(database).items()
+        ):
+            raise PolarpulseError("its records have another schema; upgrade polarpulse on this computer")
         logs, starts = _logs(database), _ends(database)
         held = {table: [_digest(table, row) for row in rows] for table, rows in _tips(database).items()}
         digests = [digest for each in held.values() for digest in each]
         tips = ask("snapshot", uuid=of["uuid"], held={"digests": digests, "anchor": starts[_NEVER_REWRITTEN]})
         ends = tips[0]["ends"]
-        if tips[0]["diverged"] or any(ends[table] < starts[table] for table in _NEVER_DROPPED):
+        if (
+            tips[0]["diverged"]
+            or any(ends[table] < starts[table] for table in _NEVER_DROPPED)
+            or not _has_interval(database, starts["intervals"], tips, partial(ask, uuid=of["uuid"]))
+        ):
             raise DivergedError(f"{path}: the node's records are not a continuation of this copy")
         total = sum(max(ends[table] - starts[table], 0) for table in logs)
         runs = []
@@ -110,11 +119,29 @@ def update_copy(
             _recount_dropped(database, starts["runs"])
 
 
+def _has_interval(
+    database: sqlite3.Connection, last: int, tips: Message, ask: Callable[..., Message]
+) -> bool:
+    """Whether the node has the copy's last interval, or more of it. A backup may end within a run."""
+    ours = _select(database, "intervals", "WHERE rowid = ?", last).fetchone()
+    if ours is None:
+        return True
+    if tips[0]["ends"]["intervals"] > last:
+        tips = ask("page", table="intervals", span=[last, last + 1], held=[_digest("intervals", ours)])
+    names = ["rowid", *_columns(database)["intervals"]]
+    old = dict(zip(names, ours, strict=True))
+    # The row is sent only if it differs.
+    return all(
+        (new["run"], new["number"]) == (old["run"], old["number"]) and new["end_frame"] >= old["end_frame"]
+        for new in (dict(zip(names, row, strict=False)) for row in _unpack(tips)["intervals"])
+    )
+
+
 def _insert(database: sqlite3.Connection, message: Message) -> None:
     columns, logs = _columns(database), _logs(database)
     for table, rows in _unpack(message).items():
-        if table in columns:
-            names = ["rowid"] * (table in logs) + [f'"{name}"' for name in columns[table]]
+        if table in columns and rows:
+            names = (["rowid"] * (table in logs) + [f'"{name}"' for name in columns[table]])[: len(rows[0])]
             places = ", ".join("?" * len(names))
             database.executemany(
                 f'INSERT OR REPLACE INTO "{table}" ({", ".join(names)}) VALUES ({places})', rows
@@ -137,7 +164,7 @@ def _recount_dropped(database: sqlite3.Connection, first_run: int) -> None:
 def _reading(node: Path, uuid: str | None = None) -> Iterator[sqlite3.Connection]:
     """One read transaction, which is over before a byte is sent."""
     path = node / DATABASE_FILE
-    with explained(path), closing(open_database(path, writable=False)) as database:
+    with explained(path), closing(open_database(path, writable=False, as_stored=True)) as database:
         database.row_factory = None
         database.execute("BEGIN")
         if uuid not in (None, _uuid(database)):

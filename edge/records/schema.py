@@ -2,11 +2,12 @@
 
 import json
 import math
+import os
 import re
 import sqlite3
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +15,8 @@ import numpy as np
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import replacing
 from edge.contracts.particles import COLUMNS, Particles
+from edge.records.migrations import SCHEMA_VERSION, migrate, version_of, view_as_current
 
-SCHEMA_VERSION = 1
 # Blocks are large, and each page costs system calls; but every commit rewrites a few whole pages.
 PAGE_BYTES = 16_384
 
@@ -41,38 +42,75 @@ def explained(path: Path) -> Iterator[None]:
         raise (UnreachableRecords if unreachable else DamagedRecords)(f"{path}: {error}") from None
 
 
-def create_database(path: Path, more_tables: str = "") -> None:
-    schema = Path(__file__).with_name("schema.sql").read_text(encoding="utf-8")
+def create_database(path: Path, *, ashore: bool = False) -> None:
+    names = ("schema.sql", "shore.sql") if ashore else ("schema.sql",)
+    schema = "".join(Path(__file__).with_name(name).read_text(encoding="utf-8") for name in names)
     with explained(path), replacing(path) as scratch, closing(sqlite3.connect(scratch)) as database:
         database.executescript(
             f"PRAGMA page_size = {PAGE_BYTES}; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA synchronous = OFF;"
-            f"PRAGMA user_version = {SCHEMA_VERSION}; BEGIN; {schema}{more_tables} COMMIT;"
+            f"PRAGMA user_version = {SCHEMA_VERSION}; BEGIN; {schema} COMMIT;"
         )
         with database:
             database.execute("INSERT INTO node VALUES (?)", (str(uuid.uuid4()),))
         database.execute("PRAGMA journal_mode = WAL")
 
 
-def open_database(path: Path, *, writable: bool) -> sqlite3.Connection:
+def open_database(path: Path, *, writable: bool, as_stored: bool = False) -> sqlite3.Connection:
+    """In the current schema, whichever the file has, unless a reader wants it `as_stored`."""
     if not path.is_file():
         raise PolarpulseError(f"{path}: the node's database is missing; `edge run` starts a new one")
     # SQLite would take it for a new database, and delete its log.
     if not path.stat().st_size:
         raise DamagedRecords(f"{path}: is empty")
     with explained(path), ExitStack() as unless_sound:
-        address = f"{path.resolve().as_uri()}?mode={'rw' if writable else 'ro'}"
-        database = sqlite3.connect(address, uri=True, timeout=30, check_same_thread=False)
+        database = _connect(path, "mode=rw") if writable else _connect_to_read(path)
         unless_sound.callback(database.close)
-        version = database.execute("PRAGMA user_version").fetchone()[0]
+        version = version_of(database)
         if version > SCHEMA_VERSION:
             raise PolarpulseError(
                 f"{path}: has schema version {version}, not {SCHEMA_VERSION}; upgrade polarpulse"
             )
-        if version < SCHEMA_VERSION:
+        if version < 1:
             raise DamagedRecords(f"{path}: is not a node's database")
+        if version < SCHEMA_VERSION and not as_stored:
+            (migrate if writable else view_as_current)(database)
         unless_sound.pop_all()
     database.row_factory = sqlite3.Row
     return database
+
+
+def log_bytes(path: Path) -> int:
+    with suppress(FileNotFoundError):
+        return Path(f"{path}-wal").stat().st_size
+    return 0
+
+
+def _connect(path: Path, options: str, *pragmas: str) -> sqlite3.Connection:
+    address = f"{path.resolve().as_uri()}?{options}"
+    database = sqlite3.connect(address, uri=True, timeout=30, check_same_thread=False)
+    try:
+        for pragma in (*pragmas, "user_version"):
+            database.execute(f"PRAGMA {pragma}").fetchall()
+    except sqlite3.Error:
+        database.close()
+        raise
+    return database
+
+
+def _connect_to_read(path: Path) -> sqlite3.Connection:
+    # This lets a file that was cut short be read as far as it goes.
+    tolerant = "writable_schema = ON"
+    try:
+        return _connect(path, "mode=ro", tolerant)
+    except sqlite3.OperationalError as error:
+        if "locked" in str(error) or not _UNREACHABLE.search(str(error)):
+            raise
+    # A read-only or full card cannot take the index that readers share with a writer, so there is no writer.
+    if log_bytes(path) < PAGE_BYTES:
+        return _connect(path, "immutable=1", tolerant)
+    # The log holds the last commits. In this mode SQLite indexes it in memory.
+    unlocked = "unix-none" if os.name == "posix" else "win32-none"
+    return _connect(path, f"mode=ro&vfs={unlocked}", "locking_mode = EXCLUSIVE", tolerant)
 
 
 def pack_block(batches: Sequence[Particles]) -> tuple[str, bytes]:

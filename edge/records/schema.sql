@@ -18,7 +18,9 @@ CREATE TABLE runs (
     grown_bytes INTEGER NOT NULL DEFAULT 0,    -- what the run added, less waveforms that give way, for the forecast
     dark TEXT,                     -- JSON: each channel's level and noise with the laser off
     health TEXT NOT NULL DEFAULT '{}',
-    ending TEXT                    -- NULL while it runs, and for good if it was killed
+    ending TEXT,                   -- NULL while it runs, and for good if it was killed
+    token TEXT,                    -- random: unlike the id, no copy of the database gives it to another run
+    folder_stamp TEXT              -- changes when the folder is copied. Both are NULL for runs of schema 1
 );
 
 -- Time is a frame number. UTC is worked out from these on reading, so it can be corrected later.

@@ -1,6 +1,7 @@
 """The node's database as its one writer holds it, and what is done when it is damaged."""
 
 import json
+import secrets
 import shutil
 import sqlite3
 from collections.abc import Iterator
@@ -10,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from edge.contracts.settings import DATABASE_FILE, INSTRUMENT_FILE, SETTINGS_FILE
-from edge.records.commit import Commit
+from edge.records.commit import Commit, RunEntry
 from edge.records.retention import Limits, Retention
-from edge.records.schema import DamagedRecords, create_database, explained, open_database
+from edge.records.schema import DamagedRecords, create_database, explained, log_bytes, open_database
 from edge.records.tables import Tables
 
 DAMAGED_FOLDER = "damaged"
@@ -25,6 +26,13 @@ _PRAGMAS = (
     # Debian's SQLite would write zeros over all that is dropped.
     "secure_delete = OFF",
 )
+
+
+def folder_stamp(node: Path) -> str | None:
+    """Differs between a folder and its copies, as no tool can copy the time of a file's last change."""
+    with suppress(OSError):
+        return f"{(node / INSTRUMENT_FILE).stat().st_ctime_ns:x}"
+    return None
 
 
 class Store:
@@ -49,7 +57,7 @@ class Store:
         """In one transaction, which is on the disk when this returns."""
         run = commit.run
         with self._transaction() as (tables, retention):
-            run_id = (run.id or tables.insert("runs", **run.description)) if run else None
+            run_id = (run.id or self._begin(run, tables)) if run else None
             if run and run_id:
                 limits = Limits.of(self.path, run.storage)
                 retention.make_room(commit, run, limits)
@@ -65,9 +73,7 @@ class Store:
             run.last_anchor = commit.anchors[-1] if commit.anchors else run.last_anchor
 
     def log_bytes(self) -> int:
-        with suppress(FileNotFoundError):
-            return Path(f"{self.path}-wal").stat().st_size
-        return 0
+        return log_bytes(self.path)
 
     def empty_log(self) -> None:
         """As far as readers allow, without waiting for them."""
@@ -96,6 +102,10 @@ class Store:
         if self._database:
             self._database.close()
         self._database = self._helpers = None
+
+    def _begin(self, run: RunEntry, tables: Tables) -> int:
+        identity = {"token": secrets.token_hex(8), "folder_stamp": folder_stamp(self.path.parent)}
+        return tables.insert("runs", **run.description, **identity)
 
     def _connection(self) -> sqlite3.Connection:
         if self._database is None:

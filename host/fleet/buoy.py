@@ -100,7 +100,7 @@ class Buoy:
         try:
             for row in rows:
                 self._takers[stream](batch.database, row)
-            self._execute("REPLACE INTO cursors VALUES (?, ?, ?)", (batch.database, stream, batch.through))
+            self._execute("REPLACE INTO cursors VALUES (?, ?, ?, 0)", (batch.database, stream, batch.through))
         except sqlite3.Error:
             # SQLite may have undone the whole transaction, and the caller closes the database.
             raise
@@ -163,7 +163,7 @@ class Buoy:
                 dark,
             ),
         ).lastrowid
-        self._execute("INSERT INTO source_runs VALUES (?, ?, ?)", (uuid, row.seq, run))
+        self._execute("INSERT INTO source_runs (uuid, seq, run) VALUES (?, ?, ?)", (uuid, row.seq, run))
 
     def _take_model(self, _: str, row: ModelRow) -> None:
         try:

@@ -22,20 +22,6 @@ SET_ASIDE_FOLDER = "_set-aside"
 MOST_SET_ASIDE = 1000
 SET_ASIDE_BYTES = 100_000
 
-_SHORE_TABLES = """
--- How far each stream of each of the buoy's databases has been stored, with no row missing.
-CREATE TABLE cursors (
-    uuid TEXT NOT NULL, stream TEXT NOT NULL, through INTEGER NOT NULL, PRIMARY KEY (uuid, stream)
-) WITHOUT ROWID;
--- A new database counts its runs from 1 again, so here they have numbers of their own.
-CREATE TABLE source_runs (
-    uuid TEXT NOT NULL, seq INTEGER NOT NULL, run INTEGER NOT NULL REFERENCES runs, PRIMARY KEY (uuid, seq)
-) WITHOUT ROWID;
-CREATE TABLE contact (
-    id INTEGER PRIMARY KEY CHECK (id = 1), heard_us INTEGER NOT NULL, online INTEGER NOT NULL, heartbeat TEXT
-);
-"""
-
 
 @dataclass(frozen=True)
 class Contact:
@@ -55,7 +41,7 @@ def buoy_folder(store: Path, name: str) -> Path:
     if settings.exists() and not is_ashore(folder) and not settings.read_bytes().startswith(_HEADING):
         raise PolarpulseError(f"{folder}: is a node's own folder; collect into another store")
     if not database.exists():
-        create_database(database, _SHORE_TABLES)
+        create_database(database, ashore=True)
     write_settings(folder, {})
     (folder / ASHORE_FILE).write_text("`host collect` keeps this folder.\n")
     return folder

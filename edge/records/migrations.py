@@ -1,0 +1,73 @@
+"""From each version of the schema to the next. A released step never changes: add another.
+
+A writer migrates the file. A reader may not write, so it lays temporary views over the old tables instead.
+"""
+
+import sqlite3
+from typing import NamedTuple
+
+
+class Step(NamedTuple):
+    # Statements that change the file, and statements that make a connection see the same without that.
+    changes: tuple[str, ...]
+    views: tuple[str, ...]
+
+
+# By the version that they lead to: for the tables of schema.sql, and for those of shore.sql.
+NODE_STEPS = {
+    2: Step(
+        ("ALTER TABLE runs ADD COLUMN token TEXT", "ALTER TABLE runs ADD COLUMN folder_stamp TEXT"),
+        ("CREATE TEMP VIEW runs AS SELECT *, NULL AS token, NULL AS folder_stamp FROM main.runs",),
+    )
+}
+SHORE_STEPS = {
+    2: Step(
+        (
+            "ALTER TABLE source_runs RENAME TO old_source_runs",
+            "CREATE TABLE source_runs (uuid TEXT NOT NULL, seq INTEGER NOT NULL, "
+            "run INTEGER NOT NULL UNIQUE REFERENCES runs, mark TEXT UNIQUE, parent INTEGER REFERENCES runs)",
+            "INSERT INTO source_runs (uuid, seq, run) SELECT * FROM old_source_runs ORDER BY run",
+            "DROP TABLE old_source_runs",
+            "CREATE INDEX source_runs_by_number ON source_runs (uuid, seq)",
+            "ALTER TABLE cursors ADD COLUMN vouched INTEGER NOT NULL DEFAULT 0",
+            "UPDATE cursors SET vouched = through",
+            "CREATE TABLE positions (uuid TEXT NOT NULL, stream TEXT NOT NULL, through INTEGER NOT NULL, "
+            "mark TEXT NOT NULL, whole INTEGER NOT NULL, PRIMARY KEY (uuid, stream, through, mark)) "
+            "WITHOUT ROWID",
+            "CREATE TABLE refusals (name TEXT PRIMARY KEY, software TEXT NOT NULL, setup TEXT)",
+            "CREATE TABLE update_counts (epoch TEXT PRIMARY KEY, counter INTEGER NOT NULL)",
+        ),
+        ("CREATE TEMP VIEW source_runs AS SELECT *, NULL AS mark, NULL AS parent FROM main.source_runs",),
+    )
+}
+SCHEMA_VERSION = max(NODE_STEPS)
+
+
+def version_of(database: sqlite3.Connection) -> int:
+    return int(database.execute("PRAGMA user_version").fetchone()[0])
+
+
+def migrate(database: sqlite3.Connection) -> None:
+    """In one transaction with the version's number, so a power cut leaves the old schema or the new."""
+    database.execute("PRAGMA synchronous = FULL")
+    with database:
+        # The steps are chosen under the lock, as another process may have been first.
+        database.execute("BEGIN IMMEDIATE")
+        for step in _steps_due(database):
+            for statement in step.changes:
+                database.execute(statement)
+        database.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
+
+
+def view_as_current(database: sqlite3.Connection) -> None:
+    database.execute("PRAGMA temp_store = MEMORY")
+    for step in _steps_due(database):
+        for statement in step.views:
+            database.execute(statement)
+
+
+def _steps_due(database: sqlite3.Connection) -> list[Step]:
+    is_ashore = database.execute("SELECT 1 FROM sqlite_master WHERE name = 'contact'").fetchone()
+    kinds = (NODE_STEPS, SHORE_STEPS) if is_ashore else (NODE_STEPS,)
+    versions = range(version_of(database) + 1, SCHEMA_VERSION + 1)
+    return [steps[version] for version in versions for steps in kinds if version in steps]
