@@ -7,11 +7,14 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from edge.contracts.errors import PolarpulseError
+from edge.contracts.outputs import require_apart
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 
@@ -21,9 +24,44 @@ _OPTIONAL_MODULES = (
 )
 
 
+# The parameters, of any command, that name what it writes.
+_OUTPUTS = ("out", "plot", "truth", "counters")
+_RESULTS = (".csv", ".parquet", ".nc", ".fcs", ".html", ".htm", ".png", ".svg", ".pdf", ".json")
+
+
+class _Command(TyperCommand):
+    """Refuses, before any work, an output that is one of the command's inputs or other outputs."""
+
+    def invoke(self, ctx: Any) -> Any:
+        given = [(each, path) for each in self.params for path in _paths(ctx.params.get(each.name))]
+        for output, out in given:
+            # Folders, and instrument files that are updated in place, have stricter checks of their own.
+            if output.name not in _OUTPUTS or output.metavar in ("DIR", "FILE.toml"):
+                continue
+            others = {path: f"the {each.name}" for each, path in given if each is not output}
+            others |= {
+                path.parent / f"{path.stem}.json": "the recording's sidecar"
+                for each, path in given
+                if each.metavar == "RECORDING"
+            }
+            own = (".pulsemodel",) if output.metavar == "MODEL" else _RESULTS
+            require_apart(output.opts[0], out, others, own)
+        return super().invoke(ctx)
+
+
+def _paths(value: object) -> list[Path]:
+    values = value if isinstance(value, list | tuple) else [value]
+    return [Path(each) for each in values if each and isinstance(each, str | Path)]
+
+
+class _App(typer.Typer):
+    def command(self, *names: Any, **options: Any) -> Any:
+        return super().command(*names, cls=_Command, **options)
+
+
 def new_app(summary: str) -> typer.Typer:
     # Plain help starts a fifth of a second sooner than Rich's, and brackets in it stay text.
-    return typer.Typer(
+    return _App(
         help=summary,
         no_args_is_help=True,
         add_completion=False,

@@ -30,13 +30,20 @@ def init(
     """
     from edge.console import note
     from edge.contracts.instrument import load_instrument
-    from edge.contracts.settings import read_node_instrument
+    from edge.contracts.links import OWNER_KEY_FILE
+    from edge.contracts.outputs import require_own
+    from edge.contracts.settings import SETTINGS_FILE, read_node_instrument
     from edge.node.folder import create_node
     from edge.updates.signing import trust_owner
     from edge.updates.signing_keys import owner_public_key, parse_public_key
 
+    def key() -> bytes:
+        return owner_key.read_bytes() if owner_key else owner_public_key()
+
     if owner_key:
         parse_public_key(owner_key.read_bytes(), owner_key)
+    if not (node / SETTINGS_FILE).exists():
+        require_own(node / OWNER_KEY_FILE, lambda found: found == key())
     create_node(node, instrument, adc)
     asked_hz, given_hz = load_instrument(instrument).sample_rate_hz, read_node_instrument(node).sample_rate_hz
     if given_hz != asked_hz:
@@ -45,7 +52,7 @@ def init(
             f"polling the {adc} should hold."
         )
     try:
-        trust_owner(node, owner_key.read_bytes() if owner_key else owner_public_key())
+        trust_owner(node, key())
     except OSError as error:
         # A service's user may have no home to keep a key in.
         note(

@@ -1,21 +1,37 @@
 """Replacing a file so that a reader, or a power cut, sees the old one or the new one whole."""
 
 import os
+import platform
+import re
 import secrets
+import time
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from edge.contracts.errors import PolarpulseError
+
+# A scratch file names its writer, so that the next one can tell whether it was killed.
+_SCRATCH = re.compile(r"\.polarpulse-(?P<system>[0-9a-f]{8})-(?P<pid>\d{1,9})-[0-9a-f]{8}\.")
+# A writer on another machine, or from before a reboot, cannot be asked.
+_ABANDONED_S = 86_400
+# Enough of the name to keep its suffix, which some libraries go by, and within any file system's limit.
+_NAME_CHARACTERS = 50
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` if the block ends without an error."""
-    if path.is_dir():
-        raise PolarpulseError(f"{path}: is a folder; give a file name")
+    if path.exists() and not path.is_file():
+        raise PolarpulseError(
+            f"{path}: is a {'folder' if path.is_dir() else 'device or pipe'}; give a file name"
+        )
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{secrets.token_hex(4)}.{path.name}")
+    _sweep(path.parent.absolute())
+    writer = f"{_this_system()}-{os.getpid()}-{secrets.token_hex(4)}"
+    scratch = path.with_name(f".polarpulse-{writer}.{path.name[-_NAME_CHARACTERS:]}")
     try:
         yield scratch
         _sync(scratch, os.O_RDWR)
@@ -29,6 +45,37 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_atomically(path: Path, content: bytes) -> None:
     with replacing(path) as scratch:
         scratch.write_bytes(content)
+
+
+@cache
+def _sweep(folder: Path) -> None:
+    """Delete what killed writers have left. Once in a process, as a folder may hold a great many files."""
+    for path in folder.glob(".polarpulse-*"):
+        with suppress(OSError):
+            if (writer := _SCRATCH.match(path.name)) and _is_abandoned(path, writer):
+                path.unlink()
+
+
+def _is_abandoned(scratch: Path, writer: re.Match[str]) -> bool:
+    if writer["system"] != _this_system() or os.name != "posix":
+        return time.time() - scratch.stat().st_mtime > _ABANDONED_S
+    try:
+        os.kill(int(writer["pid"]), 0)
+    except ProcessLookupError:
+        return True
+    return False
+
+
+@cache
+def _this_system() -> str:
+    """The same for all processes that can see each other's ids."""
+    marks = [platform.node()]
+    with suppress(OSError):
+        marks += [
+            Path("/proc/sys/kernel/random/boot_id").read_text(),
+            str(Path("/proc/self/ns/pid").readlink()),
+        ]
+    return f"{zlib.crc32(repr(marks).encode()):08x}"
 
 
 def _sync(path: Path, mode: int) -> None:

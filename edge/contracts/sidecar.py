@@ -8,8 +8,10 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from edge.contracts.calibration import Calibration
 from edge.contracts.documents import Document, read_json
+from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import write_atomically
 from edge.contracts.optics import Optics
+from edge.contracts.outputs import require_own
 
 Origin = Literal["measured", "simulated", "unknown"]
 SampleFormat = Literal["int8", "uint8", "int16", "uint16", "int32", "uint32", "float32", "float64"]
@@ -17,6 +19,12 @@ Axis = Literal["pulses", "samples", "channels"]
 ORIGIN_VARIABLE = "POLARPULSE_ORIGIN"
 # The keys that settle how a lab's file is read. Only the host acts on them.
 LAB_KEYS = ("array", "axes", "columns", "decimal", "byte_order", "header_bytes", "channel_count")
+# What a file beside a recording may be, and so share its sidecar. A table may as well be a command's result.
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq")
+SIGNAL_SUFFIXES = (
+    *(".wav", ".npy", ".npz", ".raw", ".bin", ".dat", ".pcm", ".asc", ".lvm", ".tdms", ".mat"),
+    *(".h5", ".hdf5", ".hdf", ".he5"),
+)
 
 
 class Sidecar(Document):
@@ -69,4 +77,31 @@ def read_sidecar(recording: Path) -> Sidecar:
 
 
 def write_sidecar(recording: Path, sidecar: Sidecar) -> None:
-    write_atomically(sidecar_path(recording), sidecar.model_dump_json(indent=2, exclude_none=True).encode())
+    write_atomically(sidecar_path(recording), _text(sidecar))
+
+
+def claim_sidecar(recording: Path, sidecar: Sidecar) -> None:
+    """Before writing a recording under a name of the user's: its sidecar must be no other file's."""
+    path, is_rerun = sidecar_path(recording), recording.exists()
+    rivals = SIGNAL_SUFFIXES if is_rerun else SIGNAL_SUFFIXES + TABLE_SUFFIXES
+    for other in recording.parent.glob("*"):
+        is_rival = other.stem == recording.stem and other.suffix.lower() in rivals
+        if is_rival and not (is_rerun and other.exists() and other.samefile(recording)):
+            raise PolarpulseError(
+                f"{recording}: would share {path.name} with {other.name}; choose another name"
+            )
+    require_own(path, lambda found: found == _text(sidecar) or (is_rerun and _is_replaceable(found)))
+
+
+def _is_replaceable(content: bytes) -> bool:
+    """Whether nothing would be lost with it: it is as it was written, and not of a live recording."""
+    try:
+        found = Sidecar.model_validate_json(content)
+    except ValueError:
+        return False
+    is_untouched = content == found.model_dump_json(indent=2, exclude_unset=True).encode()
+    return is_untouched and "gaps" in found.model_fields_set and not (found.gaps or found.start_utc)
+
+
+def _text(sidecar: Sidecar) -> bytes:
+    return sidecar.model_dump_json(indent=2, exclude_none=True).encode()

@@ -30,5 +30,5 @@ def commit_models(node: Path, ledger: Ledger) -> None:
     write_ledger(node, ledger)
     kept = {model_path(node, version.id) for version in ledger.model.versions}
     for path in set((node / MODELS_FOLDER).glob(f"*{SUFFIX}")) - kept:
-        if STORED_NAME.search(path.name):
+        if STORED_NAME.match(path.name) or (path.name.startswith(".") and STORED_NAME.search(path.name)):
             path.unlink(missing_ok=True)

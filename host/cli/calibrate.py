@@ -150,8 +150,6 @@ def spheres(
     from host.labdata.recordings import open_lab_recording
     from host.publish.files import write_tables
 
-    if out.resolve() == recording.resolve():
-        raise PolarpulseError(f"{out}: is the recording itself; give --out another name")
     fits = Counter(dict.fromkeys(FITS, 0))
 
     def counted(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:

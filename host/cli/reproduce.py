@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from edge.console import JsonFlag, format_table, report
+from edge.contracts.outputs import require_own
 from host.cli.evaluate import describe_skipped
 
 
@@ -58,7 +59,8 @@ def reproduce(
     from host.studies.study import reproduce as run_study
     from host.studies.summary import accuracy_rows, caveats, leak_rows
 
-    out = out or Path(f"{study}-study.html")
+    if out is None:
+        require_own(out := Path(f"{study}-study.html"), lambda page: b"s methods (origin: " in page)
     with saving_page(out) as save:
         result = run_study(
             study,

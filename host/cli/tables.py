@@ -79,14 +79,11 @@ def _tabulate(
     out: Path,
     as_json: bool,
 ) -> None:
-    from edge.contracts.errors import PolarpulseError
     from host.labdata.recordings import open_lab_recording
     from host.publish.files import write_tables
     from host.publish.tables import recording_tables
 
     start_without_pandas()
-    if out.resolve() == recording.resolve():
-        raise PolarpulseError(f"{out}: is the recording itself; give --out another name")
     with (
         closing(open_lab_recording(recording, instrument, reading)) as source,
         progress("Reading", source.frames) as advance,

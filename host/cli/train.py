@@ -1,5 +1,6 @@
 """`host train`, and the saving and reporting of a new bundle, which `host quantise` shares."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -74,7 +75,9 @@ def make_bundle(make: Callable[[], "Bundle"], folder: "DataFolder", out: Path, a
     try:
         bundle = make()
     except QuantisationError as error:
-        kept = out.with_name(f"{out.name.removesuffix(SUFFIX)}.float{SUFFIX}")
+        stem = out.name.removesuffix(SUFFIX)
+        names = (out.with_name(f"{stem}.float{f'-{n}' if n > 1 else ''}{SUFFIX}") for n in itertools.count(1))
+        kept = next(name for name in names if not name.exists())
         write_atomically(kept, error.float_bundle.packed)
         raise PolarpulseError(
             f"{error}; the float model is kept as {kept}: try `host quantise` on it with another --seed"

@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.sidecar import Sidecar, write_sidecar
+from edge.contracts.sidecar import Sidecar, claim_sidecar, write_sidecar
 from edge.records.commit import Sample
 from edge.records.reader import Records, Run
 from host.publish.files import write_tables
@@ -38,10 +38,12 @@ def export_waveforms(records: Records, path: Path, span: Span = ALL_TIME) -> int
             break
     else:
         raise nothing_in(records, span, "waveforms")
-    write_tables(_tables(waveforms_in(records, run, span), run), path)
     described = {"sample_rate_hz", "channels", "unit", "units_per_count", "clip_counts", "optics"}
     known = run.instrument.model_dump(include=described)
-    write_sidecar(path, Sidecar(origin=run.origin, calibration=run.instrument.calibration, **known))
+    sidecar = Sidecar(origin=run.origin, calibration=run.instrument.calibration, **known)
+    claim_sidecar(path, sidecar)
+    write_tables(_tables(waveforms_in(records, run, span), run), path)
+    write_sidecar(path, sidecar)
     return count
 
 

@@ -37,7 +37,8 @@ def modem(
 
     out.mkdir(parents=True, exist_ok=True)
     # A real modem's numbers go on across its restarts.
-    earlier = len(list(out.glob(f"{IMEI}_*.sbd")))
+    numbers = (path.stem.rpartition("_")[2] for path in out.glob(f"{IMEI}_*.sbd"))
+    earlier = max((int(number) + 1 for number in numbers if number.isdecimal()), default=0)
 
     def deliver(sequence: int, payload: bytes) -> None:
         write_atomically(path := out / f"{IMEI}_{earlier + sequence:06}.sbd", payload)

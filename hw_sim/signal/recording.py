@@ -15,7 +15,8 @@ import tomli_w
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import replacing, write_atomically
 from edge.contracts.instrument import Instrument
-from edge.contracts.sidecar import Sidecar, write_sidecar
+from edge.contracts.outputs import require_own
+from edge.contracts.sidecar import Sidecar, claim_sidecar, write_sidecar
 from edge.contracts.taxa import TAXA_FILE
 from hw_sim.optics.spheres import Array
 from hw_sim.signal.scenario import Course
@@ -24,6 +25,7 @@ from hw_sim.signal.simulation import Simulation
 SUFFIXES = (".wav", ".npy")
 
 _BLOCK_FRAMES = 65_536
+_TRUTH_HEADING = b"time_s,class,diameter_um,index,aspect_ratio,"
 _LARGEST_PLAIN_WAV_BYTES = 2**32 - 2**16
 # How much laser power, flow speed and concentration differ between the recordings of a folder.
 _LASER_SPREAD, _FLOW_SPREAD, _RATE_SPREAD = 0.03, 0.04, 0.1
@@ -53,6 +55,8 @@ def record(
     simulation = Simulation(instrument, **options)
     frames = simulation.frames_in(seconds)
     _check_space(path, 2 * len(simulation.instrument.channels) * frames)
+    claim_sidecar(path, _sidecar(simulation))
+    require_own(truth_path(path), lambda found: found.startswith(_TRUTH_HEADING))
     counts = Counter(dict.fromkeys(simulation.classes, 0))
     with (
         replacing(path) as samples_scratch,

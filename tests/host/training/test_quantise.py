@@ -132,8 +132,9 @@ def test_when_int8_costs_too_much_the_float_model_is_kept(folder, separator, tmp
     assert describe_model(bundle)["memory"]["model_bytes"] == len(bundle.members[FLOAT_MODEL])
     with pytest.raises(PolarpulseError, match=r"has no model\.tflite"):
         Classifier(bundle)
-    with pytest.raises(PolarpulseError, match=r"m\.float\.pulsemodel: int8 costs"):
+    with pytest.raises(PolarpulseError, match=r"m\.float\.pulsemodel: int8 costs.*m\.float-2\.pulsemodel"):
         quantise(kept, folder.path, out)
+    assert kept.read_bytes() == bundle.packed
 
 
 def of(shape, *stack):

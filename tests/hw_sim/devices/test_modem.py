@@ -52,6 +52,9 @@ def test_mistakes_are_refused(tmp_path):
 
 def test_the_command_delivers_sbd_files_and_takes_its_port_away(tmp_path):
     port, inbox = tmp_path / "tty", tmp_path / "inbox"
+    # What is left of an earlier session, whose first message has been taken away.
+    inbox.mkdir()
+    (inbox / "300000000000000_000001.sbd").write_bytes(b"earlier")
     with subprocess.Popen(command("hw-sim", "modem", port, "--out", inbox, "--fail", "busy")) as running:
         try:
             wait_for(port.exists)
@@ -63,5 +66,6 @@ def test_the_command_delivers_sbd_files_and_takes_its_port_away(tmp_path):
             running.terminate()
     assert (running.returncode, port.is_symlink()) == (0, False)
     assert {path.name: path.read_bytes() for path in inbox.iterdir()} == {
-        "300000000000000_000000.sbd": b"hello"
+        "300000000000000_000001.sbd": b"earlier",
+        "300000000000000_000002.sbd": b"hello",
     }
