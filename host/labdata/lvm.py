@@ -6,7 +6,7 @@ from collections.abc import Callable
 from host.labdata.headings import unit_named
 from host.labdata.sheet import NoSignalError, Request
 from host.labdata.text_layout import MAX_HEADER_LINES, Layout
-from host.labdata.text_numbers import Notation, is_number
+from host.labdata.text_numbers import Notation, is_lost_number, is_number
 
 SIGNATURE = "labview measurement"
 _TIME = "X_Value"
@@ -57,6 +57,8 @@ def lvm_layout(lines: list[str], request: Request) -> tuple[Layout, Callable[[st
 
     def blanked(found: re.Match[str]) -> str:
         row = [cell.strip() for cell in found[0].split(separator)]
+        if is_lost_number(row[0]):
+            return found[0]
         first = header.get(row[0], row)
         if row[0] in _MUST_NOT_CHANGE and list(filter(None, row)) != list(filter(None, first)):
             raise request.refusal(f"its segments differ in {row[0]}; save each setting to a file of its own")

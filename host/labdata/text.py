@@ -18,14 +18,14 @@ from host.labdata import lvm
 from host.labdata.headings import stated_rate
 from host.labdata.roles import names_pulses
 from host.labdata.sheet import OPENING_ROWS, Column, NoSignalError, Request, Rows, Sheet, interleave
-from host.labdata.text_layout import MAX_HEADER_LINES, SPACES, Layout, find_layout
-from host.labdata.text_numbers import LAYOUT_WORDS, is_number, to_numbers
+from host.labdata.text_layout import HASHED_SAMPLE, MAX_HEADER_LINES, SPACES, Layout, find_layout
+from host.labdata.text_numbers import LAYOUT_WORDS, is_lost_number, is_number, to_numbers
 
 MAX_LINE_LENGTH = 100_000
 PIECE_LENGTH = 4 << 20
 _OPENING_LENGTH = 1 << 18
 _LAYOUT_LINES = MAX_HEADER_LINES + 300
-_REMARK = re.compile(r"^(#(?!N/A)|%|//).*$", re.MULTILINE)
+_REMARK = re.compile(rf"^(?!{HASHED_SAMPLE})(#|%|//).*$", re.MULTILINE)
 
 
 def open_sheet(request: Request, stack: ExitStack) -> Sheet:
@@ -136,7 +136,25 @@ class _Table:
                 f"line {extra[0]}: has more cells than the header has names; if its commas are decimal "
                 "signs, save it with semicolons or tabs"
             )
-        return frame[list(layout.names)].dropna(how="all")
+        if len(frame) < text.count("\n"):
+            self._require_closed_quotes(frame)
+        # How pandas and R write NaN in a table of one column, where an empty cell would be a blank line.
+        if layout.width == 1 and (empty := re.search(r'^""$', text, re.MULTILINE)):
+            frame = frame.astype(object)
+            frame.loc[line + text.count("\n", 0, empty.start()), 0] = "NaN"
+        # LabVIEW gives a comment a row of its own. Elsewhere a row with only a label has lost its samples.
+        filled = frame[list(layout.names)] if self.format == "LVM" else frame
+        return frame.loc[filled.notna().any(axis=1), list(layout.names)]
+
+    def _require_closed_quotes(self, frame: pd.DataFrame) -> None:
+        """A stray quote makes one cell of all the rows up to the next."""
+        for _, cells in frame.select_dtypes(exclude="number").items():
+            for line, cell in cells[cells.astype(str).str.contains("\n")].items():
+                below = cell.split("\n")[1:]
+                if any(is_number(part.strip()) for row in below for part in row.split(self.layout.separator)):
+                    raise self._request.refusal(
+                        f"line {line}: a quote opens here and takes in the rows below; close or remove it"
+                    )
 
     def _as_text(self) -> list[int]:
         """pandas would read 1,5 as 15 if told that commas group thousands, so such cells are left as text."""
@@ -164,7 +182,8 @@ class _Table:
                 # Words below the last sample are a footer. Anywhere else they are a fault.
                 rows = int(good.all(axis=0).argmin())
                 rest = frame.iloc[rows:]
-                if any(is_number(str(cell).strip()) for cell in rest.to_numpy(object).flat):
+                cells = (str(cell).strip() for cell in rest.to_numpy(object).flat if not pd.isna(cell))
+                if any(is_number(cell) or is_lost_number(cell) for cell in cells):
                     raise self._fault(rest if footer is None else footer, wanted)
             if footer is not None and rows:
                 raise self._fault(footer, wanted)

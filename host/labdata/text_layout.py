@@ -7,10 +7,17 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from host.labdata.channels import columns_named
-from host.labdata.headings import SECONDS, is_unit, squeezed, unit_named
+from host.labdata.headings import SECONDS, is_unit, squeezed, stated_rate, unit_named
 from host.labdata.roles import names_pulses, names_time
 from host.labdata.sheet import NoSignalError, Request
-from host.labdata.text_numbers import Notation, find_notation, is_number, is_word
+from host.labdata.text_numbers import (
+    SPREADSHEET_ERROR,
+    Notation,
+    find_notation,
+    is_lost_number,
+    is_number,
+    is_word,
+)
 
 MAX_HEADER_LINES = 500
 SPACES = " "
@@ -19,6 +26,10 @@ _HEADING_ROWS = 4
 _UNIT_SETTINGS = ("verticalunits", "verticalunit", "yunitlabel", "yunit", "yunits", "units", "unit")
 _NAME_SETTINGS = ("channeldata", "source")
 _TEKTRONIX_COLUMNS = 6
+# How a row of samples can begin with #. A spreadsheet fills a cell that is too narrow with them.
+HASHED_SAMPLE = rf"{SPREADSHEET_ERROR}(?:[,;|\s]|$)|###+[,;|\t][-+]?\d"
+# What may have numbers between the names and the samples, besides the rate.
+_CHANNEL_SETTING = re.compile(r"(?i)gain|offset|scale|range|probe|angle|length|points|samples|[=:]$")
 _ISO_STAMP = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d")
 
 Row = list[str]
@@ -54,7 +65,7 @@ def split(line: str, separator: str) -> Row:
 
 
 def is_remark(line: str) -> bool:
-    return line.startswith(("# ", "##", "%", "//"))
+    return line.startswith(("# ", "##", "%", "//")) and not re.match(HASHED_SAMPLE, line)
 
 
 def find_layout(lines: list[str], request: Request) -> Layout:
@@ -74,6 +85,7 @@ def find_layout(lines: list[str], request: Request) -> Layout:
     tally = Counter(k for row in sample for k, cell in enumerate(row) if is_number(cell))
     numeric = sorted(k for k, count in tally.items() if 2 * count >= len(sample))
     start = _find_start(rows, filled, numeric, request)
+    start = _with_spoilt_rows(rows, filled, start, numeric, request.wanted)
     body = [rows[k] for k in filled if k >= start]
     if 2 * sum(any(map(is_number, row)) for row in body) <= len(body):
         raise _no_table(request)
@@ -92,7 +104,11 @@ def find_layout(lines: list[str], request: Request) -> Layout:
         for k, name in enumerate(header)
         if (k < width and names_pulses(name)) or name.casefold() in claimed
     }
-    stamps = {k for k, name in enumerate(header) if names_time(name) and ":" in _cell(body[0], k)}
+    stamps = {
+        k
+        for k, name in enumerate(header)
+        if names_time(name) and any(re.search(r"\d:\d", _cell(row, k)) for row in body[:_HEADING_ROWS])
+    }
     if header and not header[0] and _ISO_STAMP.match(body[0][0]):
         # pandas writes no name above an index of dates.
         stamps.add(0)
@@ -183,6 +199,32 @@ def _find_start(rows: list[Row], filled: list[int], numeric: list[int], request:
             return after[0]
     is_named = len(request.wanted) > 1 and set(request.wanted) <= set(rows[first])
     return after[0] if after and is_named else first
+
+
+def _with_spoilt_rows(
+    rows: list[Row], filled: list[int], start: int, numeric: list[int], wanted: tuple[str, ...]
+) -> int:
+    """Where the samples start, if the first of them are too spoilt to have been taken for samples."""
+
+    def is_names(row: Row) -> bool:
+        is_telling = names_time(row[0]) or any(columns_named(name, row) for name in wanted)
+        is_worded = all(is_word(_cell(row, k)) and not row[k][0].isdigit() for k in numeric)
+        return is_worded and (is_telling or any(map(names_pulses, row)))
+
+    def is_sample(row: Row) -> bool:
+        if _CHANNEL_SETTING.search(row[0]) or stated_rate({row[0]: _cell(row, 1)}):
+            return False
+        cells = [_cell(row, k) for k in numeric]
+        return any(map(is_number, cells)) or all(map(is_lost_number, cells)) or bool(_ISO_STAMP.match(row[0]))
+
+    above = [k for k in filled if k < start]
+    if (names := next((k for k in reversed(above) if is_names(rows[k])), None)) is not None:
+        return next((k for k in above if k > names and is_sample(rows[k])), start)
+    for k in reversed(above):
+        if not all(is_lost_number(_cell(rows[k], column)) for column in numeric):
+            break
+        start = k
+    return start
 
 
 def _find_headings(

@@ -11,7 +11,11 @@ from host.labdata.sheet import Request
 
 _NUMBER = re.compile(r"[-+\u2212]?(?:[0-9]+(?:[.,'\u00a0\u202f][0-9]+)*\.?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?")
 _GROUPED = re.compile(r"[-+\u2212]?[1-9]\d{0,2}([.,]\d{3})+")
-_NOT_FINITE = re.compile(r"(?i)[-+]?(nan|inf|infinity|\u221e)|n/?a|#n/a|null|none")
+# A spreadsheet's errors in any language: #DIV/0!, #NAME?, #WERT!, #N/A, #NV.
+SPREADSHEET_ERROR = r"#(?:[^\sa-z#,;|]+[!?]|\w/\w|NV|PUUTTUU|SAKNAS|YOK)"
+_NOT_FINITE = re.compile(
+    rf"(?i:[-+]?(nan|inf|infinity|\u221e|1\.#[a-z]+\d*)|n/?a|#n/a|null|none|err:\d+)|{SPREADSHEET_ERROR}|###+"
+)
 LAYOUT_WORDS = {".": "decimal-point", ",": "decimal-comma"}
 
 
@@ -28,7 +32,12 @@ def is_number(cell: str) -> bool:
 
 def is_word(cell: str) -> bool:
     """Neither a number nor the lack of one."""
-    return bool(cell) and not is_number(cell) and not _NOT_FINITE.fullmatch(cell)
+    return bool(cell) and not is_number(cell) and not is_lost_number(cell)
+
+
+def is_lost_number(cell: str) -> bool:
+    """What a program writes where a number should have been."""
+    return len(cell) < 100 and bool(_NOT_FINITE.fullmatch(cell))
 
 
 def find_notation(columns: list[list[str]], separator: str, request: Request) -> Notation:

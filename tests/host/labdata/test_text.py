@@ -192,6 +192,67 @@ def test_a_bad_table_is_refused_with_its_cause(tmp_path, content, cause):
         values(saved(tmp_path, content), PAIR)
 
 
+@pytest.mark.parametrize("at", [0, 1, 20, 39])
+@pytest.mark.parametrize("spoilt", ["#DIV/0!", "#WERT!", "#NAME?", "#NV", "#N/A", "Err:502", "NaN", "-inf"])
+@pytest.mark.parametrize("heading", ["time (s),fwd,side\n", "fwd,side\n", "", "fwd\n"])
+def test_a_row_with_an_error_for_a_number_is_never_passed_over(tmp_path, heading, spoilt, at):
+    pattern = {"time (s),fwd,side\n": "{s:.6f},{a},{b}", "fwd\n": "{a}"}.get(heading, "{a},{b}")
+    lines, rig = (
+        rows(pattern).splitlines(),
+        amend(RIG, "test", channels=["fwd"]) if pattern == "{a}" else PAIR,
+    )
+    cells = lines[at].split(",")
+    for row in ([spoilt, *cells[1:]], [spoilt] * len(cells)):
+        path = saved(tmp_path, heading + "\n".join([*lines[:at], ",".join(row), *lines[at + 1 :]]))
+        with pytest.raises(PolarpulseError, match=f"line {at + 1 + bool(heading)}: column"):
+            values(path, rig)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (CLEAN.replace("0.000000,", "start,"), "line 2: .* holds 'start'"),
+        (CLEAN.replace("0.000000,", "########,"), "line 2: .* holds '####"),
+        (CLEAN.replace("\n", "\ns,V,V\n0,over,over\n", 1), "line 3: .* holds 'over'"),
+        ("note,fwd,side\n" + rows("ok,{a},{b}") + "lost,,\nok,1,1\n", "line 42: column 'fwd' is empty"),
+        (
+            "fwd,side,note\n" + rows("{a},{b},ok") + '1,1,"5\n2,2,ok\n3,3,6"\n4,4,ok\n',
+            "line 42: a quote opens",
+        ),
+    ],
+    ids=range(5),
+)
+def test_no_row_is_taken_for_a_heading_a_blank_or_a_part_of_another(tmp_path, content, cause):
+    with pytest.raises(PolarpulseError, match=cause):
+        values(saved(tmp_path, content), PAIR)
+
+
+def test_a_quoted_empty_cell_is_no_blank_line(tmp_path):
+    with pytest.raises(PolarpulseError, match="line 42: column 'fwd'"):
+        values(saved(tmp_path, "fwd\n" + rows("{a}") + '""\n1\n'), amend(RIG, "test", channels=["fwd"]))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace("\n", "\nGain,10,10\nSample rate,50000,50000\n", 1),
+        CLEAN.replace("\n0.0002", "\n#PAUSE\n########\n#what?\n0.0002") + "#END\n",
+        "fwd,side,note\n" + rows("{a},{b},ok").replace("ok", '"two\nlines"', 1),
+    ],
+    ids=["settings", "remarks", "notes"],
+)
+def test_what_is_no_sample_is_still_passed_over(tmp_path, content):
+    assert np.allclose(values(saved(tmp_path, content), PAIR), SIGNAL)
+
+
+def test_an_lvm_row_that_starts_with_nan_is_no_header(tmp_path):
+    lab_files.lvm(path := tmp_path / "a.lvm", lab_files.counts())
+    *lines, last = path.read_bytes().splitlines()
+    path.write_bytes(b"\n".join([*lines, b"\t".join([b"NaN"] * len(last.split(b"\t"))), last]))
+    with pytest.raises(PolarpulseError, match=f"line {len(lines) + 1}: column"):
+        values(path)
+
+
 def test_lvm_segments_must_agree(tmp_path):
     lab_files.lvm(tmp_path / "a.lvm", lab_files.counts(), steps=("2,0E-5", "1,0E-5"))
     with pytest.raises(PolarpulseError, match="segments differ in Delta_X"):
