@@ -3,12 +3,12 @@
 import stat
 import struct
 from pathlib import Path
-from tokenize import TokenError
 from typing import BinaryIO
 
 import numpy as np
 
 from edge.acquire.stored import StoredArray
+from edge.contracts.archives import read_npy_header
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.sidecar import SampleFormat, sidecar_path
 
@@ -88,12 +88,9 @@ def _locate_raw(path: Path, size: int, channels: int | None, sample_format: Samp
 
 
 def _locate_npy(path: Path, file: BinaryIO, size: int) -> StoredArray:
-    npy = np.lib.format
     try:
-        first_version = npy.read_magic(file) == (1, 0)
-        read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
-        shape, fortran_order, dtype = read_header(file)
-    except (ValueError, SyntaxError, TokenError):
+        shape, fortran_order, dtype, offset = read_npy_header(file)
+    except ValueError:
         raise PolarpulseError(f"{path}: its header is truncated or damaged; copy or save it again") from None
     if dtype.kind not in "iuf":
         content = "pickled Python objects" if dtype.hasobject else f"{dtype} values"
@@ -102,7 +99,7 @@ def _locate_npy(path: Path, file: BinaryIO, size: int) -> StoredArray:
         raise PolarpulseError(
             f"{path}: its shape is {shape}; expected (samples, channels) or (pulses, samples, channels)"
         )
-    array = StoredArray(path, file.tell(), shape if len(shape) > 1 else (*shape, 1), dtype, fortran_order)
+    array = StoredArray(path, offset, shape if len(shape) > 1 else (*shape, 1), dtype, fortran_order)
     promised, present = shape[0] * array.row_bytes, size - array.offset
     if present < promised:
         raise _truncated(path, promised, present)

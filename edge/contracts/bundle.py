@@ -4,13 +4,13 @@ import hashlib
 import io
 import json
 import zipfile
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from edge.contracts.documents import validate
+from edge.contracts.archives import TooLargeError, unzip
+from edge.contracts.documents import parse_json, validate
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument, unit_factor
 from edge.contracts.manifest import FORMAT_VERSION, Heading, Manifest
@@ -133,21 +133,19 @@ def unpack_archive(packed: bytes, source: str, schema: type[M]) -> Archive[M]:
 
 
 def _unzip(packed: bytes, source: str) -> dict[str, bytes]:
-    too_large = PolarpulseError(f"{source}: larger than the {MAX_BUNDLE_BYTES >> 20} MB allowed for a bundle")
     if len(packed) > MAX_BUNDLE_BYTES:
-        raise too_large
+        raise PolarpulseError(f"{source}: larger than the {MAX_BUNDLE_BYTES >> 20} MB allowed for a bundle")
     try:
-        with zipfile.ZipFile(io.BytesIO(packed)) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_BUNDLE_BYTES:
-                raise too_large
-            return {member.filename: archive.read(member) for member in archive.infolist()}
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
+        return unzip(packed, MAX_BUNDLE_BYTES)
+    except TooLargeError as error:
+        raise PolarpulseError(f"{source}: {error}") from None
+    except ValueError as error:
         raise PolarpulseError(f"{source}: damaged, cut short or not a model bundle ({error})") from None
 
 
 def _parse_manifest(listing: bytes, source: str, schema: type[M]) -> M:
     try:
-        table = dict(json.loads(listing))
+        table = dict(parse_json(listing))
     except (TypeError, ValueError) as error:
         raise PolarpulseError(f"{source}: the bundle is damaged: {MANIFEST}: {error}") from None
     version = table.get("format_version")

@@ -2,12 +2,14 @@
 
 import difflib
 import json
+import re
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 
 from edge.contracts.errors import PolarpulseError
 
@@ -17,6 +19,12 @@ else:
     import tomli as tomllib
 
 MAX_DOCUMENT_BYTES = 16 << 20
+MAX_DEPTH = 64
+# Far beyond any real document, and some hundreds of MB when parsed.
+_MOST_JSON_VALUES, _MOST_JSON_TABLES, _MOST_TOML_MARKS = 7_000_000, 1_000_000, 250_000
+# Parsing a dotted key takes memory by the square of its parts.
+_LONG_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){{{MAX_DEPTH}}}""")
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep, which is the limit"
 _UNREADABLE = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -32,10 +40,25 @@ class Document(BaseModel):
     def _refuse_unknown_keys(cls, table: Any) -> Any:
         for key in table if isinstance(table, Mapping) else ():
             if key not in cls.model_fields:
-                close = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1)
+                close = difflib.get_close_matches(str(key)[:100].lower(), cls.model_fields, n=1)
                 hint = f"did you mean '{close[0]}'?" if close else f"known: {', '.join(cls.model_fields)}"
-                raise ValueError(f"unknown key '{key}' ({hint})")
+                raise ValueError(f"unknown key '{key!s:.100}' ({hint})")
         return table
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        schema = handler(source)
+        _stop_at_first_error(schema)
+        return schema
+
+
+def _stop_at_first_error(schema: Any) -> None:
+    """Only the first is shown, and a million bad items would each get a report."""
+    if isinstance(schema, dict) and schema.get("type") in ("list", "tuple"):
+        schema["fail_fast"] = True
+    for part in schema.values() if isinstance(schema, dict) else schema:
+        if isinstance(part, dict | list):
+            _stop_at_first_error(part)
 
 
 D = TypeVar("D", bound=Document)
@@ -50,11 +73,44 @@ def validate(kind: type[D], table: Any, source: object) -> D:
 
 
 def read_toml(kind: type[D], path: Path) -> D:
-    return _read(kind, path, tomllib.loads, "TOML")
+    return _read(kind, path, parse_toml, "TOML")
 
 
 def read_json(kind: type[D], path: Path) -> D:
-    return _read(kind, path, json.loads, "JSON")
+    return _read(kind, path, parse_json, "JSON")
+
+
+def parse_toml(text: str) -> Any:
+    """Raises ValueError, also for a document that would take great time, memory or depth of stack."""
+    if sum(map(text.count, ",.=[{")) > _MOST_TOML_MARKS:
+        raise ValueError(f"it has over {_MOST_TOML_MARKS:,} keys and values, which is the limit")
+    if _LONG_KEY.search(text):
+        raise ValueError(_TOO_DEEP)
+    return _shallow(tomllib.loads, text)
+
+
+def parse_json(content: str | bytes) -> Any:
+    """Raises ValueError, as `parse_toml` does."""
+    text = content if isinstance(content, str) else content.decode(json.detect_encoding(content))
+    if text.count(",") > _MOST_JSON_VALUES:
+        raise ValueError(f"it has over {_MOST_JSON_VALUES:,} values, which is the limit")
+    if text.count("[") + text.count("{") > _MOST_JSON_TABLES:
+        raise ValueError(f"it has over {_MOST_JSON_TABLES:,} lists and tables, which is the limit")
+    return _shallow(json.loads, text)
+
+
+def _shallow(parse: Callable[[str], Any], text: str) -> Any:
+    try:
+        document = parse(text)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    # What the parser can just manage, whatever copies or prints it later may not.
+    level: list[Any] = [[document]]
+    for _ in range(MAX_DEPTH + 1):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [item for items in inner for item in items if isinstance(item, (dict, list))]):
+            return document
+    raise ValueError(_TOO_DEEP)
 
 
 def read_text(path: Path) -> str:
@@ -73,7 +129,7 @@ def _read(kind: type[D], path: Path, parse: Callable[[str], Any], language: str)
     text = read_text(path)
     try:
         table = parse(text)
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise PolarpulseError(f"{path}: not valid {language}: {error}") from None
     # A letter lost from a comment does no harm, but one lost from a name or a unit would.
     if _UNREADABLE in text and _UNREADABLE in repr(table):
@@ -88,5 +144,8 @@ def _describe(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "value_error":
         cause = str(problem["ctx"]["error"])
     else:
-        cause = f"{problem['msg'][0].lower()}{problem['msg'][1:]}, found {problem['input']!r:.60}"
+        cause = f"{problem['msg'][0].lower()}{problem['msg'][1:]}"
+        # Python will not print a number of thousands of digits.
+        with suppress(ValueError):
+            cause += f", found {problem['input']!r:.60}"
     return f"{key}: {cause}" if key else cause

@@ -1,5 +1,6 @@
 """The node folder, and node.toml: what belongs to one node rather than to its instrument or model."""
 
+from collections import Counter
 from datetime import date
 from pathlib import Path
 
@@ -140,8 +141,9 @@ class NodeSettings(Document):
 
     @model_validator(mode="after")
     def _check_alerts_differ(self) -> "NodeSettings":
-        names = [alert.name for alert in self.alerts]
-        if twice := [name for name in names if names.count(name) > 1]:
+        if twice := [
+            name for name, count in Counter(alert.name for alert in self.alerts).items() if count > 1
+        ]:
             raise ValueError(f"alerts has '{twice[0]}' twice")
         return self
 

@@ -1,8 +1,6 @@
 """Batched inference on LiteRT, or on tflite-runtime where that is what is installed."""
 
-import io
 import os
-import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,11 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edge.contracts.archives import unpack_arrays
 from edge.contracts.bundle import SELF_TEST, Archive
 from edge.contracts.errors import PolarpulseError
 
 # Runtimes round differently, tflite-runtime by a step in some logits. A broken one is off by far more.
 SELF_TEST_TOLERANCE_STEPS = 3
+# The vectors go through the network in one batch, which takes many times their size.
+_SELF_TEST_BYTES, _SELF_TEST_ROWS = 8 << 20, 1024
 
 Vectors = Mapping[str, NDArray[Any]]
 
@@ -67,9 +68,11 @@ def self_test(
 ) -> None:
     """`replay` runs the bundle's vectors, and pairs each output with the one that was stored."""
     try:
-        with np.load(io.BytesIO(bundle.member(SELF_TEST)), allow_pickle=False) as vectors:
-            worst = max(int(np.abs(found.astype(int) - stored).max()) for found, stored in replay(vectors))
-    except (EOFError, KeyError, OSError, TypeError, ValueError, zipfile.BadZipFile) as error:
+        vectors = unpack_arrays(bundle.member(SELF_TEST), _SELF_TEST_BYTES)
+        if max(map(len, vectors.values())) > _SELF_TEST_ROWS:
+            raise ValueError(f"it has over {_SELF_TEST_ROWS:,} vectors, which is the limit")
+        worst = max(int(np.abs(found.astype(int) - stored).max()) for found, stored in replay(vectors))
+    except (KeyError, TypeError, ValueError) as error:
         raise PolarpulseError(f"{bundle.source}: the bundle is damaged: {SELF_TEST}: {error}") from None
     if worst > SELF_TEST_TOLERANCE_STEPS:
         raise PolarpulseError(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import Field
 
-from edge.contracts.documents import Document, validate
+from edge.contracts.documents import MAX_DEPTH, Document, parse_json, parse_toml, validate
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from edge.contracts.settings import INSTRUMENT_FILE, SETTINGS_FILE, NodeSettings, Site
@@ -80,7 +80,7 @@ class Change(Document):
         if len(payload) > MAX_CHANGE_BYTES:
             raise PolarpulseError(f"the configuration: larger than the {MAX_CHANGE_BYTES >> 20} MB allowed")
         try:
-            return validate(cls, json.loads(payload), "the configuration")
+            return validate(cls, parse_json(payload), "the configuration")
         except ValueError as error:
             raise PolarpulseError(f"the configuration: damaged or cut short ({error})") from None
 
@@ -127,7 +127,10 @@ def _parse(content: bytes, name: str) -> Any:
     import tomlkit
 
     try:
-        return tomlkit.parse(content.decode(json.detect_encoding(content), "replace"))
+        text = content.decode(json.detect_encoding(content), "replace")
+        # First as the node will read it, which also spares tomlkit what would overwhelm it.
+        parse_toml(text)
+        return tomlkit.parse(text)
     except (ValueError, tomlkit.exceptions.TOMLKitError) as error:
         raise PolarpulseError(f"{name}: not valid TOML: {error}") from None
 
@@ -143,6 +146,8 @@ def _get(table: Any, key: str) -> Any:
 
 
 def _put(table: Table, key: str, value: Any) -> None:
+    if key.count(".") >= MAX_DEPTH:
+        raise PolarpulseError(f"{key:.60}: no setting has a key of so many parts")
     first, _, rest = key.partition(".")
     if not rest:
         if value is None:

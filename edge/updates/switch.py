@@ -15,6 +15,9 @@ from edge.contracts.settings import NODE_NAME, NodeSettings
 from edge.updates.configuration import FILES, Configuration
 from edge.updates.ledger import UPDATES_FOLDER, Ledger, Version, exclusively, read_ledger, write_ledger
 
+# The ledger has a fixed size, and names the links of every version.
+MAX_LINKS = 16
+
 
 def fingerprint(link: LinkSettings, name: str) -> str:
     """The node's name is its user name and picks its topics, so a wrong one cuts it off too."""
@@ -30,7 +33,7 @@ def lifelines(node: Path, settings: NodeSettings, to: str | None = None) -> list
 
 
 def link_fingerprints(node: Path, settings: NodeSettings, to: str | None = None) -> list[str]:
-    return [fingerprint(link, settings.name_in(node)) for link in lifelines(node, settings, to)]
+    return [fingerprint(link, settings.name_in(node)) for link in lifelines(node, settings, to)[:MAX_LINKS]]
 
 
 def store(node: Path, configuration: Configuration, settings: NodeSettings) -> Version:

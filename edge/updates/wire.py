@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from edge.contracts.bundle import MAX_BUNDLE_BYTES
+from edge.contracts.documents import parse_json
 from edge.contracts.errors import PolarpulseError
 
 # A login script may print anything first, so the host skips to this line. It names the protocol's version.
@@ -31,7 +32,7 @@ def receive(stream: IO[bytes], advance: Advance = lambda _: None) -> tuple[Heade
     if not line.endswith(b"\n"):
         raise EOFError
     try:
-        header = dict(json.loads(line))
+        header = dict(parse_json(line))
         size, digest = int(header["bytes"]), header["sha256"]
     except (KeyError, TypeError, ValueError):
         raise PolarpulseError("the message is not one of polarpulse's") from None

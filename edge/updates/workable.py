@@ -7,6 +7,7 @@ from edge.acquire.wet_end import require_own_lines
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from edge.contracts.settings import INSTRUMENT_FILE, SETTINGS_FILE, NodeSettings
+from edge.updates.switch import MAX_LINKS
 
 
 def require_workable(settings: NodeSettings, instrument: Instrument, *, piped: bool = False) -> None:
@@ -14,6 +15,10 @@ def require_workable(settings: NodeSettings, instrument: Instrument, *, piped: b
     from edge.acquire.chips import driver_for
     from edge.pulses.front_end import FrontEnd
 
+    if len(settings.links) > MAX_LINKS:
+        raise PolarpulseError(
+            f"{SETTINGS_FILE}: has {len(settings.links):,} links, and the limit is {MAX_LINKS}"
+        )
     if settings.adc:
         driver_for(settings.adc, instrument)
     if settings.adc or piped:

@@ -1,8 +1,6 @@
 """Choosing from a folder exactly the wheels that a node needs, as its own Python would judge them."""
 
 import re
-import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from email.parser import BytesHeaderParser
@@ -14,8 +12,11 @@ from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel
 from packaging.version import Version
 
 from edge import __version__
+from edge.contracts.archives import unzip
 from edge.contracts.errors import PolarpulseError
 from host.flash.systems import System
+
+_MOST_BYTES = 256 << 20
 
 
 def choose_wheels(folder: Path, system: System) -> list[Path]:
@@ -92,24 +93,23 @@ def _runnable(folder: Path, system: System) -> dict[str, list[tuple[Version, Pat
 
 def _newest_glibc(wheel: Path) -> int:
     """Of a wheel whose tag does not say. A library names the versions that it needs in plain text."""
-    with _opened(wheel) as archive:
-        libraries = b"".join(archive.read(name) for name in archive.namelist() if name.endswith(".so"))
+    with _reading(wheel):
+        libraries = b"".join(unzip(wheel.read_bytes(), _MOST_BYTES, r".*\.so").values())
     return max(map(int, re.findall(rb"\0GLIBC_2\.(\d+)", libraries)), default=0)
 
 
 def _requirements(wheel: Path) -> list[Requirement]:
-    with _opened(wheel) as archive:
-        (metadata,) = (
-            name for name in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name)
-        )
-        headers = BytesHeaderParser().parsebytes(archive.read(metadata))
-        return [Requirement(line) for line in headers.get_all("Requires-Dist", [])]
+    with _reading(wheel):
+        (metadata,) = unzip(wheel.read_bytes(), _MOST_BYTES, r"[^/]+\.dist-info/METADATA").values()
+        return [
+            Requirement(line)
+            for line in BytesHeaderParser().parsebytes(metadata).get_all("Requires-Dist", [])
+        ]
 
 
 @contextmanager
-def _opened(wheel: Path) -> Iterator[zipfile.ZipFile]:
+def _reading(wheel: Path) -> Iterator[None]:
     try:
-        with zipfile.ZipFile(wheel) as archive:
-            yield archive
-    except (zipfile.BadZipFile, zlib.error, ValueError):
+        yield
+    except ValueError:
         raise PolarpulseError(f"{wheel}: not a whole wheel; copy or build it again") from None

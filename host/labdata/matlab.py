@@ -1,9 +1,13 @@
 """MATLAB files: versions 4 to 7 through SciPy, and 7.3 as HDF5."""
 
 import math
+import struct
 import warnings
+import zlib
+from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any
+from itertools import accumulate
+from typing import IO, Any
 
 import numpy as np
 from scipy.io import matlab
@@ -12,6 +16,9 @@ from host.labdata.container import Contents, container_sheet
 from host.labdata.sheet import Request, Sheet
 
 _KIND = "MATLAB"
+# Their own shapes say nothing of what they hold.
+_OF_HIDDEN_SIZE = ("struct", "cell", "object", "sparse", "function", "opaque")
+_HEADER_BYTES, _COMPRESSED = 128, 15
 
 
 def open_sheet(request: Request, stack: ExitStack) -> Sheet:
@@ -29,11 +36,26 @@ def open_sheet(request: Request, stack: ExitStack) -> Sheet:
             if kind != "sparse"
         )
         request.require_loadable(max(sum(sizes), request.path.stat().st_size))
+        if any(kind in _OF_HIDDEN_SIZE for _, _, kind in variables) and matlab.matfile_version(file)[0]:
+            for size in accumulate(_inflated_sizes(file)):
+                request.require_loadable(size)
         loaded = matlab.loadmat(file)
         for name, _, kind in variables:
             if name in loaded and not name.startswith("__"):
                 _take(contents, name, loaded[name], kind)
         return container_sheet(contents)
+
+
+def _inflated_sizes(file: IO[bytes]) -> Iterator[int]:
+    """Of all that is compressed, a small piece at a time."""
+    file.seek(_HEADER_BYTES - 2)
+    tag = struct.Struct("<2I" if file.read(2) == b"IM" else ">2I")
+    while len(start := file.read(tag.size)) == tag.size:
+        kind, length = tag.unpack(start)
+        end, inflater = file.tell() + length, zlib.decompressobj()
+        while kind == _COMPRESSED and (piece := file.read(min(end - file.tell(), 1 << 14))):
+            yield len(inflater.decompress(piece))
+        file.seek(end)
 
 
 def _value_bytes(kind: str) -> int:

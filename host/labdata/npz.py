@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edge.contracts.archives import open_zip, read_npy_header
 from host.labdata.arrays import Array
 from host.labdata.container import Contents, container_sheet
 from host.labdata.sheet import Request, Sheet
@@ -18,30 +19,29 @@ _KIND = ".npz"
 def open_sheet(request: Request, stack: ExitStack) -> Sheet:
     contents = Contents(_KIND, request)
     with request.library(_KIND):
-        archive = stack.enter_context(zipfile.ZipFile(request.path))
+        archive = stack.enter_context(open_zip(stack.enter_context(request.path.open("rb"))))
+        # The bytes of each array that has been loaded.
+        loaded: list[int] = []
         for member in archive.namelist():
             if not member.endswith(".npy"):
                 contents.others.append(member)
-            elif (array := _array(archive, member, request)).dtype.hasobject:
+            elif (array := _array(archive, member, request, loaded)).dtype.hasobject:
                 contents.others.append(f"{array.path} (pickled objects, which are never loaded)")
             else:
                 contents.add(array)
         return container_sheet(contents)
 
 
-def _array(archive: zipfile.ZipFile, member: str, request: Request) -> Array:
-    npy = np.lib.format
+def _array(archive: zipfile.ZipFile, member: str, request: Request, loaded: list[int]) -> Array:
     with archive.open(member) as file:
-        read_header = (
-            npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        )
-        shape, _, dtype = read_header(file)
+        shape, _, dtype, _ = read_npy_header(file)
 
     @cache
     def load() -> NDArray[Any]:
-        request.require_loadable(array.size * dtype.itemsize)
+        loaded.append(array.size * max(dtype.itemsize, 1))
+        request.require_loadable(sum(loaded))
         with archive.open(member) as file:
-            return npy.read_array(file, allow_pickle=False)
+            return np.lib.format.read_array(file, allow_pickle=False)
 
     array = Array(member.removesuffix(".npy"), shape, dtype, lambda index: load()[index])
     return array

@@ -1,6 +1,5 @@
 """Parquet tables, with a row per sample."""
 
-import json
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -10,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from edge.contracts.documents import parse_json
 from host.labdata.arrays import column_of
 from host.labdata.roles import names_pulses
 from host.labdata.sheet import OPENING_ROWS, NoSignalError, Request, Rows, Sheet, interleave, listed
@@ -78,4 +78,4 @@ def _settings(metadata: dict[bytes, bytes] | None) -> dict[str, Any]:
             settings[key.decode(errors="replace")] = float(text)
         except ValueError:
             settings[key.decode(errors="replace")] = text
-    return settings | dict(json.loads(settings.get("PANDAS_ATTRS", "{}")))
+    return settings | dict(parse_json(settings.get("PANDAS_ATTRS", "{}")))

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from edge.acquire.recording import BLOCK_FRAMES
 from edge.acquire.samples import Rails, delivered_type
+from edge.contracts.archives import MAX_EXPANSION, TooLargeError
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.sidecar import Sidecar, sidecar_path
 
@@ -112,6 +113,11 @@ class Request:
                 f"holds {size_bytes >> 20:,} MB that must be loaded whole, and the limit is "
                 f"{MAX_LOADED_BYTES >> 20:,} MB; save it as .npy, HDF5 or MATLAB -v7.3"
             )
+        if size_bytes > max(MAX_LOADED_BYTES // 8, MAX_EXPANSION * self.path.stat().st_size):
+            raise self.refusal(
+                f"would unpack to {size_bytes >> 20:,} MB, and the limit is {MAX_EXPANSION} times its size; "
+                "if it does hold a signal, save it uncompressed"
+            )
 
     @contextmanager
     def library(self, kind: str) -> Iterator[None]:
@@ -120,6 +126,8 @@ class Request:
             yield
         except (PolarpulseError, ImportError):
             raise
+        except TooLargeError as error:
+            raise self.refusal(str(error)) from None
         except Exception as error:
             reason = " ".join(str(error).split()) or type(error).__name__
             raise self.refusal(

@@ -1,7 +1,6 @@
 """A `taos` bundle at work: from patterns to labels, by either method."""
 
 import io
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -10,6 +9,8 @@ import numpy as np
 from pydantic import Field, model_validator
 from scipy.special import softmax
 
+from edge.contracts.archives import unpack_arrays
+from edge.contracts.bundle import MAX_BUNDLE_BYTES
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Name
 from edge.contracts.manifest import MAX_CLASSES
@@ -56,16 +57,16 @@ class PatternClassifier:
     def __init__(self, model: CameraModel[TaosManifest]) -> None:
         self.bundle, self.manifest, self._model = model.bundle, model.bundle.manifest, model
         try:
-            with np.load(io.BytesIO(self.bundle.member(ARRAYS)), allow_pickle=False) as arrays:
-                if self.manifest.spectra:
-                    self._fusion = Fusion(*(arrays[name] for name in Fusion._fields))
-                else:
-                    self._exemplars = [
-                        Exemplars(*(arrays[f"{name}.{at}"] for name in Exemplars._fields))
-                        for at in range(len(self.manifest.classes))
-                    ]
+            arrays = unpack_arrays(self.bundle.member(ARRAYS), MAX_BUNDLE_BYTES)
+            if self.manifest.spectra:
+                self._fusion = Fusion(*(arrays[name] for name in Fusion._fields))
+            else:
+                self._exemplars = [
+                    Exemplars(*(arrays[f"{name}.{at}"] for name in Exemplars._fields))
+                    for at in range(len(self.manifest.classes))
+                ]
             self._assess(np.zeros((1, SIDE_PX, SIDE_PX)))[0].reshape(len(self.manifest.classes))
-        except (EOFError, IndexError, KeyError, OSError, ValueError, zipfile.BadZipFile) as error:
+        except (IndexError, KeyError, ValueError) as error:
             raise PolarpulseError(f"{self.bundle.source}: the bundle is damaged: {ARRAYS}: {error}") from None
 
     def classify(self, patterns: Patterns) -> Answers:

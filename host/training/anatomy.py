@@ -1,17 +1,14 @@
 """`host inspect` on a model: its layers and what they cost, read from the TFLite file itself."""
 
-import io
-import json
 import math
 import struct
-import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
 from ai_edge_litert import schema_py_generated as schema
 from pydantic import create_model
 
+from edge.contracts.archives import unzip
 from edge.contracts.bundle import (
     INT8_MODEL,
     MANIFEST,
@@ -21,6 +18,7 @@ from edge.contracts.bundle import (
     unpack_archive,
     unpack_bundle,
 )
+from edge.contracts.documents import parse_json
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.manifest import Heading
 from host.training.models import FLOAT_MODEL, find_model
@@ -68,9 +66,8 @@ def describe_any_model(name_or_path: str | Path) -> dict[str, Any]:
 def _listing(packed: bytes) -> dict[str, Any]:
     """The manifest, unchecked. If there is none to read, unpacking the bundle says why."""
     try:
-        with zipfile.ZipFile(io.BytesIO(packed)) as archive, archive.open(MANIFEST) as file:
-            return dict(json.loads(file.read(MAX_BUNDLE_BYTES)))
-    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError, RuntimeError, TypeError, ValueError):
+        return dict(parse_json(unzip(packed, MAX_BUNDLE_BYTES)[MANIFEST]))
+    except (KeyError, TypeError, ValueError):
         return {}
 
 

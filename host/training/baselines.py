@@ -1,6 +1,5 @@
 """The aerosol paper's ways to proportions, to compare with the corrected shares."""
 
-import json
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from edge.contracts.bundle import Bundle
-from edge.contracts.documents import Document, validate
+from edge.contracts.documents import Document, parse_json, validate
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.particles import Particles
 from edge.pulses.classifier import Decision
@@ -84,7 +83,10 @@ class Baselines(Document):
 def read_baselines(bundle: Bundle) -> Baselines:
     if BASELINES not in bundle.members:
         raise PolarpulseError(f"{bundle.source}: has nothing to compare with; `host quantise` adds it")
-    return validate(Baselines, json.loads(bundle.members[BASELINES]), f"{bundle.source}: {BASELINES}")
+    try:
+        return validate(Baselines, parse_json(bundle.members[BASELINES]), f"{bundle.source}: {BASELINES}")
+    except ValueError as error:
+        raise PolarpulseError(f"{bundle.source}: the bundle is damaged: {BASELINES}: {error}") from None
 
 
 def fit_baselines(held_out: PulseSet, decision: Decision, classes: Sequence[str]) -> Baselines:

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from edge.contracts.bundle import Bundle
+from edge.contracts.archives import unpack_arrays
+from edge.contracts.bundle import MAX_BUNDLE_BYTES, Bundle
+from edge.contracts.documents import parse_json
 from edge.contracts.errors import PolarpulseError
 from host.training.framework import keras, silenced
 from host.training.models import ARCHITECTURE, WEIGHTS
@@ -26,9 +28,10 @@ def pack_keras(model: Model) -> dict[str, bytes]:
 def unpack_keras(bundle: Bundle) -> Model:
     architecture, weights = bundle.member(ARCHITECTURE), bundle.member(WEIGHTS)
     try:
-        with silenced(), np.load(io.BytesIO(weights), allow_pickle=False) as arrays:
-            model = keras.saving.deserialize_keras_object(json.loads(architecture), safe_mode=True)
-            model.set_weights([arrays[name] for name in arrays.files])
+        arrays = unpack_arrays(weights, MAX_BUNDLE_BYTES)
+        with silenced():
+            model = keras.saving.deserialize_keras_object(parse_json(architecture), safe_mode=True)
+            model.set_weights(list(arrays.values()))
     except Exception as error:
         raise unreadable(bundle.source, error) from None
     return model

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edge.contracts.archives import unzip
+from edge.contracts.documents import parse_json
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.manifest import MAX_BINS, Encoding, summary_length
 from host.labdata.folder import DataFolder
@@ -18,11 +20,16 @@ layers = keras.layers
 # At inference, each of these scales and shifts every value of a vector on its own.
 _ELEMENTWISE = (layers.Normalization, layers.BatchNormalization, layers.Rescaling, layers.Dropout)
 _SQUASHES = ("softmax", "log_softmax", "sigmoid")
+# With its optimiser's state, a file is three times the network that a bundle must hold twice over.
+_MOST_BYTES = 256 << 20
 
 
 class UserModel:
     def __init__(self, path: Path, folder: DataFolder) -> None:
         try:
+            # Keras itself unpacks and parses whatever it is given.
+            if path.is_file():
+                parse_json(unzip(path.read_bytes(), _MOST_BYTES).get("config.json", "{}"))
             with silenced():
                 model = keras.saving.load_model(path, compile=False, safe_mode=True)
                 self._model = keras.Model(model.inputs, model.outputs)
