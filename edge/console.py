@@ -35,8 +35,8 @@ class _Command(TyperCommand):
     def invoke(self, ctx: Any) -> Any:
         given = [(each, path) for each in self.params for path in _paths(ctx.params.get(each.name))]
         for output, out in given:
-            # Folders, and instrument files that are updated in place, have stricter checks of their own.
-            if output.name not in _OUTPUTS or output.metavar in ("DIR", "FILE.toml"):
+            # Folders, images and instrument files have checks of their own; the last are updated in place.
+            if output.name not in _OUTPUTS or output.metavar in ("DIR", "FILE.toml", "FILE.img"):
                 continue
             others = {path: f"the {each.name}" for each, path in given if each is not output}
             others |= {
