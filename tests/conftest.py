@@ -18,6 +18,8 @@ settings.load_profile("seeded")
 # No test, nor any command that it starts, may touch the user's own keys, or copies of their nodes.
 _HOME = tempfile.TemporaryDirectory(prefix="polarpulse-tests-")
 os.environ["POLARPULSE_CONFIG"] = _HOME.name
+# Servers and the tools for disks are there, though not on every user's PATH.
+os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"])
 # The tests already run side by side, and the libraries' idle threads would spin.
 for _library in ("OMP_NUM", "OPENBLAS_NUM", "TF_NUM_INTRAOP", "TF_NUM_INTEROP"):
     os.environ.setdefault(f"{_library}_THREADS", "1")

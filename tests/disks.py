@@ -8,12 +8,14 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
+from tests.programs import need
+
 # EXT4_IOC_SHUTDOWN with EXT4_GOING_FLAGS_NOLOGFLUSH: neither the journal nor the page cache is written.
 _SHUT_DOWN, _WITHOUT_FLUSHING = 0x8004587D, 2
 
 
 def _mount(*arguments):
-    done = subprocess.run(["mount", *map(str, arguments)], capture_output=True, text=True)
+    done = subprocess.run([need("mount", "umount"), *map(str, arguments)], capture_output=True, text=True)
     if done.returncode:
         pytest.skip(f"cannot mount a file system here: {done.stderr.strip()}")
 
@@ -43,7 +45,7 @@ class Card:
 
     def __enter__(self):
         self.folder.mkdir()
-        subprocess.run(["mkfs.ext4", "-q", self._image, "400M"], check=True, capture_output=True)
+        subprocess.run([need("mkfs.ext4"), "-q", self._image, "400M"], check=True, capture_output=True)
         _mount("-o", "loop", self._image, self.folder)
         return self
 

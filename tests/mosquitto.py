@@ -10,13 +10,11 @@ import subprocess
 import time
 from pathlib import Path
 
-import pytest
-
 from edge.contracts.links import Broker
 from edge.links.connection import Connection
+from tests.programs import need
 
 DOCS = Path(__file__).parents[1] / "docs" / "links.md"
-PROGRAM = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin")
 
 
 def eventually(condition, limit_s=240):
@@ -42,8 +40,7 @@ class Mosquitto:
     """`with Mosquitto(folder) as broker`. Every user's password is `password_of(user)`."""
 
     def __init__(self, folder, users=("north", "south")):
-        if PROGRAM is None:
-            pytest.skip("mosquitto is not installed")
+        need("mosquitto", "mosquitto_passwd", "openssl")
         self.folder, self._process = folder, None
         folder.mkdir(parents=True, exist_ok=True)
         self._settings, access = re.findall(r"```text\n(.*?)```", DOCS.read_text(), re.DOTALL)
@@ -97,7 +94,7 @@ class Mosquitto:
         path, log = self.folder / "mosquitto.conf", self.folder / "log"
         path.write_text(f"user {getpass.getuser()}\npersistence_location {self.folder}/\n{settings}")
         with log.open("w") as output:
-            self._process = subprocess.Popen([PROGRAM, "-c", path], stderr=output)
+            self._process = subprocess.Popen(["mosquitto", "-c", path], stderr=output)
         eventually(lambda: " running" in log.read_text() or self._process.poll() is not None)
         assert self._process.poll() is None or "in use" in log.read_text(), log.read_text()
         return self._process.poll() is None

@@ -3,7 +3,6 @@
 import getpass
 import os
 import shlex
-import shutil
 import socket
 import subprocess
 import sys
@@ -12,9 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import pytest
-
-SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
+from tests.programs import need
 
 
 @dataclass(frozen=True)
@@ -31,8 +28,7 @@ class Sshd:
 
 @contextmanager
 def running_sshd(folder):
-    if not (SSHD and shutil.which("ssh")):
-        pytest.skip("OpenSSH's server and client are not installed")
+    client = need("ssh", "sshd", "ssh-keygen")
     if os.geteuid() == 0:
         Path("/run/sshd").mkdir(exist_ok=True)
     for key in ("host_key", "user_key"):
@@ -47,9 +43,7 @@ def running_sshd(folder):
     # OpenSSH finds ~/.ssh through the password file, so changing HOME would not keep it out.
     wrapper = folder / "bin" / "ssh"
     wrapper.parent.mkdir()
-    wrapper.write_text(
-        f'#!/bin/sh\nexec {shlex.join([shutil.which("ssh"), "-F", f"{folder}/ssh_config"])} "$@"\n'
-    )
+    wrapper.write_text(f'#!/bin/sh\nexec {shlex.join([client, "-F", f"{folder}/ssh_config"])} "$@"\n')
     wrapper.chmod(0o755)
     server, port = _listening(folder)
     try:
@@ -75,7 +69,7 @@ def _listening(folder):
             f"UsePAM {'yes' if os.geteuid() == 0 else 'no'}\nAuthenticationMethods publickey\n"
             f"SetEnv PATH={Path(sys.executable).parent}:/usr/bin:/bin HOME={folder}\n"
         )
-        server = subprocess.Popen([SSHD, "-D", "-f", folder / "sshd_config", "-E", folder / "log"])
+        server = subprocess.Popen([need("sshd"), "-D", "-f", folder / "sshd_config", "-E", folder / "log"])
         deadline = time.monotonic() + 120
         while server.poll() is None and time.monotonic() < deadline:
             if (folder / "pid").exists():

@@ -1,5 +1,5 @@
+import platform
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +12,7 @@ from edge.cli.main import app as edge_app
 from host.cli.main import app as host_app
 from hw_sim.cli.main import app as simulator_app
 from tests.commands import run
+from tests.programs import need
 from tests.signals import seawater_counts
 from tests.vector_code import scalar_modules
 
@@ -59,8 +60,9 @@ def test_a_missing_extra_is_named(package, arguments, module, extra, tmp_path):
     assert done.stderr.endswith(f"install polarpulse with its '{extra}' extra\n")
 
 
-@pytest.mark.skipif(not shutil.which("x86_64-linux-gnu-objdump"), reason="needs binutils for x86-64")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the modules are not built for x86-64")
 def test_the_hot_loops_are_vector_code():
+    need("x86_64-linux-gnu-objdump")
     assert scalar_modules(ROOT / "cython_ext", "x86_64") == []
 
 

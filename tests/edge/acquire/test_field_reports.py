@@ -20,6 +20,7 @@ from edge.acquire.source import Gap
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.wiring import GpioSettings
 from tests.edge.acquire.bench import acquire, assert_true_to_the_light, make_node, rig
+from tests.programs import need
 
 # Stands in for RPi.GPIO and Jetson.GPIO, neither of which imports off a board.
 RPI_GPIO = """
@@ -84,7 +85,7 @@ def test_a_message_that_reports_success_but_moves_nothing_is_a_fault(tmp_path):
     """The same report, from a kernel that answers every call with 0."""
     source, library = tmp_path / "mute.c", tmp_path / "mute.so"
     source.write_text("int ioctl(int fd, unsigned long request, ...) { return 0; }")
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+    subprocess.run([need("cc"), "-shared", "-fPIC", "-o", library, source], check=True)
     node = make_node(tmp_path, "mcp3208")
     setup = "bus.Bus.fileno = lambda _: -1; bus.Bus.transfer = lambda *_: b''; spi.open_spi = lambda *_: None"
     acquire(node, environment={"LD_PRELOAD": str(library)}, setup=setup).assert_refused(

@@ -80,7 +80,6 @@ def test_a_migration_that_is_killed_at_any_statement_changes_nothing(released, n
     assert intervals_of(folder) == intervals
 
 
-@pytest.mark.skipif(not shutil.which("mkfs.ext4"), reason="needs mkfs.ext4")
 def test_a_migration_survives_a_power_cut(released, tmp_path):
     intervals = intervals_of(released / "north")
     with Card(tmp_path / "card") as card:

@@ -21,6 +21,7 @@ from edge.updates.serving import serve_requests
 from edge.updates.standing import read_standing
 from tests.bundles import variant
 from tests.edge.updates.bench import Run, configure
+from tests.programs import need
 
 OLD, NEW = variant(name="old"), variant(name="new")
 BOTH_FILES = {"name": "new", "trigger.threshold_sigma": "7"}
@@ -186,7 +187,8 @@ def fill_and_roll_back(disk):
 
 def test_a_full_disk_refuses_updates_but_not_the_way_back(tmp_path):
     mounted = ["unshare", "-Urm", "sh", "-c", 'mount -t tmpfs -o size=2m none "$0" && exec "$@"', tmp_path]
-    if not shutil.which("unshare") or subprocess.run([*mounted, "true"]).returncode:
+    need("unshare", "mount")
+    if subprocess.run([*mounted, "true"]).returncode:
         pytest.skip("a small file system cannot be mounted here")
     script = (
         "import pathlib, sys; from tests.edge.updates.test_damage import fill_and_roll_back as test; "

@@ -1,11 +1,11 @@
 """The real command, and headless Chromium to look at it with."""
 
 import os
-import shutil
 import subprocess
 from contextlib import contextmanager
 
 from tests.commands import command
+from tests.programs import need
 
 _FLAGS = (
     "headless disable-gpu disable-quic no-first-run disable-background-networking "
@@ -28,9 +28,9 @@ def chromium(width=1280, height=900):
     from selenium import webdriver
 
     options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
+    options.binary_location = need("chromium", "chromedriver")
     for flag in (*_FLAGS.split(), *["no-sandbox"] * (os.geteuid() == 0), f"window-size={width},{height}"):
         options.add_argument(f"--{flag}")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     # With the driver's path given, selenium downloads nothing.
-    return webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver")))
+    return webdriver.Chrome(options, webdriver.ChromeService(need("chromedriver")))

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -13,16 +12,14 @@ from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, build_opener
 
-import pytest
-
 from tests.host.dashboard.browser import chromium, served
 from tests.host.dashboard.seasons import add_minutes, restart_at
 from tests.host.publish.nodes import MARKUP
-from tests.mosquitto import DOCS, PROGRAM
+from tests.mosquitto import DOCS
+from tests.programs import need
 from tests.waiting import wait_for
 
 
-@pytest.mark.skipif(not all(map(shutil.which, ("chromium", "chromedriver"))), reason="needs Chromium")
 def test_a_browser_reads_zooms_and_keeps_up(node):
     from selenium.common import WebDriverException
     from selenium.webdriver import ActionChains
@@ -94,13 +91,13 @@ def free_ports():
             yield port
 
 
-@pytest.mark.skipif(not PROGRAM, reason="mosquitto is not installed")
 def test_the_four_commands_of_the_manual(tmp_path):
     manual = DOCS.with_name("dashboard.md").read_text()
     lines = re.search(r"```sh\n(mosquitto.*?)```", manual, re.DOTALL)[1].splitlines()
     with closing(free_ports()) as free:
         ports = {"1883": next(free), "8050": next(free)}
-    path = os.pathsep.join([str(Path(sys.executable).parent), str(Path(PROGRAM).parent), os.environ["PATH"]])
+    need("mosquitto")
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     assert len(lines) == 4
 
     def page(address):

@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 from edge.node.folder import create_node
@@ -21,7 +19,6 @@ def supplies(tmp_path_factory):
 def laptop(tmp_path, supplies, monkeypatch):
     monkeypatch.setenv("POLARPULSE_WIFI_PASSPHRASE", WIFI_PASSPHRASE)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:/usr/sbin:/sbin")
     create_node(tmp_path / "north", "seawater")
     (tmp_path / "north/secrets.toml").write_text(f'mqtt_password = "{BROKER_PASSWORD}"\n')
     return Laptop(tmp_path / "north", supplies / "wheels", supplies / "key.pub")

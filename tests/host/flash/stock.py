@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.programs import need
+
 CONFIG = (
     b"# K\xf8ge harbour\r\ndtparam=audio=on\nauto_initramfs=1\ndtoverlay=vc4-kms-v3d\n\n[cm4]\notg_mode=1"
 )
@@ -37,8 +39,10 @@ def boot_partition(release, folder):
     return folder
 
 
-def tool(*words, **options):
-    return subprocess.run(list(map(str, words)), capture_output=True, text=True, check=True, **options).stdout
+def tool(program, *words, **options):
+    return subprocess.run(
+        [need(str(program)), *map(str, words)], capture_output=True, text=True, check=True, **options
+    ).stdout
 
 
 def image(release, path):

@@ -7,6 +7,7 @@ import pytest
 from host.flash.manifest import Payload
 from tests.host.flash import small_wheels, stock
 from tests.host.flash.laptop import BROKER_PASSWORD
+from tests.programs import need
 
 BOOT = slice(512 * stock.BOOT_START, 512 * (stock.BOOT_START + stock.BOOT_SECTORS))
 
@@ -18,7 +19,7 @@ def image(laptop, tmp_path):
 
 def fsck(boot, tmp_path):
     (tmp_path / "boot.fat").write_bytes(boot)
-    return subprocess.run(["fsck.vfat", "-n", tmp_path / "boot.fat"], capture_output=True).returncode
+    return subprocess.run([need("fsck.vfat"), "-n", tmp_path / "boot.fat"], capture_output=True).returncode
 
 
 def test_an_image_flashed_twice_is_clean_and_keeps_nothing_of_the_first_time(laptop, image, tmp_path):

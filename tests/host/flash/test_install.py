@@ -3,7 +3,6 @@
 import io
 import itertools
 import os
-import shutil
 import sqlite3
 import subprocess
 import sys
@@ -22,10 +21,14 @@ from host.flash.manifest import Payload
 from host.flash.systems import SYSTEMS
 from tests.host.flash import small_wheels, stock
 from tests.host.flash.laptop import BROKER_PASSWORD, WIFI, WIFI_KEY, contents
+from tests.programs import need
 
-pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="the installer gives files to other users")
+SYSTEM = next((each for each in SYSTEMS if each.python == "{}.{}".format(*sys.version_info)), None)
+pytestmark = [
+    pytest.mark.skipif(os.geteuid() != 0, reason="the installer gives files to other users"),
+    pytest.mark.skipif(SYSTEM is None, reason="no board's system has this Python"),
+]
 
-(SYSTEM,) = (each for each in SYSTEMS if each.python == "{}.{}".format(*sys.version_info))
 NODE = "var/lib/polarpulse/node"
 STOCK_ROOT = {
     "etc/passwd": "root:x:0:0::/root:/bin/bash\npi:x:1000:1000::/home/pi:/usr/sbin/nologin\n",
@@ -45,6 +48,7 @@ class PowerCut(BaseException):
 
 @pytest.fixture
 def board(card, monkeypatch):
+    need("systemd-sysusers", "systemctl", "usermod")
     # The cards are for whichever Python runs these tests.
     manifest = flashing._manifest
     monkeypatch.setattr(
@@ -124,15 +128,22 @@ def test_a_card_installs_itself_with_nothing_but_python(laptop, model, card, boa
     }
     public = stock.tool("ssh-keygen", "-yf", board.root / key).strip()
     assert done["known_hosts"] == f"north,north.local {public}"
-    (tmp_path / "sshd_config").write_text(f"Include {board.root}/etc/ssh/sshd_config.d/*.conf\n")
-    Path("/run/sshd").mkdir(exist_ok=True)
-    effective = stock.tool(shutil.which("sshd"), "-T", "-f", tmp_path / "sshd_config", "-h", board.root / key)
-    assert {"passwordauthentication no", f"hostkey /{key}"} <= set(effective.splitlines())
 
     # Every later boot starts the installer too.
     before = {path: path.lstat().st_mtime_ns for path in board.root.rglob("*")}
     stock.tool(*command)
     assert {path: path.lstat().st_mtime_ns for path in board.root.rglob("*")} == before
+
+
+def test_sshd_takes_the_card_s_key_and_no_password(laptop, card, board, in_process, tmp_path):
+    need("sshd")
+    laptop.flash("--card", card)
+    boot(board)
+    key = "etc/ssh/polarpulse_host_key"
+    (tmp_path / "sshd_config").write_text(f"Include {board.root}/etc/ssh/sshd_config.d/*.conf\n")
+    Path("/run/sshd").mkdir(exist_ok=True)
+    effective = stock.tool("sshd", "-T", "-f", tmp_path / "sshd_config", "-h", board.root / key)
+    assert {"passwordauthentication no", f"hostkey /{key}"} <= set(effective.splitlines())
 
 
 def test_a_first_boot_that_is_cut_again_and_again_still_finishes(

@@ -10,13 +10,14 @@ from edge.contracts.errors import PolarpulseError
 from host.flash import partition
 from host.flash.machine import Machine
 from tests.host.flash.stock import tool
+from tests.programs import need
 
 GIB = 1 << 21
 
 
 @pytest.fixture(autouse=True)
-def administrators_tools(monkeypatch):
-    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:/usr/sbin:/sbin")
+def administrators_tools():
+    need("sfdisk", "blkid", "mkfs.ext4")
 
 
 def write_card(path, card_gib, root_gib=3):

@@ -8,6 +8,7 @@ import pytest
 from host.flash.machine import SERVICES
 from host.flash.network import RADIO_FILES
 from host.flash.system_files import system_files
+from tests.programs import need
 
 SYSTEM_FILES = system_files(None)
 DAQ_FILES = system_files("printf '%s' \"$POLARPULSE_ORIGIN\" | tr a-z A-Z")
@@ -21,7 +22,7 @@ UNITS = {
 def analyse(tmp_path, name, text, *words):
     # The program that a unit starts must exist.
     (tmp_path / name).write_text(re.sub(r"(?m)^(Exec\w+=-?)\S+", r"\1/bin/true", text))
-    return subprocess.run(["systemd-analyze", *words, tmp_path / name], capture_output=True, text=True)
+    return subprocess.run([need("systemd-analyze"), *words, tmp_path / name], capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("name", UNITS)
@@ -63,6 +64,7 @@ def test_the_hardware_watchdog_is_within_what_a_pi_can_count():
 
 
 def test_a_daq_feeds_the_services_main_process(tmp_path):
+    need("bash")
     for name, text in {
         "daq": DAQ_FILES["opt/polarpulse/daq"],
         "edge": "#!/bin/sh\necho $$ $4 $(cat)\n",

@@ -17,6 +17,7 @@ from host.publish import node_report
 from host.publish.examples import node_examples
 from host.publish.span import ALL_TIME, Survey
 from tests.host.publish.nodes import BEGAN, CLASSES, FIRST, FORMULA, MARKUP, MATHS, SECOND, host, prolong
+from tests.programs import need
 from tests.signals import seawater_counts
 from tests.waters import intervals_of, new_node, run_node, seawater, water
 
@@ -82,8 +83,8 @@ def test_examples_have_their_own_labels_and_come_from_sound_intervals(buoy):
         assert np.abs(heights / np.ptp(signal[:, 3]) - 1).min() < 0.25
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
 def test_a_browser_shows_every_figure_and_no_markup_of_a_name(page_file, tmp_path):
+    need("chromium")
     probe = tmp_path / "probe.html"
     shutil.copy(page_file, tmp_path / "page.html")
     probe.write_text(

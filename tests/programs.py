@@ -1,0 +1,18 @@
+"""Programs that some tests need beyond Python, make, a C compiler and a shell's usual commands."""
+
+import os
+import shutil
+
+import pytest
+
+# Set by .ci/run, which installs them all.
+ALL_INSTALLED = "POLARPULSE_ALL_PROGRAMS"
+
+
+def need(*names):
+    """The path of the first. If any is missing the test skips, or fails where all should be installed."""
+    if missing := [name for name in names if not shutil.which(name)]:
+        (pytest.fail if os.environ.get(ALL_INSTALLED) else pytest.skip)(
+            f"not installed: {', '.join(missing)}"
+        )
+    return shutil.which(names[0])
