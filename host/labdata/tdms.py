@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from host.labdata.arrays import Array, vector_column
 from host.labdata.container import Contents, choose_arrays
 from host.labdata.roles import is_axis
-from host.labdata.sheet import OPENING_ROWS, Request, Rows, Sheet, interleave
+from host.labdata.sheet import OPENING_ROWS, Column, Request, Rows, Sheet, interleave
 
 _KIND = "TDMS"
 # npTDMS reads whatever was written at once in one piece. Beyond this size, that is left to `_slices`.
@@ -42,14 +42,30 @@ def open_sheet(request: Request, stack: ExitStack) -> Sheet:
         beside = (each for each in contents.arrays if (each.group, each.size) == (first.group, first.size))
         arrays = [each for each in beside if each.path not in taken and is_axis(vector_column(each))] + arrays
         columns = [vector_column(array) for array in arrays]
+        sources = [channels[array.path] for array in arrays]
+        if not any(column.rate or is_axis(column) for column in columns) and (
+            stamps := _stamps(sources[0], file)
+        ):
+            opening = reader.opening(stamps, (slice(OPENING_ROWS),))
+            columns, sources = [Column("time", opening, "us"), *columns], [stamps, *sources]
 
     def read(chosen: list[int], key: int | None) -> Iterator[Rows]:
-        wanted = [channels[arrays[k].path] for k in (chosen if key is None else [*chosen, key])]
+        wanted = [sources[k] for k in (chosen if key is None else [*chosen, key])]
         with request.library(_KIND):
             for parts in reader.side_by_side(wanted):
                 yield from interleave(parts[: len(chosen)], None if key is None else parts[-1])
 
     return Sheet(_KIND, columns, first.size, read, first.dtype.name, array=name)
+
+
+def _stamps(signal: Any, file: Any) -> Any:
+    """The channel beside this one that holds the time of each sample, if there is one."""
+    beside = file[signal.group_name].channels()
+    return next((each for each in beside if each.dtype.kind == "M" and len(each) == len(signal)), None)
+
+
+def _as_numbers(values: NDArray[Any]) -> NDArray[Any]:
+    return values.astype("datetime64[us]").view(np.int64) if values.dtype.kind == "M" else values
 
 
 def _survey(file: Any, reader: "_Reader", request: Request) -> tuple[Contents, dict[str, Any]]:
@@ -97,7 +113,7 @@ class _Reader:
         paths = [channel.path for channel in channels]
         if not self._is_sliced and all(_in_step(segment, paths) for segment in self._segments):
             for chunk in self._file.data_chunks():
-                parts = [chunk[channel.group_name][channel.name][:] for channel in channels]
+                parts = [_as_numbers(chunk[channel.group_name][channel.name][:]) for channel in channels]
                 if len(parts[0]):
                     yield parts
             return
@@ -113,8 +129,8 @@ class _Reader:
             parts = [part[rows:] for part in parts]
 
     def _pieces(self, channel: Any) -> Iterator[NDArray[Any]]:
-        if not self._is_sliced:
-            return (chunk[:] for chunk in channel.data_chunks())
+        if not self._is_sliced or channel.dtype.kind == "M":
+            return (_as_numbers(chunk[:]) for chunk in channel.data_chunks())
         return (
             channel._scale_data(RawChannelDataChunk.channel_data(raw)) for raw in self._slices(channel.path)
         )

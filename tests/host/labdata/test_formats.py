@@ -351,3 +351,16 @@ def test_other_peoples_files(real_data, name):
     if path.suffix == ".tdms":
         channels = TdmsFile.read(path).groups()[0].channels()
         assert np.array_equal(samples.T, [channel[:] for channel in channels])
+
+
+@pytest.mark.parametrize("largest_piece", [100, 1 << 20])
+def test_tdms_timestamps_give_the_rate_and_the_gaps(tmp_path, monkeypatch, largest_piece):
+    monkeypatch.setattr(tdms, "LARGEST_PIECE_BYTES", largest_piece)
+    steps = np.delete(np.arange(3000), [700, 701, 2500])
+    stamps = np.datetime64("2026-06-01T12:00", "us") + 50 * steps
+    with TdmsWriter(tmp_path / "a.tdms") as writer:
+        for part in np.array_split(np.arange(len(steps)), 3):
+            vectors = {"Stamp": stamps[part], "fwd": np.sin(part)}
+            writer.write_segment([ChannelObject("Run", name, each) for name, each in vectors.items()])
+    described = describe_lab_recording(tmp_path / "a.tdms")
+    assert [described[key] for key in ("channels", "sample_rate_hz", "samples_lost")] == [["fwd"], 20_000, 3]
