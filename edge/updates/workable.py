@@ -2,12 +2,15 @@
 
 from pathlib import Path
 
+from edge.acquire.gpio import HEADER_LABELS
 from edge.acquire.wave_plates import plate_angles_deg
 from edge.acquire.wet_end import require_own_lines
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from edge.contracts.settings import INSTRUMENT_FILE, SETTINGS_FILE, NodeSettings
 from edge.updates.switch import MAX_LINKS
+
+_SPI_LINES = (7, 8, 9, 10, 11)
 
 
 def require_workable(settings: NodeSettings, instrument: Instrument, *, piped: bool = False) -> None:
@@ -21,6 +24,8 @@ def require_workable(settings: NodeSettings, instrument: Instrument, *, piped: b
         )
     if settings.adc:
         driver_for(settings.adc, instrument)
+        if settings.adc.device.startswith("/dev/spidev0."):
+            require_spi_lines_free(settings)
     if settings.adc or piped:
         FrontEnd(instrument, "the DAQ" if piped else "the ADC", False, lambda _: None)
     if wet_end := settings.wet_end:
@@ -28,6 +33,18 @@ def require_workable(settings: NodeSettings, instrument: Instrument, *, piped: b
         if wet_end.plates:
             plate_angles_deg(instrument.optics.incident, wet_end.polariser_deg)
     require_flow_for_alerts(settings, instrument)
+
+
+def require_spi_lines_free(settings: NodeSettings) -> None:
+    """Of a Pi's first bus. The offsets of another GPIO chip mean other pins."""
+    wired: dict[str, int | None] = {}
+    if (wet_end := settings.wet_end) and wet_end.chip_label in (None, *HEADER_LABELS):
+        wired |= wet_end.outputs | wet_end.inputs
+    if settings.adc and settings.adc.gpio.chip_label in (None, *HEADER_LABELS):
+        wired |= settings.adc.gpio.model_dump(include={"reset", "convst", "busy", "drdy"})
+    for role, line in wired.items():
+        if line in _SPI_LINES:
+            raise PolarpulseError(f"{SETTINGS_FILE}: GPIO {line} is {role}, but SPI needs it; move {role}")
 
 
 def require_flow_for_alerts(settings: NodeSettings, instrument: Instrument, node: Path = Path()) -> None:

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import NodeSettings
+from edge.updates.workable import require_spi_lines_free
 from host.flash.clocks import CLOCKS, HEADER_UART
 
 _UART_NAMES = (HEADER_UART, "/dev/ttyS0", "/dev/ttyAMA0")
 _UART_LINES = (14, 15)
 _I2C_LINES = (2, 3)
-_SPI_LINES = (7, 8, 9, 10, 11)
 
 
 class PiSettings(NamedTuple):
@@ -27,11 +27,12 @@ def pi_settings(settings: NodeSettings, clocks: Sequence[str]) -> PiSettings:
         raise PolarpulseError(
             f"{on_uart[0]} and {on_uart[1]} both need the header's UART; put the link on USB"
         )
+    require_spi_lines_free(settings)
     outputs = settings.wet_end.outputs if settings.wet_end else {}
     wired = outputs | (settings.wet_end.inputs if settings.wet_end else {})
     if settings.adc:
         wired |= settings.adc.gpio.model_dump(include={"reset", "convst", "busy", "drdy"})
-    taken = dict.fromkeys(_SPI_LINES, "SPI") | {line: user for user in on_uart for line in _UART_LINES}
+    taken = {line: user for user in on_uart for line in _UART_LINES}
     taken |= {line: "--clock ds3231" for line in _I2C_LINES if "ds3231" in clocks}
     for role, line in wired.items():
         if line in taken:

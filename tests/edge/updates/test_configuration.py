@@ -75,6 +75,9 @@ def test_what_belongs_to_the_unit_outlives_new_files(tmp_path):
         configure(tmp_path, {"trigger": None})
     with pytest.raises(PolarpulseError, match=r"also in adc\.gpio"):
         configure(tmp_path, {"wet_end.laser": str(before.adc.gpio.reset)})
+    with pytest.raises(PolarpulseError, match="GPIO 10 is laser, but SPI needs it"):
+        configure(tmp_path, {"wet_end.laser": "10"})
+    configure(tmp_path, {"wet_end.laser": "10", "wet_end.chip_label": "an-expander"})
 
 
 def test_new_settings_do_not_make_fouled_optics_the_clean_state(node):
