@@ -19,6 +19,7 @@ _SCRATCH = re.compile(r"\.polarpulse-(?P<system>[0-9a-f]{8})-(?P<pid>\d{1,9})-[0
 _ABANDONED_S = 86_400
 # Enough of the name to keep its suffix, which some libraries go by, and within any file system's limit.
 _NAME_CHARACTERS = 50
+_PROC = Path("/proc")
 
 
 @contextmanager
@@ -47,6 +48,25 @@ def write_atomically(path: Path, content: bytes) -> None:
         scratch.write_bytes(content)
 
 
+def require_lasting(folder: Path) -> None:
+    """Raises if the folder lies under the overlay in memory that makes a board's card read-only."""
+    try:
+        arguments, mounts = (
+            (_PROC / name).read_text(errors="replace") for name in ("cmdline", "self/mounts")
+        )
+    except OSError:
+        return
+    kinds = {Path(row[1]): row[2] for row in map(str.split, mounts.splitlines())}
+    kind = next(
+        (kinds[each] for each in (folder.resolve(), *folder.resolve().parents) if each in kinds), None
+    )
+    if kind == "overlay" and re.search(r"\b(overlayroot=tmpfs|boot=overlay)", arguments):
+        raise PolarpulseError(
+            f"{folder}: lies under an overlay in memory, so its records and updates are lost at every boot; "
+            "keep it on a partition of its own, with overlayroot=tmpfs:recurse=0 in cmdline.txt"
+        )
+
+
 @cache
 def _sweep(folder: Path) -> None:
     """Delete what killed writers have left. Once in a process, as a folder may hold a great many files."""
@@ -72,8 +92,8 @@ def _this_system() -> str:
     marks = [platform.node()]
     with suppress(OSError):
         marks += [
-            Path("/proc/sys/kernel/random/boot_id").read_text(),
-            str(Path("/proc/self/ns/pid").readlink()),
+            (_PROC / "sys/kernel/random/boot_id").read_text(),
+            str((_PROC / "self/ns/pid").readlink()),
         ]
     return f"{zlib.crc32(repr(marks).encode()):08x}"
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from edge import __version__
 from edge.contracts.errors import PolarpulseError
+from edge.contracts.files import require_lasting
 from edge.contracts.settings import read_settings
 from edge.records.clock import anchor_at, utc_from_microseconds
 from edge.records.reader import Records
@@ -37,6 +38,7 @@ def read_vitals(node: Path, running: bool) -> dict[str, Any]:
             vitals |= {key: totals[key] for key in _TOTALS}
             vitals["ending"] = totals["last_run"] and totals["last_run"]["ending"]
             vitals["days_left"] = storage_outlook(records, read_settings(node)).days_left
+        require_lasting(node)
     except (PolarpulseError, OSError) as error:
         vitals["problem"] = str(error)
     # JSON has no NaN.

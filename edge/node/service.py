@@ -11,6 +11,7 @@ from pathlib import Path
 from edge.acquire.wet_end_off import IN_USE_FILE, switch_off
 from edge.console import note
 from edge.contracts.errors import PolarpulseError
+from edge.contracts.files import require_lasting
 from edge.contracts.settings import NodeSettings
 from edge.node.configured import InstalledSettings
 from edge.node.cycle import lit
@@ -53,6 +54,11 @@ class Service:
     def run(self, seconds: float | None = None) -> RunSummary:
         """`seconds` of signal, over all runs."""
         self._switch_off_what_was_left()
+        try:
+            require_lasting(self._folder)
+        except PolarpulseError as error:
+            # Its links can still send what it counts.
+            self._announce("warning", str(error))
         settings = self._installed.load()
         with closing(Writer(self._folder)) as self._writer:
             self._events.insert(

@@ -5,9 +5,12 @@ from contextlib import closing
 
 import pytest
 
+from edge.contracts import files
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import NodeSettings, read_node_instrument, read_settings
+from edge.links.vitals import read_vitals
 from edge.node.folder import create_node
+from edge.node.service import Service
 from edge.node.status import node_status
 from tests.commands import command, refusal, run
 
@@ -70,3 +73,24 @@ def test_a_damaged_or_missing_database_is_named(node, water):
     assert "database is missing" in refusal("edge", "status", node)
     run("edge", "run", node, "--source", water)
     assert node_status(node)["particles"] == 100
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kind", "is_lost"),
+    [
+        ("overlayroot=tmpfs", "overlay", True),
+        ("overlayroot=tmpfs:recurse=0", "ext4", False),
+        ("", "overlay", False),
+    ],
+)
+def test_records_that_a_reboot_would_lose_are_reported(
+    node, tmp_path, monkeypatch, capsys, arguments, kind, is_lost
+):
+    (tmp_path / "self").mkdir()
+    (tmp_path / "cmdline").write_text(f"rootwait {arguments}\n")
+    (tmp_path / "self/mounts").write_text(f"overlayroot / overlay rw 0 0\ndata {tmp_path} {kind} rw 0 0\n")
+    monkeypatch.setattr(files, "_PROC", tmp_path)
+    assert ("lost at every boot" in str(read_vitals(node, False)["problem"])) == is_lost
+    with pytest.raises(PolarpulseError, match="adc"):
+        Service(node, None).run()
+    assert ("lost at every boot" in capsys.readouterr().err) == is_lost
