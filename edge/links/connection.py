@@ -24,6 +24,9 @@ CONNECT_S = 30
 ANSWER_S = 300
 # How many messages the broker may hand over before the first is acknowledged.
 MOST_UNACKNOWLEDGED = 2000
+MOST_PACKET_BYTES = 1 << 28
+# A topic and the rest of a packet's head.
+_HEAD_BYTES = 200
 _FOR_EVER = 0xFFFFFFFF
 
 
@@ -47,12 +50,16 @@ class Connection:
         will: tuple[str, bytes] | None = None,
         keep_session: bool = False,
         stop: threading.Event | None = None,
+        most_incoming_bytes: int = MOST_PACKET_BYTES,
     ) -> None:
+        self._most_incoming_bytes = most_incoming_bytes
         self.broker, self.sent_bytes = broker, 0
         self._folder, self._keep_session, self._stop = folder, keep_session, stop or threading.Event()
         self._inbox: list[MQTTMessage] = []
         self._awaited: dict[int | None, str] = {}
         self._refusal: str | None = None
+        # The longest payload that the broker takes.
+        self.most_bytes = MOST_PACKET_BYTES
         # A new client each time: what an old one still held is sent again from the outbox.
         self._client = client = Client(
             CallbackAPIVersion.VERSION2,
@@ -77,6 +84,9 @@ class Connection:
 
     def __enter__(self) -> "Connection":
         asked = Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
+        if self._most_incoming_bytes < MOST_PACKET_BYTES:
+            # The broker then drops what is longer, rather than hold up the line with it.
+            asked.MaximumPacketSize = self._most_incoming_bytes
         if self._keep_session:
             asked.SessionExpiryInterval, asked.ReceiveMaximum = _FOR_EVER, MOST_UNACKNOWLEDGED
         try:
@@ -161,7 +171,8 @@ class Connection:
             with suppress(OSError):
                 stream.close()
 
-    def _on_connect(self, _client: Client, _data: Any, _flags: Any, reason: ReasonCode, _: Any) -> None:
+    def _on_connect(self, _client: Client, _data: Any, _flags: Any, reason: ReasonCode, told: Any) -> None:
+        self.most_bytes = getattr(told, "MaximumPacketSize", MOST_PACKET_BYTES) - _HEAD_BYTES
         if reason.is_failure:
             self._refusal = (
                 f"refused {self._user} ({str(reason).lower()}); check {self._folder / SECRETS_FILE}"

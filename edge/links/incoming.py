@@ -10,26 +10,30 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from paho.mqtt.client import MQTTMessage
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from edge.console import note
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import write_atomically
 from edge.contracts.links import LINKS_FOLDER, MqttLink
-from edge.links.connection import Connection
+from edge.links.connection import Connection, LinkDown
 from edge.links.duty import Duty
-from edge.links.messages import VERSION, topic
+from edge.links.messages import topic
 from edge.links.place import Allowance
 from edge.updates.contact import OverTheAir
 from edge.updates.install import apply_update
-from edge.updates.signing import Offer, claimed_size, read_count, spend_offer, verify_offer
+from edge.updates.signing import Offer, claimed_size, raise_count, read_count, spend_offer, verify_offer
 from edge.updates.standing import Outcome
 
 PIECE_BYTES = 32_768
 PIECE_S = 180.0
 ANSWERS_KEPT = 5
+# The most that the shore can store, with room to count on.
+MOST_COUNTER = 2**62
+_MOST_ID, _MOST_REFUSAL = 64, 2000
 # An update that the allowance would hold up for longer gives way to one behind it, which may be the cure.
 MOST_DAYS_IN_THE_WAY = 3
 
@@ -51,9 +55,9 @@ class Answer(BaseModel):
 class UpdateReport(BaseModel):
     """Retained on the topic `updates`: what the next offer must say, and what became of the last ones."""
 
-    version: int = VERSION
+    version: int = 1
     epoch: str = ""
-    counter: int = 0
+    counter: int = Field(default=0, ge=0)
     answers: list[Answer] = []
 
 
@@ -78,15 +82,43 @@ class Incoming:
         # The piece that was asked for, since when, and whether it has come.
         self._wanted: tuple[str, float] | None = None
         self._piece: bytes | None = None
+        # The broker keeps the last report, whose count a restored node must learn before it makes the next.
+        connection.subscribe(topic(self._name, "updates"))
+        connection.settle()
         connection.subscribe(topic(self._name, "to", "offer", "+"))
+        connection.unsubscribe(topic(self._name, "updates"))
+        connection.settle()
+        for message in connection.receive(0):
+            self.hear(message)
         self._report(self._answers())
 
+    def count(self) -> dict[str, Any]:
+        """For the heartbeat. With a full card there may be none, and then no update is taken either."""
+        with suppress(OSError):
+            return read_count(self._node).model_dump()
+        return {}
+
+    def raise_count(self, epoch: str, counter: int) -> None:
+        if (count := self.count()) and epoch == count["epoch"] and count["counter"] < counter < MOST_COUNTER:
+            with _ONE_AT_A_TIME, suppress(OSError):
+                raise_count(self._node, epoch, counter)
+            self._report(self._answers())
+
+    @property
+    def has_offers(self) -> bool:
+        return bool(self._offers)
+
     def hear(self, message: MQTTMessage) -> None:
+        if message.topic == topic(self._name, "updates"):
+            with suppress(ValidationError):
+                report = UpdateReport.model_validate_json(message.payload)
+                self.raise_count(report.epoch, report.counter)
+            return
         if self._wanted and message.topic == self._wanted[0]:
             self._piece = bytes(message.payload)
             return
         folder, _, update = message.topic.rpartition("/")
-        if folder != topic(self._name, "to", "offer"):
+        if folder != topic(self._name, "to", "offer") or len(update) > _MOST_ID:
             return
         signed = bytes(message.payload)
         if not signed:
@@ -109,11 +141,15 @@ class Incoming:
                 if not self._fetch(update, offer, part):
                     return self._wanted is not None
                 answer = Answer(id=update, outcome=self._install(update, signed, part.read_bytes()))
-            except (PolarpulseError, OSError) as error:
-                answer = Answer(id=update, refusal=str(error))
+            except LinkDown:
+                raise
+            # Whatever is wrong with one update must not hold up the next.
+            except Exception as error:
+                answer = Answer(id=update, refusal=str(error)[:_MOST_REFUSAL])
             self._stop_wanting()
             for leftover in part.parent.glob(f"{self._state_file.stem}.*.part"):
-                leftover.unlink()
+                with suppress(OSError):
+                    leftover.unlink()
             self._conclude(answer, signed)
         return False
 
@@ -181,12 +217,13 @@ class Incoming:
         self._connection.publish(topic(self._name, "to", "offer", update), b"", retain=True)
 
     def _report(self, answers: list[Answer]) -> None:
-        # With a full card there may be no count to report, and then no update is taken either.
-        with suppress(OSError):
-            count = read_count(self._node)
-            report = UpdateReport(epoch=count.epoch, counter=count.counter, answers=answers)
-            text = report.model_dump_json()
-            self._connection.publish(topic(self._name, "updates"), text.encode(), retain=True)
+        if count := self.count():
+            # A report that the broker will not take would end every connection.
+            for first in range(len(answers) + 1):
+                text = UpdateReport(**count, answers=answers[first:]).model_dump_json().encode()
+                if len(text) <= self._connection.most_bytes:
+                    break
+            self._connection.publish(topic(self._name, "updates"), text, retain=True)
 
     def _answers(self) -> list[Answer]:
         try:

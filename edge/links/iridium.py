@@ -40,7 +40,7 @@ class Sender:
         self._path = duty.state_file(settings.to)
         self._routine_cap = round((1 - ALERT_SHARE) * settings.bytes_per_day)
         self.state = read_state(self._path, self._routine_cap)
-        self._queue = Queue(duty, settings, self.state)
+        self._queue = Queue(duty, settings, self.state, self._complain)
         schedule = read_settings(duty.node).schedule
         self._longest_off_s = max(_LONGEST_OFF_S, schedule.every_s if schedule else 0)
         self._saved_at_s = -float(_SAVE_EVERY_S)
@@ -60,11 +60,7 @@ class Sender:
         if state.clock_s < state.retry_at_s:
             self._problem = self._problem or f"{self._settings.port}: is resting after a failure"
             return False
-        try:
-            self._queue.fill(self._routine_cap - state.spent_bytes)
-        # With the database damaged, a heartbeat that says so matters most.
-        except PolarpulseError as error:
-            self._complain(str(error))
+        self._queue.fill(self._routine_cap - state.spent_bytes)
         self._queue.add_heartbeat(now.utc_s)
         waiting = state.alerts or state.routine
         if not waiting:

@@ -3,7 +3,8 @@
 import math
 import sqlite3
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.intervals import Interval
@@ -11,38 +12,49 @@ from edge.contracts.manifest import Manifest
 from edge.contracts.serial_links import IridiumSettings
 from edge.contracts.summaries import CLASSES_PER_SUMMARY, AlertNews, Heartbeat, Key, Legend
 from edge.links import sbd
+from edge.links.databases import OWN, Databases
 from edge.links.duty import Duty
 from edge.links.iridium_state import DAY_S, State
-from edge.links.serial_port import database_uuid, finished_rows, last_id
-from edge.records.intervals import added_up, setup_of
-from edge.records.reader import Records, Run
+from edge.records.intervals import setup_of
+from edge.records.outbox import Outbox, Stream
+from edge.records.schema import UnreachableRecords
 
 # Of the cap: what only alerts may use, and what summaries plan on, which leaves some for a second try.
 ALERT_SHARE, _PLANNED_SHARE = 0.2, 0.7
-_CHANGES_PER_ALERT = 2
+_CHANGES_PER_ALERT, _MOST_ALERTS = 2, 10_000
 _LEGEND_EVERY_S = 7 * DAY_S
 _SILENCE_S = 6 * 3600
+
+# Takes rows, and whether more were left for another time.
+_Adder = Callable[[list[sqlite3.Row], bool], None]
 
 
 class Queue:
     """Adds to the payloads that wait in `state`, and moves its place in the records past them."""
 
-    def __init__(self, duty: Duty, settings: IridiumSettings, state: State) -> None:
-        self._duty, self._settings, self._state = duty, settings, state
+    def __init__(
+        self, duty: Duty, settings: IridiumSettings, state: State, complain: Callable[[str], None]
+    ) -> None:
+        self._duty, self._settings, self._state, self._complain = duty, settings, state, complain
+        self._databases = Databases(duty, complain)
         self._period_s = settings.every_s
 
     def fill(self, free_bytes: int) -> None:
         """`free_bytes` is what summaries may still use today."""
-        with Records(self._duty.node) as records:
-            state, uuid = self._state, database_uuid(records)
-            # A database that was put back from a copy has the same UUID.
-            if state.database != uuid or state.last_interval > last_id(records, "intervals"):
-                state.database, state.last_interval, state.last_alert = uuid, 0, 0
-            # While one waits the line is down, and what comes meanwhile is best judged together.
-            if not state.alerts:
-                self._add_alerts(records, uuid)
-            if not state.routine and free_bytes >= sbd.SUMMARY_BYTES:
-                self._add_summary(records, uuid, free_bytes)
+        state = self._state
+        # While one waits the line is down, and what comes meanwhile is best judged together.
+        takes_alerts = not state.alerts
+        for name in self._databases.names():
+            try:
+                with self._databases.outbox(name) as outbox:
+                    if takes_alerts:
+                        self._add_sound(outbox, "alert", _MOST_ALERTS, partial(self._add_alerts, outbox))
+                    if not state.routine and free_bytes >= sbd.SUMMARY_BYTES:
+                        add = partial(self._add_summary, outbox, free_bytes, name != OWN)
+                        self._add_sound(outbox, "interval", sbd.MOST_INTERVALS, add)
+            # With the database damaged, a heartbeat that says so matters most.
+            except PolarpulseError as error:
+                self._complain(str(error))
 
     def add_heartbeat(self, utc_s: float) -> None:
         state = self._state
@@ -51,57 +63,71 @@ class Queue:
             beat = Heartbeat(round(utc_s), vitals["running"], bool(vitals["problem"]), vitals["days_left"])
             state.routine.append(sbd.pack_heartbeat(self._duty.name, beat).hex())
 
-    def _add_alerts(self, records: Records, uuid: str) -> None:
+    def _add_sound(self, outbox: Outbox, stream: Stream, most: int, add: _Adder) -> None:
+        """Hand `add` the rows that wait, or fewer if one is damaged. That one is passed over in its turn."""
+        after, limit = self._state.place(outbox, stream), most
+        while after < outbox.ends[stream]:
+            try:
+                if rows := outbox.rows(stream, after, limit):
+                    add(rows, len(rows) == limit)
+                return
+            except UnreachableRecords:
+                raise
+            except Exception as error:
+                if limit > 1:
+                    limit //= 2
+                    continue
+                after, limit = after + 1, most
+                self._state.pass_over(outbox, stream, [after])
+                self._complain(f"not sent: {stream} {after}: {error}")
+
+    def _add_alerts(self, outbox: Outbox, rows: list[sqlite3.Row], _: bool) -> None:
         """An alert that came and went many times in an outage is worth only its last changes."""
         by_name: dict[str, list[sqlite3.Row]] = defaultdict(list)
-        for row in records.alert_rows_after(self._state.last_alert, -1):
+        for row in rows:
             by_name[row["name"]].append(row)
-            self._state.last_alert = row["id"]
-        rows = (row for changes in by_name.values() for row in changes[-_CHANGES_PER_ALERT:])
-        for row in sorted(rows, key=lambda row: row["id"]):
+        latest = (row for changes in by_name.values() for row in changes[-_CHANGES_PER_ALERT:])
+        payloads = []
+        for row in sorted(latest, key=lambda row: row["id"]):
+            database, run_tag = outbox.run_tags(row["run"])
             place = row["run"], row["frame"], round(row["start_us"] / 1e6)
-            news = AlertNews(uuid, *place, row["name"], bool(row["raised"]), row["message"])
-            self._state.alerts.append(sbd.pack_alert(self._duty.name, news).hex())
+            news = AlertNews(database, *place, row["name"], bool(row["raised"]), row["message"], run_tag)
+            payloads.append(sbd.pack_alert(self._duty.name, news).hex())
+        self._state.alerts += payloads
+        self._state.pass_over(outbox, "alert", [row["id"] for row in rows])
 
-    def _add_summary(self, records: Records, uuid: str, free_bytes: int) -> None:
-        state = self._state
-        rows = finished_rows(self._duty, records, state.last_interval, sbd.MOST_INTERVALS)
-        if not rows:
-            return
-        model = rows[0]["model"]
-        runs: dict[int, Run] = {}
-        for run in dict.fromkeys(row["run"] for row in rows):
-            runs |= records.runs(run) if run < rows[0]["run"] + sbd.MOST_RUNS else {}
-        manifest = records.manifests(model)[model] if model else None
+    def _add_summary(
+        self, outbox: Outbox, free_bytes: int, is_aside: bool, rows: list[sqlite3.Row], is_cut: bool
+    ) -> None:
+        state, manifest = self._state, outbox.manifest(rows[0]["model"])
         size = sbd.SUMMARY_BYTES * math.ceil(len(manifest.classes) / CLASSES_PER_SUMMARY if manifest else 1)
-        backlog = (last_id(records, "intervals") - state.last_interval) / len(rows)
-        if not (rows := self._next_rows(rows, runs, size, free_bytes, backlog)):
+        backlog = (outbox.ends["interval"] - rows[0]["id"] + 1) / len(rows)
+        if not (
+            rows := self._next_rows(
+                rows, _fitting(rows, outbox), size, free_bytes, backlog, is_cut or is_aside
+            )
+        ):
             return
-        rows, whole = self._sound_start(records, rows, runs, {model: manifest} if manifest else {})
+        whole, (database, run_tag) = outbox.figures(*rows), outbox.run_tags(rows[0]["run"])
         tag, legend = sbd.pack_legend(self._duty.name, _legend_of(whole, manifest))
         keys, days = [Key(row["run"], row["number"]) for row in rows], self._duty.vitals()["days_left"]
-        payloads = list(sbd.pack_summaries(self._duty.name, uuid, keys, whole, tag, days))
+        payloads = list(sbd.pack_summaries(self._duty.name, database, keys, whole, tag, days, run_tag))
         if tag != state.legend or state.clock_s - state.legend_at_s >= _LEGEND_EVERY_S:
             payloads = legend + payloads
             state.legend, state.legend_at_s = tag, state.clock_s
         state.routine += [payload.hex() for payload in payloads]
-        state.last_interval, state.summarised_at_s = rows[-1]["id"], state.clock_s
-
-    def _sound_start(
-        self, records: Records, rows: list[sqlite3.Row], runs: Mapping[int, Run], models: dict[str, Manifest]
-    ) -> tuple[list[sqlite3.Row], Interval]:
-        """The rows and their sum, or fewer if one is damaged. That one is passed over when it comes first."""
-        while True:
-            try:
-                return rows, added_up(records, iter(rows), runs, models)
-            except PolarpulseError:
-                if len(rows) == 1:
-                    self._state.last_interval = rows[0]["id"]
-                    raise
-                rows = rows[: len(rows) // 2]
+        state.pass_over(outbox, "interval", {row["run"]: row["id"] for row in rows}.values())
+        if not is_aside:
+            state.summarised_at_s = state.clock_s
 
     def _next_rows(
-        self, rows: list[sqlite3.Row], runs: Mapping[int, Run], size: int, free_bytes: int, backlog: float
+        self,
+        rows: list[sqlite3.Row],
+        fitting: int,
+        size: int,
+        free_bytes: int,
+        backlog: float,
+        is_ended: bool,
     ) -> list[sqlite3.Row]:
         """Those of the next summary, which takes `size` bytes. `backlog` times as many rows wait in all."""
         state, every_s = self._state, self._settings.every_s
@@ -109,12 +135,11 @@ class Queue:
         self._period_s = period_s = every_s * math.ceil(affordable_s / every_s)
         periods = [(row["start_us"] + row["end_us"]) / 2e6 // period_s for row in rows]
         ends = [at for at in range(1, len(rows)) if periods[at] != periods[at - 1]]
-        fitting = _fitting(rows, runs)
         # The latest period is over if a next interval would fall outside it, or if none has come in all that
         # time. The calendar is not asked, as it may be wrong.
         next_middle_s = (3 * rows[-1]["end_us"] - rows[-1]["start_us"]) / 2e6
         is_overdue = state.summarised_at_s is None or state.clock_s - state.summarised_at_s > 1.1 * period_s
-        if is_overdue or next_middle_s // period_s != periods[-1] or len(rows) == sbd.MOST_INTERVALS:
+        if is_overdue or next_middle_s // period_s != periods[-1] or is_ended:
             ends.append(len(rows))
         if not ends:
             return rows[:fitting] if fitting < len(rows) else []
@@ -123,12 +148,20 @@ class Queue:
         return rows[: min(ends[min(joined, len(ends)) - 1], fitting)]
 
 
-def _fitting(rows: Sequence[sqlite3.Row], runs: Mapping[int, Run]) -> int:
-    """How many of the first rows one summary can stand for."""
-    first = rows[0]
-    for at, row in enumerate(rows):
-        is_near = abs(row["end_us"] - first["start_us"]) < 1e6 * sbd.LONGEST_SPAN_S and row["run"] in runs
-        if at and not (is_near and setup_of(row, runs) == setup_of(first, runs)):
+def _fitting(rows: Sequence[sqlite3.Row], outbox: Outbox) -> int:
+    """How many of the first rows one summary can stand for.
+
+    It ends where the folder was copied, as the shore may have the rows before that from the original.
+    """
+    first, tag_of = rows[0], cache(lambda run: outbox.run_tags(run)[0])
+
+    def setup(row: sqlite3.Row) -> object:
+        return setup_of(row, {row["run"]: outbox.run(row["run"])}), tag_of(row["run"])
+
+    alike = setup(first)
+    for at, row in enumerate(rows[1:], start=1):
+        is_near = abs(row["end_us"] - first["start_us"]) < 1e6 * sbd.LONGEST_SPAN_S
+        if not (is_near and row["run"] < first["run"] + sbd.MOST_RUNS and setup(row) == alike):
             return at
     return len(rows)
 

@@ -5,6 +5,7 @@ refills the day's allowance nor ends or prolongs a wait.
 """
 
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,8 +14,11 @@ from pydantic import BaseModel, Field, ValidationError
 from edge.console import note
 from edge.contracts.files import write_atomically
 from edge.records.clock import boot_id
+from edge.records.outbox import Outbox, Position, Stream
 
 DAY_S = 86_400
+_RECENT = 24
+_STREAMS: tuple[Stream, ...] = ("interval", "alert")
 
 
 class Now(NamedTuple):
@@ -29,6 +33,7 @@ def system_now() -> Now:
 
 
 class State(BaseModel):
+    version: int = 2
     clock_s: float = 0
     # When `clock_s` was that.
     read_at: Now | None = None
@@ -37,6 +42,10 @@ class State(BaseModel):
     failures: int = 0
     retry_at_s: float = 0
 
+    # By database and stream: positions that were passed, ever further apart towards the oldest. A database
+    # that is put back from a backup goes on from the last of them that it has.
+    trails: dict[str, dict[Stream, list[Position]]] = Field(default_factory=dict)
+    # The place as version 1 kept it, until that database is next read.
     database: str | None = None
     last_interval: int = 0
     last_alert: int = 0
@@ -56,6 +65,22 @@ class State(BaseModel):
             self.clock_s += now.uptime_s + min(max(now.utc_s - before.utc_s - now.uptime_s, 0), longest_off_s)
         self.read_at = now
         self.spent = [entry for entry in self.spent if entry[0] > self.clock_s - DAY_S]
+
+    def place(self, outbox: Outbox, stream: Stream) -> int:
+        """The last row that was made into payloads."""
+        if self.database == outbox.database:
+            self.database = None
+            for each, last in zip(_STREAMS, (self.last_interval, self.last_alert), strict=True):
+                if last <= outbox.ends[each] + 1:
+                    self.pass_over(outbox, each, [last])
+        return outbox.furthest(stream, self.trails.get(outbox.database, {}).get(stream, ())).through
+
+    def pass_over(self, outbox: Outbox, stream: Stream, ids: Iterable[int]) -> None:
+        trail = self.trails.setdefault(outbox.database, {}).setdefault(stream, [])
+        for each in ids:
+            trail.append(outbox.position(stream, each))
+            if len(trail) > 2 * _RECENT:
+                del trail[1:_RECENT:2]
 
     @property
     def spent_bytes(self) -> int:

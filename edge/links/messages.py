@@ -1,27 +1,35 @@
 """The topics, and what a node says on them. docs/links.md describes every field."""
 
 import base64
+import hashlib
 import json
 import sqlite3
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from edge.console import note
-from edge.contracts.errors import PolarpulseError
 from edge.contracts.intervals import Abundance
 from edge.records.clock import utc_from_microseconds
 from edge.records.outbox import Outbox, Stream
+from edge.records.schema import DamagedRecords, UnreachableRecords
 
-VERSION = 1
+# Of the messages that hold rows or positions. The others have not changed since version 1.
+VERSION = 2
 MOST_MESSAGE_BYTES = 1_000_000
+# A longer message goes in parts, each of which a slow line carries before the broker loses patience.
+UNDIVIDED_BYTES = 128_000
 # A backlog goes in messages of about this size, so that an alert never waits long behind one.
 BATCH_BYTES = 64_000
 BATCH_ROWS = 60
+_SETUP = ("instrument", "settings")
 
 Fields = dict[str, Any]
+# One that cannot be read is only a number.
+Row = sqlite3.Row | Fields
 
 
 def topic(name: str, *levels: object) -> str:
@@ -29,8 +37,19 @@ def topic(name: str, *levels: object) -> str:
     return "/".join(map(str, ("polarpulse", name, *levels)))
 
 
-def encode(fields: Fields) -> bytes:
-    return _compact({"version": VERSION} | fields).encode()
+def encode(fields: Fields, version: int = 1) -> bytes:
+    return _compact({"version": version} | fields).encode()
+
+
+def in_parts(kind: str, payload: bytes, most_bytes: int) -> list[tuple[str, bytes]]:
+    """The kind and payload of the messages that carry this one, of which none is longer than `most_bytes`."""
+    if len(payload) <= (most_bytes := min(most_bytes, UNDIVIDED_BYTES)):
+        return [(kind, payload)]
+    # Quoting doubles a piece at worst.
+    text, room = payload.decode(), max(most_bytes // 2 - 100, 100)
+    pieces = [text[start : start + room] for start in range(0, len(text), room)]
+    head = {"kind": kind, "digest": hashlib.sha256(payload).hexdigest()[:16], "parts": len(pieces)}
+    return [("part", encode(head | {"part": at, "text": each}, VERSION)) for at, each in enumerate(pieces)]
 
 
 class Batch(NamedTuple):
@@ -38,22 +57,46 @@ class Batch(NamedTuple):
     through: int
 
 
-def next_batch(outbox: Outbox, stream: Stream, after: int, limit: int = BATCH_ROWS) -> Batch:
-    """A message that accounts for every row in (after, through]."""
+def next_batch(
+    outbox: Outbox, stream: Stream, after: int, limit: int = BATCH_ROWS, aside: bool = False
+) -> Batch:
+    """A message that accounts for every row in (after, through]. `aside`: the database is an earlier one."""
     rows, size, through = [], 0, outbox.ends[stream]
-    for row in outbox.rows(stream, after, limit):
+    try:
+        found: Sequence[Row] = outbox.rows(stream, after, limit)
+    except DamagedRecords:
+        found = [{"id": after + 1, "model_id": None}]
+    for row in found:
         through = row["id"]
-        try:
-            fields = {"seq": through} | _DESCRIBE[stream](outbox, row)
-        except _Damaged as error:
-            # One bad row must not hold back all that follow it.
-            note(f"not sent: {error}")
-            continue
-        rows.append(fields)
+        rows.append(fields := _described(outbox, stream, row))
         if (size := size + len(_compact(fields))) > BATCH_BYTES:
             break
     head = {"database": outbox.database, "after": after, "through": through}
-    return Batch(encode(head | {"rows": rows}), through)
+    if stream != "waveform":
+        head |= {
+            "after_mark": outbox.position(stream, after).mark,
+            "mark": outbox.position(stream, through).mark,
+        }
+    return Batch(encode(head | ({"aside": True} if aside else {}) | {"rows": rows}, VERSION), through)
+
+
+def _described(outbox: Outbox, stream: Stream, row: Row) -> Fields:
+    """One bad row must not hold back all that follow it, so the shore is only told that it is bad."""
+    fields: Fields = {"seq": row["id"]}
+    if stream == "run":
+        fields["mark"] = outbox.position(stream, row["id"]).mark
+    elif stream == "model":
+        fields["model_id"] = row["model_id"] and str(row["model_id"])
+    try:
+        if isinstance(row, dict):
+            raise DamagedRecords("its page of the database is damaged")
+        _compact(described := _DESCRIBE[stream](outbox, row))
+    except UnreachableRecords:
+        raise
+    except Exception as error:
+        note(f"not sent: {stream} {row['id']}: {error}")
+        return fields | {"damaged": str(error)[:200]}
+    return fields | described
 
 
 def pack_waveform(data: bytes) -> bytes:
@@ -65,17 +108,22 @@ def unshuffle_waveform(planes: bytes) -> bytes:
     return np.frombuffer(planes, np.uint8).reshape(4, -1).T.tobytes()
 
 
-class _Damaged(PolarpulseError):
-    pass
-
-
 def _run(outbox: Outbox, row: sqlite3.Row) -> Fields:
-    fields = {key: row[key] for key in ("boot_id", "software", "source", "origin", "sample_rate_hz")}
-    fields |= {"cut": bool(row["cut"]), "dark": json.loads(row["dark"] or "null")}
+    fields = {
+        key: row[key] for key in ("boot_id", "software", "source", "origin", "sample_rate_hz", "folder_stamp")
+    }
+    anchor = outbox.anchor(row["id"], -1)
+    dark = json.loads(row["dark"] or "null", parse_constant=lambda _: None)
+    fields |= {"cut": bool(row["cut"]), "dark": dark, "anchor": anchor and list(anchor)}
+    setup = {key: json.loads(row[key]) for key in _SETUP}
     # A schedule makes dozens of runs a day, all alike.
-    before = outbox.run_before(row["id"])
-    changed = [key for key in ("instrument", "settings") if before is None or before[key] != row[key]]
-    return fields | {key: json.loads(row[key]) for key in changed}
+    with suppress(Exception):
+        (before,) = outbox.records.rows("SELECT * FROM runs WHERE id = ?", row["id"] - 1)
+        # Unless the run before could not be sent.
+        outbox.anchor(before["id"], -1)
+        _compact({key: json.loads(before[key] or "null") for key in ("dark", *_SETUP)})
+        setup = {key: value for key, value in setup.items() if before[key] != row[key]}
+    return fields | setup
 
 
 def _alert(outbox: Outbox, row: sqlite3.Row) -> Fields:
@@ -83,12 +131,12 @@ def _alert(outbox: Outbox, row: sqlite3.Row) -> Fields:
         "time_utc": _iso(row["start_us"]),
         "raised": bool(row["raised"]),
         **{key: row[key] for key in ("name", "message", "run", "frame")},
-        "anchor": _anchor(outbox, row["run"], row["frame"]),
+        **_timed(outbox, row["run"], row["frame"]),
     }
 
 
 def _model(_: Outbox, row: sqlite3.Row) -> Fields:
-    return {"model_id": row["model_id"], "manifest": _text(zlib.compress(row["manifest"].encode(), 9))}
+    return {"manifest": _text(zlib.compress(row["manifest"].encode(), 9))}
 
 
 def _clock_fix(_: Outbox, row: sqlite3.Row) -> Fields:
@@ -96,13 +144,7 @@ def _clock_fix(_: Outbox, row: sqlite3.Row) -> Fields:
 
 
 def _interval(outbox: Outbox, row: sqlite3.Row) -> Fields:
-    try:
-        interval = outbox.figures(row)
-    except PolarpulseError as error:
-        # A row that could not be read just now is not skipped, only one that is wrong in itself.
-        if isinstance(error.__context__, sqlite3.Error):
-            raise
-        raise _Damaged(str(error)) from None
+    interval = outbox.figures(row)
     quantity = "concentration_per_ml" if interval.flow else "rate_per_s"
     return {
         "start_utc": _iso(row["start_us"]),
@@ -122,7 +164,7 @@ def _interval(outbox: Outbox, row: sqlite3.Row) -> Fields:
         },
         "closed": bool(row["closed"]),
         "dead_channels": json.loads(row["dead_channels"]),
-        "anchor": _anchor(outbox, row["run"], row["first_frame"]),
+        **_timed(outbox, row["run"], row["first_frame"]),
         "statistics": _text(row["statistics"]),
     }
 
@@ -130,11 +172,8 @@ def _interval(outbox: Outbox, row: sqlite3.Row) -> Fields:
 def _waveform(outbox: Outbox, row: sqlite3.Row) -> Fields:
     run = outbox.run(row["run"])
     frame = 0 if run.cut else int(row["time_s"] * run.instrument.sample_rate_hz)
-    data = _text(pack_waveform(row["data"]))
-    if len(data) > MOST_MESSAGE_BYTES - BATCH_BYTES:
-        raise _Damaged(f"waveform {row['id']} is too long for a message")
     fields = {key: row[key] for key in ("run", "sample", "time_s")}
-    return fields | {"anchor": _anchor(outbox, run.id, frame), "data": data}
+    return fields | _timed(outbox, run.id, frame) | {"data": _text(pack_waveform(row["data"]))}
 
 
 _DESCRIBE: dict[Stream, Callable[[Outbox, sqlite3.Row], Fields]] = {
@@ -147,11 +186,11 @@ _DESCRIBE: dict[Stream, Callable[[Outbox, sqlite3.Row], Fields]] = {
 }
 
 
-def _anchor(outbox: Outbox, run: int, frame: int) -> list[Any]:
+def _timed(outbox: Outbox, run: int, frame: int) -> Fields:
     anchor = outbox.anchor(run, frame)
     if anchor is None:
-        raise _Damaged(f"run {run} has no time")
-    return list(anchor)
+        raise DamagedRecords(f"run {run} has no time")
+    return {"run_mark": outbox.run_mark(run), "anchor": list(anchor)}
 
 
 def _figures(abundance: Abundance, quantity: str) -> list[float | None]:

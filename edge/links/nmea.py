@@ -15,8 +15,8 @@ from edge.contracts.files import write_atomically
 from edge.contracts.serial_links import NmeaSettings
 from edge.links import nmea_sentences as sentences
 from edge.links.duty import Duty
-from edge.links.serial_port import LineError, database_uuid, finished_rows, last_id, open_port
-from edge.records.intervals import added_up
+from edge.links.serial_port import LineError, open_port
+from edge.records.outbox import Outbox
 from edge.records.reader import Records
 from edge.records.summaries import alert_entry
 
@@ -27,9 +27,18 @@ MOST_BEHIND = 60
 
 
 class _Place(BaseModel):
+    version: int = 2
     database: str | None = None
     last_interval: int = 0
     last_alert: int = 0
+    # Of those two rows. Version 1 has none.
+    marks: list[str] | None = None
+
+    def marks_in(self, outbox: Outbox) -> list[str]:
+        return [
+            outbox.position("interval", self.last_interval).mark,
+            outbox.position("alert", self.last_alert).mark,
+        ]
 
 
 def run_link(duty: Duty, settings: NmeaSettings) -> dict[str, Any]:
@@ -85,22 +94,25 @@ class _Talker:
         place = self._place
         try:
             with Records(self._duty.node) as records:
-                latest, uuid = last_id(records, "intervals"), database_uuid(records)
-                if place.database != uuid or place.last_interval > latest:
+                outbox = Outbox(records, self._duty.is_running)
+                latest = outbox.ends["interval"]
+                # A new database, or one that was put back from a backup.
+                if place.database != outbox.database or place.marks not in (None, place.marks_in(outbox)):
                     yield from map(sentences.alert_sentence, records.raised_alerts())
-                    place.last_alert, place.database = last_id(records, "alerts"), uuid
-                    place.last_interval = max((row["id"] - 1 for row in self._latest(records)), default=0)
-                    self._save()
-                for row in records.alert_rows_after(place.last_alert, -1):
+                    place.database, place.last_alert = outbox.database, outbox.ends["alert"]
+                    place.last_interval = max(latest - 1, 0)
+                    self._save(outbox)
+                for row in outbox.rows("alert", place.last_alert, MOST_BEHIND):
                     yield sentences.alert_sentence(alert_entry(row))
                     place.last_alert = row["id"]
-                    self._save()
-                after = max(place.last_interval, latest - MOST_BEHIND)
-                for row in finished_rows(self._duty, records, after, MOST_BEHIND):
-                    yield from self._interval(records, row)
+                    self._save(outbox)
+                for row in outbox.rows(
+                    "interval", max(place.last_interval, latest - MOST_BEHIND), MOST_BEHIND
+                ):
+                    yield from self._interval(outbox, row)
                     yield self._status(len(records.raised_alerts()))
                     place.last_interval = row["id"]
-                    self._save()
+                    self._save(outbox)
         except PolarpulseError as error:
             self.complain(str(error))
 
@@ -111,30 +123,28 @@ class _Talker:
             with Records(self._duty.node) as records:
                 yield from map(sentences.alert_sentence, raised := records.raised_alerts())
                 alerts = len(raised)
-                for row in self._latest(records):
-                    yield from self._interval(records, row)
+                outbox = Outbox(records, self._duty.is_running)
+                for row in outbox.rows("interval", outbox.ends["interval"] - 1, 1):
+                    yield from self._interval(outbox, row)
         except PolarpulseError as error:
             self.complain(str(error))
         yield self._status(alerts)
 
-    def _latest(self, records: Records) -> list[sqlite3.Row]:
-        return finished_rows(self._duty, records, last_id(records, "intervals") - 2, 2)[-1:]
-
-    def _interval(self, records: Records, row: sqlite3.Row) -> Iterator[bytes]:
+    def _interval(self, outbox: Outbox, row: sqlite3.Row) -> list[bytes]:
         try:
-            whole = added_up(records, iter([row]), records.runs(row["run"]), records.manifests(row["model"]))
+            return list(sentences.interval_sentences(row["id"], outbox.figures(row)))
         # A damaged interval must not hold up those after it.
-        except PolarpulseError as error:
+        except Exception as error:
             self.complain(str(error))
-        else:
-            yield from sentences.interval_sentences(row["id"], whole)
+            return []
 
     def _status(self, alerts: int | None) -> bytes:
         vitals = self._duty.vitals()
         has_problem = bool(vitals["problem"]) or alerts is None
         return sentences.status_sentence(vitals["running"], has_problem, vitals["days_left"], alerts)
 
-    def _save(self) -> None:
+    def _save(self, outbox: Outbox) -> None:
+        self._place.marks = self._place.marks_in(outbox)
         try:
             write_atomically(self._path, self._place.model_dump_json().encode())
         # The logger is then the only record that still grows, so talk on.

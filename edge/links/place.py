@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field, ValidationError
 
 from edge.contracts.files import write_atomically
-from edge.records.outbox import Stream
+from edge.links.receipts import Sent
 
 _DAY_S = 86_400
 
@@ -27,11 +27,12 @@ class Allowance(BaseModel):
 
 
 class Place(BaseModel):
+    version: int = 2
     # Steady, so that a new connection ends a dead one; secret, so that no other client can end this one.
     client_id: str = Field(default_factory=lambda: secrets.token_hex(11))
-    database: str | None = None
-    # The last row of each stream that the broker has taken.
-    sent: dict[Stream, int] = Field(default_factory=dict)
+    # By the link's name for each database.
+    databases: dict[str, Sent] = Field(default_factory=dict)
+    last_waveform: int = 0
     waveforms: Allowance = Field(default_factory=Allowance)
     waveform_bytes: int = 4000
     updates: Allowance = Field(default_factory=Allowance)

@@ -34,6 +34,7 @@ SHORE_STEPS = {
             "CREATE TABLE positions (uuid TEXT NOT NULL, stream TEXT NOT NULL, through INTEGER NOT NULL, "
             "mark TEXT NOT NULL, whole INTEGER NOT NULL, PRIMARY KEY (uuid, stream, through, mark)) "
             "WITHOUT ROWID",
+            "CREATE INDEX waveforms_by_time ON waveforms (run, time_s)",
             "CREATE TABLE refusals (name TEXT PRIMARY KEY, software TEXT NOT NULL, setup TEXT)",
             "CREATE TABLE update_counts (epoch TEXT PRIMARY KEY, counter INTEGER NOT NULL)",
         ),

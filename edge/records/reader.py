@@ -135,10 +135,16 @@ class Records:
             yield from self.rows(f"{query} ORDER BY t.id", after, until, run, start_us, end_us)
 
     def interval_rows_after(self, after_id: int, limit: int) -> list[sqlite3.Row]:
-        return self.rows(f"{_INTERVALS} WHERE t.id > ? ORDER BY t.id LIMIT ?", after_id, limit)
+        return self.rows(f"{_INTERVALS} WHERE t.id >= ? ORDER BY t.id LIMIT ?", after_id + 1, limit)
+
+    def interval_rows_of(self, run: int, first_number: int, last_number: int) -> list[sqlite3.Row]:
+        query = f"{_INTERVALS} WHERE t.run = ? AND t.number BETWEEN ? AND ?"
+        return self.rows(
+            f"SELECT id, closed, clock, start_us, end_us FROM ({query})", run, first_number, last_number
+        )
 
     def alert_rows_after(self, after_id: int, limit: int) -> list[sqlite3.Row]:
-        return self.rows(f"{_ALERTS} WHERE t.id > ? ORDER BY t.id LIMIT ?", after_id, limit)
+        return self.rows(f"{_ALERTS} WHERE t.id >= ? ORDER BY t.id LIMIT ?", after_id + 1, limit)
 
     def latest_interval_rows(self) -> list[sqlite3.Row]:
         return self.rows(f"{_INTERVALS} WHERE t.id <= ? ORDER BY t.id DESC LIMIT 2", self._last["intervals"])
@@ -155,11 +161,9 @@ class Records:
     def raised_alerts(self) -> list[AlertEntry]:
         """Those of the latest run's alerts that stand raised, and how each came to be."""
         rows = self.rows("SELECT value FROM memory WHERE key = ?", ALERT_MEMORY)
-        states, latest = (
-            json.loads(rows[0][0]) if rows else {},
-            {entry.name: entry for entry in self.alerts()},
-        )
-        return [latest[name] for name, state in states.items() if state["raised"]]
+        states = json.loads(rows[0][0]) if rows else {}
+        latest = {entry.name: entry for entry in self.alerts() if entry.raised}
+        return [latest[name] for name, state in states.items() if state["raised"] and name in latest]
 
     def block_ids(self, run: int, first: float = -math.inf, last: float = math.inf) -> range:
         """Of the run's blocks that reach between these positions. Ids rise with run and position."""

@@ -1,5 +1,6 @@
 """Creating and opening the node's database, and how particles lie in a block."""
 
+import hashlib
 import json
 import math
 import os
@@ -77,6 +78,11 @@ def open_database(path: Path, *, writable: bool, as_stored: bool = False) -> sql
         unless_sound.pop_all()
     database.row_factory = sqlite3.Row
     return database
+
+
+def database_tag(uuid: str, folder_stamp: str | None) -> str:
+    """Four hex digits for a database in one copy of its folder, for where there is no room for more."""
+    return (hashlib.sha256(f"{uuid} {folder_stamp}".encode()).hexdigest() if folder_stamp else uuid)[:4]
 
 
 def log_bytes(path: Path) -> int:

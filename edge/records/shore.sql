@@ -9,6 +9,7 @@ CREATE TABLE source_runs (
     parent INTEGER REFERENCES runs -- the run before it on the buoy
 );
 CREATE INDEX source_runs_by_number ON source_runs (uuid, seq);
+CREATE INDEX waveforms_by_time ON waveforms (run, time_s);
 
 -- The end of each message that was taken. Every row that led up to it on the buoy was taken too.
 CREATE TABLE positions (

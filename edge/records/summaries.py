@@ -3,24 +3,29 @@
 import sqlite3
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import TypeAdapter
 
+from edge.contracts.errors import PolarpulseError
 from edge.contracts.summaries import AlertNews, Heartbeat, Legend, LegendPart, Message, Summary
 from edge.records.clock import utc_from_microseconds
+from edge.records.migrations import version_of
 from edge.records.reader import AlertEntry, Records
-from edge.records.schema import explained
+from edge.records.schema import database_tag, explained
 
 SUMMARIES_FILE = "summaries.sqlite"
 
-_SCHEMA = """
+# A file with no version has the same table.
+_VERSION = 1
+_SCHEMA = f"""
+PRAGMA user_version = {_VERSION};
 CREATE TABLE IF NOT EXISTS messages (
     payload BLOB NOT NULL UNIQUE,  -- as it arrived
     kind TEXT NOT NULL,            -- a class of edge.contracts.summaries
@@ -70,14 +75,21 @@ def add_messages(folder: Path, arrivals: Iterable[tuple[bytes, int, Message]]) -
     ]
     path = folder / SUMMARIES_FILE
     with explained(path), closing(sqlite3.connect(path, timeout=30)) as database, database:
+        _require_known(database, path)
         database.executescript(f"BEGIN IMMEDIATE; {_SCHEMA}")
         return database.executemany("INSERT OR IGNORE INTO messages VALUES (?, ?, ?, ?, ?)", rows).rowcount
+
+
+def _require_known(database: sqlite3.Connection, path: Path) -> None:
+    if (version := version_of(database)) > _VERSION:
+        raise PolarpulseError(f"{path}: has version {version}, not {_VERSION}; upgrade polarpulse")
 
 
 def _rows(folder: Path, query: str, *parameters: object) -> list[Any]:
     if not (path := folder / SUMMARIES_FILE).is_file():
         return []
     with explained(path), closing(sqlite3.connect(path, timeout=30)) as database:
+        _require_known(database, path)
         # The first message may be on its way in.
         if not database.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
             return []
@@ -112,9 +124,28 @@ def read_legends(folder: Path) -> dict[int, Legend]:
     return legends
 
 
-def shore_runs(records: Records) -> dict[tuple[str, int], int]:
-    """The runs that also came by MQTT: their numbers here, by database and by their numbers on the buoy."""
-    return {(uuid[:4], own): run for uuid, own, run in records.rows("SELECT uuid, seq, run FROM source_runs")}
+class ShoreRun(NamedTuple):
+    """A run that came by MQTT. What messages of version 1 do not tell is None."""
+
+    id: int
+    tag: str | None
+    parent: int | None
+
+
+# By the database's tag and the run's number on the buoy, which restored and cloned nodes use again.
+ShoreRuns = Mapping[tuple[str, int], Sequence[ShoreRun]]
+
+
+def shore_runs(records: Records) -> ShoreRuns:
+    runs = defaultdict(list)
+    query = "SELECT uuid, folder_stamp, seq, run, mark, parent FROM source_runs JOIN runs ON id = run"
+    for uuid, stamp, own, run, mark, parent in records.rows(query):
+        runs[database_tag(uuid, stamp), own].append(ShoreRun(run, mark and mark[:2], parent))
+    return runs
+
+
+def may_be_same(tag: str | None, other: str | None) -> bool:
+    return tag is None or other is None or tag == other
 
 
 def alert_entry(row: sqlite3.Row) -> AlertEntry:
@@ -127,13 +158,29 @@ def _alerts_only_by_satellite(records: Records) -> list[AlertEntry]:
     if not (news := read_messages(records.node, AlertNews)):
         return []
     runs = shore_runs(records)
-    known = {tuple(row) for row in records.rows("SELECT run, frame, name FROM alerts")}
+    query = "SELECT run, frame, name, message FROM alerts"
+    known = {(run, frame, name): message for run, frame, name, message in records.rows(query)}
+
+    def is_known(one: AlertNews) -> bool:
+        alike = (run.id for run in runs.get((one.database, one.run), ()) if may_be_same(run.tag, one.run_tag))
+        messages = (known.get((run, one.frame, one.name)) for run in alike)
+        # A long message is cut short.
+        return any(message is not None and message.startswith(one.message) for message in messages)
+
     # One that went again after the buoy's clock was corrected has other bytes.
-    once = {(one.database, one.run, one.frame, one.name): one for one in news}
+    alike = defaultdict(list)
+    for one in news:
+        alike[one.database, one.run, one.frame, one.name, one.message].append(one)
+    once = (
+        one
+        for each in alike.values()
+        for at, one in enumerate(each, start=1)
+        if not any(may_be_same(one.run_tag, later.run_tag) for later in each[at:])
+    )
     return [
         AlertEntry(utc_of(one.time_s), one.name, one.raised, one.message)
-        for one in sorted(once.values(), key=lambda one: (one.time_s, one.run, one.frame))
-        if (runs.get((one.database, one.run)), one.frame, one.name) not in known
+        for one in sorted(once, key=lambda one: (one.time_s, one.run, one.frame))
+        if not is_known(one)
     ]
 
 

@@ -1,17 +1,21 @@
 """Summaries as intervals, chosen so that no stretch of signal counts twice however it came ashore."""
 
+import math
+import sqlite3
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from edge.contracts.intervals import Health, Interval
-from edge.contracts.summaries import CLASSES_PER_SUMMARY, Key, Legend, Summary
+from edge.contracts.summaries import CLASSES_PER_SUMMARY, Legend, Summary
 from edge.contracts.taxa import Taxon
 from edge.records.reader import Records
-from edge.records.summaries import read_legends, read_messages, shore_runs, utc_of
+from edge.records.summaries import ShoreRuns, read_legends, read_messages, shore_runs, utc_of
 
 NOT_TOLD = "unknown"
+# A summary's times are whole seconds, and a later fix of the clock moves a corrected time a little.
+_ROUNDING_S, _DRIFT_S = 1.0, 120.0
 
 # The messages that stand for the same intervals, each with other classes.
 Parts = list[Summary]
@@ -35,7 +39,9 @@ def read_summaries(records: Records, latest: bool = False) -> Summaries:
     runs, legends, models = shore_runs(records), read_legends(records.node), records.models()
     for parts in _apart(messages):
         one = parts[0]
-        if len(ids := _also_in(records, one, runs)) >= one.intervals:
+        first_run, rows = _also_in(records, one, runs)
+        # A backup may have sent only the beginning of an interval.
+        if len(rows) >= one.intervals and (not one.closed or all(row["closed"] for row in rows)):
             continue
         legend = legends.get(one.legend)
         # A tag has only 16 bits.
@@ -46,8 +52,8 @@ def read_summaries(records: Records, latest: bool = False) -> Summaries:
             legend = Legend(NOT_TOLD, NOT_TOLD, named[0], NOT_TOLD, None, named[1])
         elif legend.model_id:
             found.taxa[legend.model_id] = legend.taxa
-        found.covered.update(ids)
-        found.intervals.append(_as_interval(parts, legend, runs.get((one.database, one.first.run))))
+        found.covered.update(row["id"] for row in rows)
+        found.intervals.append(_as_interval(parts, legend, first_run))
     found.intervals.sort(key=lambda interval: interval.start_utc)
     return found
 
@@ -57,37 +63,100 @@ def _is_of(model_id: str | None, summary: Summary) -> bool:
 
 
 def _apart(messages: Sequence[Summary]) -> Iterator[Parts]:
-    """A link that lost its place sums the same intervals up anew, between other bounds.
-
-    Of all choices without overlap, this is the one that covers most intervals, and then has the finest steps.
-    """
-    alike: dict[tuple[str, Key, Key], Parts] = defaultdict(list)
+    """A link that lost its place, or was restored, sums the same intervals up anew, between other bounds."""
+    alike: dict[object, Parts] = defaultdict(list)
     for one in messages:
-        alike[one.database, one.last, one.first].append(one)
-    spans = sorted(alike)
-    ends = [span[:2] for span in spans]
-    before = [bisect_left(ends, (database, first)) for database, _, first in spans]
-    # Intervals and summaries in the best choice from the first so many spans.
-    best = [(0, 0)]
-    for span, earlier in zip(spans, before, strict=True):
+        alike[
+            one.database, one.first, one.last, one.run_tag, one.duration_s, one.total.count, one.start_s
+        ].append(one)
+    groups: list[list[Parts]] = []
+    for parts in sorted(alike.values(), key=lambda parts: (parts[0].database, parts[0].first)):
+        one, joined, others = parts[0], [parts], []
+        for group in groups:
+            if any(_share_signal(one, other[0]) for other in reversed(group)):
+                joined = group + joined
+            elif any(_overlap(one, other[0]) for other in group):
+                others.append(group)
+            else:
+                yield from _best_cover(group)
+        groups = [*others, joined]
+    for group in groups:
+        yield from _best_cover(group)
+
+
+def _overlap(one: Summary, other: Summary) -> bool:
+    return one.database == other.database and one.first <= other.last and other.first <= one.last
+
+
+def _share_signal(one: Summary, other: Summary) -> bool:
+    """The same keys are the same signal, unless one shows that it is from a restored or cloned node."""
+    if not _overlap(one, other):
+        return False
+    if one.first.run == other.first.run and one.run_tag and other.run_tag:
+        return one.run_tag == other.run_tag
+    slack_s = _slack_s(one.clock, other.clock)
+    if (one.first, one.last, one.closed, other.closed) == (other.first, other.last, True, True):
+        return one.total.count == other.total.count and abs(one.start_s - other.start_s) <= slack_s
+    return (
+        max(one.start_s - other.start_s - other.span_s, other.start_s - one.start_s - one.span_s) <= slack_s
+    )
+
+
+def _slack_s(*clocks: str) -> float:
+    """By how much one moment can differ between times of these qualities."""
+    if "corrected" not in clocks:
+        return _ROUNDING_S if len(set(clocks)) == 1 else math.inf
+    return _DRIFT_S if set(clocks) <= {"corrected", "synchronised"} else math.inf
+
+
+def _best_cover(group: list[Parts]) -> Iterator[Parts]:
+    """Of all choices without overlap, the one that covers most intervals, and then has the finest steps."""
+    group = sorted(
+        group, key=lambda parts: (parts[0].last, parts[0].first, -len(parts), -parts[0].duration_s)
+    )
+    ends = [parts[0].last for parts in group]
+    before = [bisect_left(ends, parts[0].first) for parts in group]
+    # Intervals and summaries in the best choice from the first so many. One that was cut off counts half.
+    best = [(0.0, 0)]
+    for (one, *_), earlier in zip(group, before, strict=True):
         intervals, summaries = best[earlier]
-        best.append(max(best[-1], (intervals + alike[span][0].intervals, summaries + 1)))
-    at = len(spans)
+        best.append(max(best[-1], (intervals + one.intervals - (not one.closed) / 2, summaries + 1)))
+    at = len(group)
     while at:
         at -= 1
         if best[at + 1] != best[at]:
-            yield alike[spans[at]]
+            yield group[at]
             at = before[at]
 
 
-def _also_in(records: Records, summary: Summary, runs: Mapping[tuple[str, int], int]) -> list[int]:
-    first, last, ids = summary.first, summary.last, []
+def _also_in(records: Records, summary: Summary, runs: ShoreRuns) -> tuple[int | None, list[sqlite3.Row]]:
+    """The number here of its first run, and those of its intervals that came by MQTT too."""
+    first, last, first_run = summary.first, summary.last, None
+    found: list[sqlite3.Row] = []
+    previous: int | None = None
     for own in range(first.run, last.run + 1):
-        if (run := runs.get((summary.database, own))) is not None:
-            numbers = first.number if own == first.run else 0, last.number if own == last.run else 1 << 62
-            query = "SELECT id FROM intervals WHERE run = ? AND number BETWEEN ? AND ?"
-            ids += [row[0] for row in records.rows(query, run, *numbers)]
-    return ids
+        numbers = first.number if own == first.run else 0, last.number if own == last.run else 1 << 62
+        parent, previous = previous, None
+        alike = runs.get((summary.database, own), ())
+        for run in alike:
+            rows = records.interval_rows_of(run.id, *numbers)
+            if run.tag and summary.run_tag and own == first.run:
+                is_same = run.tag == summary.run_tag
+            elif run.tag and summary.run_tag and run.parent != parent:
+                is_same = False
+            else:
+                is_same = all(_is_within(row, summary) for row in rows) and (bool(rows) or len(alike) == 1)
+            if is_same:
+                found, previous = found + rows, run.id
+                first_run = run.id if own == first.run else first_run
+                break
+    return first_run, found
+
+
+def _is_within(row: sqlite3.Row, summary: Summary) -> bool:
+    early_s = summary.start_s - row["start_us"] / 1e6
+    late_s = row["end_us"] / 1e6 - summary.start_s - summary.span_s
+    return bool(max(early_s, late_s if summary.closed else 0) <= _slack_s(row["clock"], summary.clock))
 
 
 def _as_interval(parts: Parts, legend: Legend, shore_run: int | None) -> Interval:

@@ -88,6 +88,13 @@ def spend_offer(node: Path, offer: Offer, content: bytes) -> None:
     _write_count(node, Count(epoch=offer.epoch, counter=offer.counter))
 
 
+def raise_count(node: Path, epoch: str, counter: int) -> None:
+    """To what the shore remembers, which is more after a restore. That lets no offer in, so anyone may."""
+    count = read_count(node)
+    if epoch == count.epoch and counter > count.counter:
+        _write_count(node, Count(epoch=epoch, counter=counter))
+
+
 def trust_owner(node: Path, public_key: bytes) -> None:
     """Let a new node take what this key signs from now on."""
     parse_public_key(public_key, "the owner's key")

@@ -10,7 +10,6 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from edge.console import note
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.links import Broker
 from edge.contracts.settings import SETTINGS_FILE
@@ -19,6 +18,7 @@ from edge.links.messages import topic
 from host.deploy.mqtt_broker import broker_of, connect, is_mqtt
 from host.fleet.activity import mark_listening
 from host.fleet.intake import Intake
+from host.fleet.store import tell
 
 FILES_EVERY_S = 10.0
 FIRST_RETRY_S, LONGEST_RETRY_S = 0.5, 30.0
@@ -71,12 +71,14 @@ def _listen(
             with connect(broker, session, stop) as connection:
                 connection.subscribe(topic("+", "+"))
                 connection.settle()
-                if not once:
-                    note(f"{broker}: collecting")
-                retry_s, complaint, heard_at = FIRST_RETRY_S, "", time.monotonic()
+                heard_at, is_new = time.monotonic(), True
                 while not stop.is_set():
                     mark_listening(store, "broker")
-                    if _take_what_came(connection, intake):
+                    has_news = _take_what_came(store, connection, intake)
+                    if is_new and not once:
+                        tell(f"{broker}: collecting")
+                    retry_s, complaint, is_new = FIRST_RETRY_S, "", False
+                    if has_news:
                         heard_at = time.monotonic()
                     elif once and time.monotonic() - heard_at > (AWAITED_S if intake.awaited else QUIET_S):
                         return
@@ -85,18 +87,22 @@ def _listen(
             if once and not stop.is_set():
                 raise
             if str(error) != complaint and not stop.is_set():
-                note(f"{error}; trying again")
+                tell(f"{error}; trying again")
             stop.wait(retry_s)
             retry_s, complaint = min(2 * retry_s, LONGEST_RETRY_S), str(error)
             files.look()
 
 
-def _take_what_came(connection: Connection, intake: Intake) -> bool:
+def _take_what_came(store: Path, connection: Connection, intake: Intake) -> bool:
     """Whether there was more than heartbeats, which never cease."""
     messages = connection.receive(0.5)
     for message in messages:
         intake.take(message.topic, bytes(message.payload), message.retain)
     receipts = intake.commit()
+    if intake.is_full:
+        intake.is_full = False
+        # The broker hands over again, at the next connection, whatever was not acknowledged.
+        raise LinkDown(f"{store}: the disk is full; messages wait at the broker until there is room")
     for message in messages:
         connection.acknowledge(message)
     for receipt in receipts:
@@ -117,6 +123,7 @@ class _Files:
 
         found = collect_payloads(self._store, self._paths, self._seen)
         self._counts.update(summary=found.stored, repeated=found.duplicates, set_aside=found.set_aside)
+        self._counts.update(not_stored=found.not_stored)
         mark_listening(self._store, "files")
         self._due_at = time.monotonic() + FILES_EVERY_S
 

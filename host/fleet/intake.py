@@ -9,13 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 
-from edge.console import note
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import NODE_NAME, is_ashore
 from edge.links.messages import encode, topic
-from host.fleet.buoy import Buoy, Early
-from host.fleet.received import Batch, Heartbeat, Malformed, Message, Status, Updates, parse_message
-from host.fleet.store import buoy_folder, set_aside
+from host.fleet.buoy import Buoy
+from host.fleet.parts import Parts
+from host.fleet.progress import Early
+from host.fleet.received import Batch, Heartbeat, Malformed, Message, Part, Status, Updates, parse_message
+from host.fleet.store import buoy_folder, is_full, printable, set_aside, tell
 
 # A database takes three descriptors, and the MQTT client can only wait on one below 1024.
 MOST_OPEN = min(os.sysconf("SC_OPEN_MAX") if os.name == "posix" else 1024, 1024) // 4 - 8
@@ -34,7 +35,11 @@ class Intake:
         self._store = store
         # The one used longest ago first.
         self._open: dict[str, Buoy] = {}
-        self._heartbeats: dict[str, Heartbeat] = {}
+        # By name and token, as two nodes may share a name.
+        self._receipts: dict[str, dict[str, bytes]] = {}
+        self._parts = Parts()
+        # The store's disk is full, so what came since the last commit must come again.
+        self.is_full = False
         self._to_ask: set[str] = set()
         self._troubles: dict[str, str] = {}
 
@@ -47,7 +52,13 @@ class Intake:
         try:
             if not re.fullmatch(NODE_NAME, name):
                 raise Malformed("its topic holds no valid name of a node")
-            self._store_message(name, kind, parse_message(kind, payload), retained)
+            message = parse_message(kind, payload)
+            if isinstance(message, Part):
+                if (whole := self._parts.add(name, message)) is None:
+                    return
+                kind, payload = message.kind, whole
+                message = parse_message(kind, payload, came_in_parts=True)
+            self._store_message(name, kind, message, retained)
         except Early:
             self.counts["early"] += 1
             self._ask(name)
@@ -61,16 +72,15 @@ class Intake:
 
     def commit(self) -> list[tuple[str, bytes]]:
         """Returns the topic and payload of each receipt that is due."""
-        receipts = dict.fromkeys(self._to_ask, encode({}))
         for name, buoy in list(self._open.items()):
             try:
                 buoy.commit()
-                if heartbeat := self._heartbeats.get(name):
-                    receipts.setdefault(name, self._receipt(name, heartbeat, buoy.stored(heartbeat.database)))
             except sqlite3.Error as error:
                 self._give_up(name, error)
-        self._heartbeats, self._to_ask = {}, set()
-        return [(topic(name, "to", "receipt"), receipt) for name, receipt in receipts.items()]
+        receipts = [(name, encode({})) for name in self._to_ask]
+        receipts += [(name, each) for name, due in self._receipts.items() for each in due.values()]
+        self._receipts, self._to_ask = {}, set()
+        return [(topic(name, "to", "receipt"), receipt) for name, receipt in receipts]
 
     def close(self) -> None:
         # Each waits for the disk, which takes many such requests at once.
@@ -80,12 +90,18 @@ class Intake:
 
     def _store_message(self, name: str, kind: str, message: Message, retained: bool) -> None:
         if isinstance(message, Batch):
-            new = self._buoy(name).take(kind, message)
-            self.counts[kind if new else "repeated"] += new or 1
+            new, refusals = self._buoy(name).take(kind, message)
+            if new or not refusals:
+                self.counts[kind if new else "repeated"] += new or 1
             self.heard.add(name)
+            if refusals:
+                raise Malformed("; ".join(refusals[:3]))
         elif isinstance(message, Heartbeat):
-            self._buoy(name).hear(message)
-            self._heartbeats[name] = message
+            receipt, is_lacking = self._buoy(name).hear(message)
+            self._receipts.setdefault(name, {})[message.token] = encode(receipt, message.version)
+            self.awaited.pop(name, None)
+            if is_lacking:
+                self.awaited[name] = time.monotonic()
             self._to_ask.discard(name)
             self.heard.add(name)
         elif isinstance(message, Status):
@@ -96,6 +112,7 @@ class Intake:
             if message.online and retained:
                 self._ask(name)
         elif isinstance(message, Updates) and message.answers:
+            self._buoy(name).count_updates(message.epoch, message.counter)
             self._log_answers(name, message)
 
     def _log_answers(self, name: str, updates: Updates) -> None:
@@ -104,21 +121,14 @@ class Intake:
             log.seek(0)
             logged = log.read()
             for answer in updates.answers:
-                line = _printable(f"{name} {answer}")
+                line = printable(f"{name} {answer}")
                 if line not in logged:
-                    note(line)
+                    tell(line)
                     log.write(f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} {line}\n")
-
-    def _receipt(self, name: str, heartbeat: Heartbeat, stored: dict[str, int]) -> bytes:
-        if any(stored.get(stream, 0) < through for stream, through in heartbeat.sent.items()):
-            self.awaited[name] = time.monotonic()
-        else:
-            self.awaited.pop(name, None)
-        return encode({"token": heartbeat.token, "sent": heartbeat.sent, "stored": stored})
 
     def _ask(self, name: str) -> None:
         if (
-            name not in self._heartbeats
+            name not in self._receipts
             and time.monotonic() > self.awaited.get(name, -ASK_AGAIN_S) + ASK_AGAIN_S
         ):
             self.awaited[name] = time.monotonic()
@@ -126,9 +136,12 @@ class Intake:
 
     def _buoy(self, name: str) -> Buoy:
         if name not in self._open and len(self._open) >= MOST_OPEN:
-            oldest = self._open.pop(next(iter(self._open)))
-            oldest.commit()
-            oldest.close()
+            oldest = next(iter(self._open))
+            try:
+                self._open[oldest].commit()
+                self._open.pop(oldest).close()
+            except sqlite3.Error as error:
+                self._give_up(oldest, error)
         buoy = self._open.pop(name) if name in self._open else Buoy(buoy_folder(self._store, name))
         self._open[name] = buoy
         return buoy
@@ -136,21 +149,23 @@ class Intake:
     def _set_aside(self, name: str, source: str, payload: bytes, reason: str) -> None:
         self.counts["set_aside"] += 1
         self._complain(name, f"{source!r:.100}: set aside: {reason}")
-        set_aside(self._store, source, payload, reason)
+        try:
+            set_aside(self._store, source, payload, reason)
+        except OSError as error:
+            self.is_full |= is_full(self._store, error)
+            self._complain("", f"{self._store}: {error.strerror}, so that message is not kept yet")
 
     def _give_up(self, name: str, error: Exception) -> None:
         if buoy := self._open.pop(name, None):
             buoy.close()
+        # They may vouch for rows that are now undone.
+        self._receipts.pop(name, None)
+        self.is_full |= is_full(self._store, error)
         self.counts["not_stored"] += 1
         cause = f"{self._store / name}: {error}" if isinstance(error, sqlite3.Error) else error
         self._complain(name, f"{cause}; {name} will send again once that is mended")
 
     def _complain(self, name: str, text: str) -> None:
         if self._troubles.get(name) != text:
-            note(_printable(text))
+            tell(text)
         self._troubles[name] = text
-
-
-def _printable(text: str) -> str:
-    """What a node wrote must not drive the terminal, or pass for another line of the log."""
-    return "".join(letter if letter.isprintable() else " " for letter in text)

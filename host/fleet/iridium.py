@@ -5,17 +5,18 @@ import shutil
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from edge.console import note
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import NODE_NAME, buoy_names, is_ashore
 from edge.contracts.summaries import LegendPart, Message
 from edge.links.sbd import name_tag, unpack
+from edge.records.schema import UnreachableRecords
 from edge.records.summaries import add_messages, read_payloads
 from host.fleet.iridium_files import SUFFIXES, Delivery, read_deliveries
-from host.fleet.store import SET_ASIDE_FOLDER, buoy_folder, set_aside
+from host.fleet.store import SET_ASIDE_FOLDER, buoy_folder, set_aside, tell
 
 # A payload has room only for a tag of its buoy's name. Until a legend spells that out, the folder is this.
 UNNAMED = "iridium-{tag}"
@@ -26,6 +27,8 @@ class Collected:
     stored: int = 0
     duplicates: int = 0
     set_aside: int = 0
+    # For a fault of the store, such as a full disk. Their files are read again.
+    not_stored: int = 0
 
 
 @dataclass
@@ -40,8 +43,9 @@ def collect_payloads(store: Path, paths: Iterable[Path], seen: set[object] | Non
     store.mkdir(parents=True, exist_ok=True)
 
     def refuse(delivery: Delivery, reason: str) -> None:
-        set_aside(store, delivery.source, delivery.payload, reason)
-        note(f"{delivery.source}: set aside: {reason}")
+        with suppress(OSError):
+            set_aside(store, delivery.source, delivery.payload, reason)
+        tell(f"{delivery.source}: set aside: {reason}")
         collected.set_aside += 1
 
     batches: dict[str, _Batch] = defaultdict(_Batch)
@@ -66,6 +70,10 @@ def collect_payloads(store: Path, paths: Iterable[Path], seen: set[object] | Non
         names[tag] |= {one.node_name for one in batch.messages if isinstance(one, LegendPart)}
         try:
             stored = _store(store, tag, names[tag], batch)
+        except (UnreachableRecords, OSError) as error:
+            tell(f"{error}; {len(batch.messages)} Iridium payloads wait in their files")
+            collected.not_stored += len(batch.messages)
+            read.clear()
         except PolarpulseError as error:
             for delivery in batch.deliveries:
                 refuse(delivery, str(error))
@@ -77,7 +85,8 @@ def collect_payloads(store: Path, paths: Iterable[Path], seen: set[object] | Non
     # MQTT may have told a name too.
     for tag, known in names.items():
         if len(known) == 1:
-            _adopt(store, tag, *known)
+            with suppress(PolarpulseError, OSError):
+                _adopt(store, tag, *known)
     seen.update(read)
     return collected
 

@@ -1,8 +1,11 @@
 """The store on shore: a folder for each buoy, which reads as a node's does but holds no particles."""
 
+import errno
 import hashlib
 import json
 import re
+import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,6 +13,7 @@ from typing import Any
 
 import tomli_w
 
+from edge.console import note
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import write_atomically
 from edge.contracts.settings import ASHORE_FILE, DATABASE_FILE, NODE_NAME, SETTINGS_FILE, is_ashore
@@ -21,6 +25,7 @@ from edge.records.schema import create_database
 SET_ASIDE_FOLDER = "_set-aside"
 MOST_SET_ASIDE = 1000
 SET_ASIDE_BYTES = 100_000
+_LEAST_FREE_BYTES = 500_000
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ def buoy_folder(store: Path, name: str) -> Path:
     if not database.exists():
         create_database(database, ashore=True)
     write_settings(folder, {})
-    (folder / ASHORE_FILE).write_text("`host collect` keeps this folder.\n")
+    write_atomically(folder / ASHORE_FILE, b"`host collect` keeps this folder.\n")
     return folder
 
 
@@ -89,3 +94,22 @@ def set_aside(store: Path, source: str, payload: bytes, reason: str) -> None:
         for path in kept[: -MOST_SET_ASIDE * 9 // 10]:
             path.with_suffix(".bin").unlink(missing_ok=True)
             path.unlink()
+
+
+def is_full(store: Path, error: Exception) -> bool:
+    """SQLite has several words for it, so the disk is asked too."""
+    with suppress(OSError):
+        if shutil.disk_usage(store).free < _LEAST_FREE_BYTES:
+            return True
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "disk is full" in str(error)
+
+
+def tell(text: str) -> None:
+    """The log may lie on the full disk too."""
+    with suppress(OSError):
+        note(printable(text))
+
+
+def printable(text: str) -> str:
+    """What a node wrote must not drive the terminal, or pass for another line of the log."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)

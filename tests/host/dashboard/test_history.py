@@ -7,6 +7,7 @@ from datetime import timedelta
 import pytest
 
 from edge.contracts.summaries import Key, Summary
+from edge.records.outbox import Outbox
 from edge.records.reader import Records
 from edge.records.summaries import add_messages
 from host.dashboard import history, sums
@@ -149,7 +150,8 @@ def test_a_closer_look_has_finer_steps(node, add):
 def test_a_summary_by_satellite_stands_for_the_rows_that_it_covers(node, tmp_path):
     deliver(tmp_path / "store", messages_of(node))
     ashore, (whole,) = tmp_path / "store/north", intervals_of(node, period="day")[-1:]
-    ((uuid,),) = sql(node, "SELECT uuid FROM node")
+    with Records(node) as records:
+        database, run_tag = Outbox(records).run_tags(1)
     same = (
         "clock",
         "closed",
@@ -166,10 +168,11 @@ def test_a_summary_by_satellite_stands_for_the_rows_that_it_covers(node, tmp_pat
     )
     shares = ("trigger_noise", "saturated_share", "coincident_share", "hidden_share", "classified_share")
     summary = Summary(
-        *(uuid[:4], Key(1, 2), Key(1, 9), 8, int(whole.end_utc.timestamp()) + 5, 4),
+        *(database, Key(1, 2), Key(1, 9), 8, int(whole.end_utc.timestamp()) + 5, 4),
         **{key: getattr(whole, key) for key in same} | {key: getattr(whole.health, key) for key in shares},
         **{"legend": 1, "model": whole.model_id[:8], "class_count": 8, "part": 0, "storage_days": 41},
         classes=tuple(whole.classes.values()),
+        run_tag=run_tag,
     )
     add_messages(ashore, [(b"payload", int(time.time()), summary)])
     found = read(ashore).intervals

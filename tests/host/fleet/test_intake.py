@@ -137,7 +137,7 @@ def not_numbers(message):
         ("interval", b"\xff\x00", "Invalid JSON"),
         pytest.param("interval", b"[" * 100_000, "Invalid JSON", id="nested"),
         pytest.param("interval", b" " * 1_000_001, "the limit is 1,000,000", id="oversized"),
-        ("interval", b'{"version": 2}', "upgrade polarpulse"),
+        ("interval", b'{"version": 3}', "upgrade polarpulse"),
         ("interval", lambda message: message["rows"].reverse(), "do not rise"),
         ("interval", with_row(first_frame=2**70), "first_frame"),
         ("interval", with_row(end_frame=2**52), "decades"),
@@ -166,15 +166,15 @@ def test_a_malformed_message_is_set_aside_and_displaces_nothing(template_buoy, s
     assert intervals_of(store / "north") == intervals_of(template_buoy)
 
 
-def test_an_unforeseen_failure_sets_one_message_aside_and_stores_no_part_of_it(buoy, store, monkeypatch):
+def test_an_unforeseen_failure_sets_one_row_aside_and_stores_no_part_of_it(buoy, store, monkeypatch):
     take = Buoy._take_interval
     with monkeypatch.context() as patch:
-        patch.setattr(Buoy, "_take_interval", lambda *given: take(*given) or 1 / (given[2].seq - 3))
+        patch.setattr(Buoy, "_take_interval", lambda *given: take(*given) and bool(1 / (given[2].seq - 3)))
         assert deliver(store, messages_of(buoy))["waveform"]
     assert "ZeroDivisionError" in reasons(store)[0]
-    assert count(store / "north") == 0
+    assert count(store / "north") == 7
     deliver(store, messages_of(buoy))
-    assert intervals_of(store / "north") == intervals_of(buoy)
+    assert sorted(intervals_of(store / "north"), key=lambda one: (one.run, one.start_s)) == intervals_of(buoy)
 
 
 def test_a_topic_cannot_name_a_place_outside_the_store(buoy, store):

@@ -118,13 +118,6 @@ def test_heartbeats_go_on_with_no_particles_and_with_no_database(north, broker, 
         eventually(lambda: count(store / "north") == 10 and heartbeat_of(store / "north")["particles"] == 0)
 
 
-def test_a_database_from_a_backup_is_named(north, broker, capsys):
-    link_once(north)
-    sql(north, "DELETE FROM intervals WHERE id > 2")
-    link_once(north)
-    assert "older than what was sent" in capsys.readouterr().err
-
-
 def test_waveforms_keep_to_their_bytes_however_often_the_link_starts(
     template_buoy, broker, tmp_path, monkeypatch
 ):

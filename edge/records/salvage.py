@@ -1,0 +1,116 @@
+"""Saving what can be read of a database that was set aside, so that links can send what they had not."""
+
+import shutil
+import sqlite3
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+from edge.contracts.errors import PolarpulseError
+from edge.contracts.files import replacing, write_atomically
+from edge.contracts.settings import DATABASE_FILE, INSTRUMENT_FILE, SETTINGS_FILE
+from edge.records.schema import PAGE_BYTES, DamagedRecords, create_database, explained, open_database
+from edge.records.store import DAMAGED_FOLDER
+
+SALVAGED_FOLDER = "salvaged"
+_TABLES = ("runs", "anchors", "clock_fixes", "models", "intervals", "alerts")
+# So many unreadable rows on end, which is some dozens of pages, are taken for the end of a table.
+_LONGEST_HOLE = 20_000
+# A node may have several links.
+_ONE_AT_A_TIME = threading.Lock()
+
+
+def set_aside_folders(node: Path) -> list[Path]:
+    """Oldest first."""
+    found = (path.parent for path in node.glob(f"{DAMAGED_FOLDER}/*/{DATABASE_FILE}"))
+    return sorted(found, key=lambda folder: (len(folder.name), folder.name))
+
+
+def salvaged(aside: Path, successor: Path, may_wait: bool) -> Path | None:
+    """A sound node folder with its intervals and alerts, made on first use.
+
+    With `may_wait`, None until the successor has a run: that may be the same, with more of the open interval.
+    """
+    folder = aside / SALVAGED_FOLDER
+    with _ONE_AT_A_TIME:
+        if not (folder / DATABASE_FILE).exists():
+            if may_wait and not _read(successor, "runs"):
+                return None
+            for name in (SETTINGS_FILE, INSTRUMENT_FILE):
+                write_atomically(
+                    folder / name, (aside / name).read_bytes() if (aside / name).exists() else b""
+                )
+            with replacing(folder / DATABASE_FILE) as scratch:
+                _salvage(aside / DATABASE_FILE, scratch, successor)
+    return folder
+
+
+def _salvage(damaged: Path, path: Path, successor: Path) -> None:
+    create_database(path)
+    with explained(path), closing(open_database(path, writable=True)) as sound, ExitStack() as stack:
+        sound.execute("PRAGMA journal_mode = OFF")
+        try:
+            source = stack.enter_context(closing(open_database(damaged, writable=False, as_stored=True)))
+            with explained(damaged):
+                source.execute("SELECT * FROM intervals LIMIT 0")
+        except DamagedRecords:
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=path.parent)))
+            source = stack.enter_context(closing(_with_new_first_page(damaged, scratch / DATABASE_FILE)))
+        for row in _readable(source, "node"):
+            sound.execute("UPDATE node SET uuid = ?1 WHERE length(?1) = 36", (row["uuid"],))
+        for table in _TABLES:
+            for row in _readable(source, table):
+                names = ", ".join(["rowid", *row.keys()[1:]])
+                places = ", ".join("?" * len(row))
+                sound.execute(f"INSERT OR IGNORE INTO {table} ({names}) VALUES ({places})", tuple(row))
+        sound.executemany("INSERT OR IGNORE INTO models VALUES (?, ?, ?, ?, ?)", _read(successor, "models"))
+        sound.execute("UPDATE runs SET particles_dropped = particles")
+        for table in ("intervals", "alerts"):
+            sound.execute(
+                f"DELETE FROM {table} WHERE run NOT IN (SELECT run FROM anchors JOIN runs ON id = run)"
+            )
+        for anchor, interval in zip(_read(successor, "anchors"), _read(successor, "intervals"), strict=False):
+            # A run that goes on in a new database takes its last anchor along, and the whole open interval.
+            sound.execute(
+                "DELETE FROM intervals WHERE NOT closed AND number = ? AND run IN "
+                "(SELECT run FROM anchors WHERE monotonic_ns = ? AND utc_ns = ?)",
+                (interval["number"], anchor["monotonic_ns"], anchor["utc_ns"]),
+            )
+        sound.commit()
+        sound.execute("PRAGMA journal_mode = DELETE")
+
+
+def _with_new_first_page(damaged: Path, path: Path) -> sqlite3.Connection:
+    """That page says where each table begins, which is the same in every node's database."""
+    create_database(path)
+    first_page = bytearray(path.read_bytes()[:PAGE_BYTES])
+    # With no count of pages in the header, SQLite goes by the size of the file.
+    first_page[28:32] = bytes(4)
+    shutil.copyfile(damaged, path)
+    with path.open("r+b") as copy:
+        copy.write(first_page)
+    return open_database(path, writable=False)
+
+
+def _readable(database: sqlite3.Connection, table: str) -> Iterator[sqlite3.Row]:
+    """One by one, so that a damaged page costs only its own rows."""
+    following = last_read = 0
+    while following - last_read < _LONGEST_HOLE:
+        following += 1
+        with suppress(sqlite3.Error, OverflowError):
+            query = f"SELECT rowid, * FROM {table} WHERE rowid >= ? ORDER BY rowid LIMIT 1"
+            if not (rows := database.execute(query, (following,)).fetchall()):
+                return
+            if following <= rows[0][0] < following + _LONGEST_HOLE:
+                following = last_read = rows[0][0]
+                yield rows[0]
+
+
+def _read(node: Path, table: str) -> list[sqlite3.Row]:
+    """The first row, if it can be read."""
+    path = node / DATABASE_FILE
+    with suppress(PolarpulseError), explained(path), closing(open_database(path, writable=False)) as database:
+        return database.execute(f"SELECT * FROM main.{table} ORDER BY rowid LIMIT 1").fetchall()
+    return []
