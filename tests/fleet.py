@@ -62,6 +62,15 @@ def count(folder, table="intervals"):
         return records.rows(f"SELECT count(*) FROM {table}")[0][0]
 
 
+def rows_of(folder):
+    """By the start of each interval: its end, and its sums. No two begin in the same microsecond."""
+    with Records(folder) as records:
+        rows = list(records.interval_rows(None, None, None))
+    found = {row["start_us"]: (row["end_us"], row["statistics"]) for row in rows}
+    assert len(found) == len(rows), "an interval is doubled"
+    return found
+
+
 def messages_of(node, name="north", rows=60):
     """All that a link would send, as (topic, payload)."""
     with Records(node) as records:

@@ -17,6 +17,8 @@ from edge.quantify.reporting import IntervalRow
 from edge.records.clock import TimeAnchor, boot_id
 
 ALERT_MEMORY = "alerts"
+# On shore: changes whenever a stored interval is replaced, for whoever has added it up.
+REPLACED_MEMORY = "replaced"
 
 Sample = Literal["all", "unknown"]
 

@@ -16,6 +16,7 @@ from typing import Any
 
 from edge.contracts.manifest import Manifest
 from edge.quantify.statistics import Statistics
+from edge.records.commit import REPLACED_MEMORY
 from edge.records.intervals import setup_of
 from edge.records.reader import Records, Run
 
@@ -94,12 +95,20 @@ def _refreshed(path: Path | str, records: Records, setups: Setups) -> list[Row]:
 
 def _drop_stale(cache: sqlite3.Connection, records: Records) -> int:
     """Returns the id of the last row that is still summed."""
-    query = "SELECT uuid, (SELECT coalesce(max(id), 0) FROM clock_fixes) FROM node"
-    uuid, last_fix = records.rows(query)[0]
+    # On shore, the whole of an interval may replace the beginning that a backup sent.
+    source = "uuid || coalesce((SELECT value FROM memory WHERE key = ?), '')"
+    query = f"SELECT {source}, (SELECT coalesce(max(id), 0) FROM clock_fixes) FROM node"
+    uuid, last_fix = records.rows(query, REPLACED_MEMORY)[0]
     known = cache.execute("SELECT uuid, last_fix FROM source").fetchone()
     last = cache.execute("SELECT * FROM sums ORDER BY first_id DESC LIMIT 1").fetchone()
     stale_from = 0
-    if known and last and known["uuid"] == uuid and known["last_fix"] <= last_fix and _stands(last, records):
+    if (
+        known
+        and last
+        and known["uuid"] == uuid
+        and known["last_fix"] <= last_fix
+        and _stands(last, records, known["last_fix"] < last_fix)
+    ):
         # The last row may still be filling.
         stale_from = last["first_id"]
         if known["last_fix"] < last_fix:
@@ -113,10 +122,13 @@ def _drop_stale(cache: sqlite3.Connection, records: Records) -> int:
     return max(stale_from - 1, 0)
 
 
-def _stands(last: Row, records: Records) -> bool:
-    """False if the records were put back from an older copy."""
-    query = "SELECT 1 FROM intervals WHERE id = ? AND run = ? AND number = ?"
-    return bool(records.rows(query, last["first_id"], last["run"], last["number"]))
+def _stands(last: Row, records: Records, is_redated: bool) -> bool:
+    """False if the records were put back from an older copy, which gives the same numbers to other rows."""
+    return any(
+        (row["id"], row["run"], row["number"]) == (last["first_id"], last["run"], last["number"])
+        and (is_redated or last["start_us"] <= row["start_us"] <= last["end_us"])
+        for row in records.interval_rows_after(last["first_id"] - 1, 1)
+    )
 
 
 def _sums_after(after: int, records: Records, setups: Setups) -> Iterator[dict[str, Any]]:

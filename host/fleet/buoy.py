@@ -26,7 +26,7 @@ from edge.links.messages import unshuffle_waveform
 from edge.links.receipts import Receipt
 from edge.quantify.statistics import Statistics
 from edge.records.clock import utc_in_microseconds
-from edge.records.commit import ALERT_MEMORY
+from edge.records.commit import ALERT_MEMORY, REPLACED_MEMORY
 from edge.records.schema import open_database
 from host.fleet.progress import Early, Progress
 from host.fleet.received import (
@@ -266,6 +266,8 @@ class Buoy:
             self._execute(f"{verb} INTO intervals VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", place + findings)
         except sqlite3.IntegrityError:
             raise Malformed(f"interval {row.number} of run {row.run} is stored under another seq") from None
+        if known:
+            self._execute("REPLACE INTO memory VALUES (?, ?)", (REPLACED_MEMORY, str(time.time_ns())))
         return not known
 
     def _take_waveform(self, batch: Batch, row: WaveformRow) -> bool:

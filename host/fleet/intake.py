@@ -147,10 +147,10 @@ class Intake:
         return buoy
 
     def _set_aside(self, name: str, source: str, payload: bytes, reason: str) -> None:
-        self.counts["set_aside"] += 1
         self._complain(name, f"{source!r:.100}: set aside: {reason}")
         try:
             set_aside(self._store, source, payload, reason)
+            self.counts["set_aside"] += 1
         except OSError as error:
             self.is_full |= is_full(self._store, error)
             self._complain("", f"{self._store}: {error.strerror}, so that message is not kept yet")

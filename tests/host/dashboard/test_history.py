@@ -147,6 +147,25 @@ def test_a_closer_look_has_finer_steps(node, add):
     assert (recent.step, len(recent.intervals)) == ("5 minutes", 6)
 
 
+def test_the_sums_follow_an_interval_that_is_completed_and_a_history_that_is_replaced(node, tmp_path):
+    def assert_true_sums(folder):
+        with Records(folder) as records:
+            found = sums.hourly_sums(records, sums.Setups(records))
+            rows = list(records.interval_rows(None, None, None))
+        assert (found[0]["start_us"], found[0]["closed"]) == (rows[0]["start_us"], rows[0]["closed"])
+
+    sql(
+        node, "UPDATE intervals SET first_frame = first_frame + 1e9, end_frame = end_frame + 1e9 WHERE id > 1"
+    )
+    for closed in (0, 1):
+        sql(node, "UPDATE intervals SET closed = ? WHERE id = 1", closed)
+        deliver(tmp_path / "store", messages_of(node))
+        assert_true_sums(tmp_path / "store/north")
+    assert_true_sums(node)
+    sql(node, "UPDATE anchors SET utc_ns = utc_ns + 86400e9")
+    assert_true_sums(node)
+
+
 def test_a_summary_by_satellite_stands_for_the_rows_that_it_covers(node, tmp_path):
     deliver(tmp_path / "store", messages_of(node))
     ashore, (whole,) = tmp_path / "store/north", intervals_of(node, period="day")[-1:]

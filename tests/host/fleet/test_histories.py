@@ -37,7 +37,7 @@ from host.deploy import keys
 from host.deploy import mqtt as deploy
 from host.fleet.iridium import collect_payloads
 from hw_sim.testing import Modem
-from tests.fleet import collecting, link_once, sql
+from tests.fleet import collecting, link_once, rows_of, sql
 from tests.host.publish.nodes import host
 from tests.scheduled import Buoy
 from tests.waters import RATE_HZ, Replay, intervals_of, new_node, seawater, water
@@ -61,15 +61,6 @@ MOST_ATTEMPTS = 30
 
 class Killed(BaseException):
     pass
-
-
-def rows_of(folder):
-    """By the start of each interval: its end, and its sums. No two begin in the same microsecond."""
-    with Records(folder) as records:
-        rows = list(records.interval_rows(None, None, None))
-    found = {row["start_us"]: (row["end_us"], row["statistics"]) for row in rows}
-    assert len(found) == len(rows), "an interval is doubled"
-    return found
 
 
 def alerts_of(folder):

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import shutil
-from contextlib import closing
+from contextlib import closing, nullcontext
 from importlib.resources import files
 
 import pytest
@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import read_settings
-from edge.links import incoming
+from edge.links import incoming, mqtt
 from edge.links.connection import Connection, LinkDown
 from edge.links.incoming import PIECE_BYTES, UpdateReport
 from edge.updates import contact, signing
@@ -25,7 +25,7 @@ from host.deploy.mqtt import send_update
 from host.fleet.intake import Intake
 from tests.bundles import variant
 from tests.commands import refusal, run
-from tests.fleet import collecting, link_once, linking, moored
+from tests.fleet import collecting, count, link_once, linking, moored, sql
 from tests.host.publish.nodes import host
 from tests.mosquitto import eventually
 
@@ -67,6 +67,10 @@ def answered(node, number=1):
     with linking(node):
         eventually(lambda: len(answers(node)) == number and "interrupted" not in str(answers(node)[-1]))
     return answers(node)[-1]
+
+
+def count_ashore(store):
+    return sql(store / "north", "SELECT max(counter) FROM update_counts")[0][0]
 
 
 def offer_of(folder, content=NEW.packed, **changes):
@@ -194,6 +198,44 @@ def test_a_replay_is_refused_after_a_rollback_and_the_loss_of_database_or_count(
     link_once(north)
     send_update(target, "model", NEW.packed)
     assert answered(north, 2).outcome
+
+
+@pytest.mark.parametrize("reminder", ["broker", "collector"])
+def test_a_restored_node_takes_no_old_update_again(north, broker, store, tmp_path, monkeypatch, reminder):
+    monkeypatch.setattr(mqtt, "RECEIPT_S", 60 * (reminder == "collector"))
+    old, signed = installed_model_id(north), sign_offer(offer_of(north), owner_private_key())
+    backup = shutil.copytree(north, tmp_path / "backup")
+    leave(broker, "first", signed)
+    with collecting(store, broker):
+        assert answered(north).outcome
+        eventually(
+            lambda: (
+                link_once(north)
+                and count(store / "north", "update_counts")
+                and count_ashore(store) == read_count(north).counter
+            )
+        )
+    shutil.rmtree(north)
+    backup.rename(north)
+    if reminder == "collector":
+        broker.kill()
+        broker.start()
+    leave(broker, "first", signed)
+    with collecting(store, broker) if reminder == "collector" else nullcontext():
+        assert "replay" in answered(north).refusal
+    assert installed_model_id(north) == old
+
+
+def test_no_offer_however_large_or_bad_holds_up_the_next(north, broker, target, monkeypatch):
+    apply = incoming.apply_update
+    monkeypatch.setattr(
+        incoming, "apply_update", lambda *given: apply(*given) if given[1] == "model" else {}["x" * 3_000_000]
+    )
+    leave(broker, "huge", bytes(1_500_000), b"")
+    leave(broker, "n" * 60_000, b"unsigned", b"")
+    send_update(target, "rollback", b"model")
+    send_update(target, "model", NEW.packed)
+    assert answered(north, 2).outcome.standing.id == NEW.model_id
 
 
 def test_no_clock_is_trusted(north, target, monkeypatch):
