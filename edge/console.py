@@ -26,6 +26,8 @@ _OPTIONAL_MODULES = (
 
 # The parameters, of any command, that name what it writes.
 _OUTPUTS = ("out", "plot", "truth", "counters")
+# Folders, images and instrument files have checks of their own, and the last are updated in place.
+_SELF_CHECKED = ("DIR", "DATA", "FOLDER", "FILE.img", "FILE.toml")
 _RESULTS = (".csv", ".parquet", ".nc", ".fcs", ".html", ".htm", ".png", ".svg", ".pdf", ".json")
 
 
@@ -35,8 +37,7 @@ class _Command(TyperCommand):
     def invoke(self, ctx: Any) -> Any:
         given = [(each, path) for each in self.params for path in _paths(ctx.params.get(each.name))]
         for output, out in given:
-            # Folders, images and instrument files have checks of their own; the last are updated in place.
-            if output.name not in _OUTPUTS or output.metavar in ("DIR", "FILE.toml", "FILE.img"):
+            if output.name not in _OUTPUTS or output.metavar in _SELF_CHECKED:
                 continue
             others = {path: f"the {each.name}" for each, path in given if each is not output}
             others |= {

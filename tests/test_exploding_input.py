@@ -155,8 +155,9 @@ def test_a_change_or_a_request(tmp_path):
         ("[" * 200_000, "nested more than 64"),
         ('{"gaps": [' + "0," * 200_000 + "0]}", r"gaps\.0: input should be"),
         ("," * 7_000_001, "7,000,000 values"),
+        (f'{{"gaps": [[0, {10**24}]]}}', "more frames than can be counted"),
     ],
-    ids=range(3),
+    ids=range(4),
 )
 def test_a_sidecar(tmp_path, text, cause):
     (tmp_path / "a.json").write_text(text)

@@ -103,6 +103,13 @@ def test_no_recording_is_given_another_s_sidecar(here, line, rival):
     refused(line, f"would share a.json with {rival}", here)
 
 
+@pytest.mark.parametrize("result", ["a.csv", "a.parquet", "a.csv --per interval", "a.parquet --per interval"])
+def test_a_table_of_results_has_no_sidecar_to_share(here, result):
+    call(f"host export node --out {result}")
+    call(RECORD)
+    assert (here / "a.json").exists()
+
+
 def test_every_kind_of_recording_counts_as_a_rival():
     assert {*SIGNAL_SUFFIXES, *TABLE_SUFFIXES} == set(SUFFIXES)
 

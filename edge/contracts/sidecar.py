@@ -25,6 +25,7 @@ SIGNAL_SUFFIXES = (
     *(".wav", ".npy", ".npz", ".raw", ".bin", ".dat", ".pcm", ".asc", ".lvm", ".tdms", ".mat"),
     *(".h5", ".hdf5", ".hdf", ".he5"),
 )
+_NAMES_BYTES = 1 << 18
 
 
 class Sidecar(Document):
@@ -60,6 +61,8 @@ class Sidecar(Document):
     def _check_consistent(self) -> "Sidecar":
         if list(self.gaps) != sorted(self.gaps):
             raise ValueError("gaps must be in order of position")
+        if sum(lost for _, lost in self.gaps) >> 62:
+            raise ValueError("gaps add up to more frames than can be counted")
         if self.units_per_count is not None and self.unit is None:
             raise ValueError("units_per_count needs a unit")
         if self.axes is not None and ("samples" not in self.axes or len(set(self.axes)) < len(self.axes)):
@@ -85,12 +88,24 @@ def claim_sidecar(recording: Path, sidecar: Sidecar) -> None:
     path, is_rerun = sidecar_path(recording), recording.exists()
     rivals = SIGNAL_SUFFIXES if is_rerun else SIGNAL_SUFFIXES + TABLE_SUFFIXES
     for other in recording.parent.glob("*"):
-        is_rival = other.stem == recording.stem and other.suffix.lower() in rivals
+        is_rival = other.stem == recording.stem and other.suffix.lower() in rivals and not _is_result(other)
         if is_rival and not (is_rerun and other.exists() and other.samefile(recording)):
             raise PolarpulseError(
                 f"{recording}: would share {path.name} with {other.name}; choose another name"
             )
     require_own(path, lambda found: found == _text(sidecar) or (is_rerun and _is_replaceable(found)))
+
+
+def _is_result(path: Path) -> bool:
+    """A table of particles or intervals. Text names its columns at the start, and Parquet at the end."""
+    if path.suffix.lower() not in TABLE_SUFFIXES or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.readline(_NAMES_BYTES)
+        if start.startswith(b"PAR1"):
+            file.seek(max(path.stat().st_size - _NAMES_BYTES, 0))
+            start = file.read()
+    return b"width_s" in start or b"live_s" in start
 
 
 def _is_replaceable(content: bytes) -> bool:
