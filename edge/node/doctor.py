@@ -25,6 +25,7 @@ from edge.node.watch import Watch, installed_classifier, opened_stream
 from edge.node.wet_end_checks import check_dark, describe_wet_end
 from edge.pulses.classifier import Classifier
 from edge.records.reader import Records
+from edge.updates.watched import describe_lack, lacking_classes
 
 # How much longer than the signal asked for a pipe may take to deliver it.
 PIPE_PATIENCE_S = 5.0
@@ -100,6 +101,9 @@ class Doctor:
             return Finding("model", "warning", "none is installed, so particles get no labels", _DEPLOY)
         self._classifier, bundle = classifier, classifier.bundle
         self.figures["model_id"] = bundle.model_id
+        if lacking := lacking_classes(self._settings.alerts, bundle.manifest.classes):
+            found = f"{bundle.model_id} {describe_lack(lacking[0], bundle.manifest.classes)}"
+            return Finding("model", "failed", found, "correct or remove that alert in node.toml")
         return Finding(
             "model", "ok", f"{bundle.model_id} (origin {bundle.manifest.origin}) passes its self-test"
         )

@@ -9,6 +9,7 @@ import pytest
 
 from edge.contracts.bundle import read_bundle
 from edge.node import adc_checks, doctor, headroom
+from edge.node.doctor import Doctor
 from edge.node.folder import locked
 from edge.updates.install import install_model
 from hw_sim.devices.board import Board
@@ -243,3 +244,10 @@ class TestOnAnAdc:
             ("scheduling", "warning"),
             ("frames", "failed"),
         ]
+
+
+def test_an_alert_written_by_hand_on_a_class_that_the_model_lacks_fails(node):
+    install_model(node, read_bundle(SEAWATER_MODEL))
+    (node / "node.toml").write_text('[[alerts]]\nwatch = "Unknown"\nabove_per_s = 1\n')
+    finding = next(each for each in Doctor(node, None, 1).examine() if each.check == "model")
+    assert (finding.status, "did you mean 'unknown'" in finding.found) == ("failed", True)
