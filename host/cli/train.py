@@ -126,6 +126,16 @@ def _describe_blank(blank: dict[str, Any]) -> list[str]:
     return lines
 
 
+def _describe_thin(counts: dict[str, dict[str, int]]) -> list[str]:
+    taken = {name: row["background"] / (row["found"] - row["surplus"]) for name, row in counts.items()}
+    return [
+        f"The blank takes {share:.0%} of {name}, which is learnt from the rest: its particles that are like "
+        "the blank's will be missed."
+        for name, share in taken.items()
+        if share > 0.5
+    ]
+
+
 def _describe_likeness(like: dict[str, Any]) -> str:
     wanted, own = (max(like[key]) for key in ("background", "data_background"))
     return (
@@ -144,7 +154,7 @@ def _describe(result: dict[str, Any]) -> str:
     ]
     lines = [format_table(rows), ""]
     if blank := result["training"]["blank"]:
-        lines += [*_describe_blank(blank), ""]
+        lines += [*_describe_blank(blank), *_describe_thin(counts), ""]
     if like := result["training"]["like"]:
         lines += [_describe_likeness(like), ""]
     lines.append(f"On {result['pulses']:,} held-out pulses (origin: {result['origin']}):")

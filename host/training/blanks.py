@@ -7,18 +7,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edge.contracts.errors import PolarpulseError
 from edge.contracts.manifest import Framing
 from edge.contracts.particles import UNCLASSIFIABLE
 from host.labdata.folder import BLANK, DataFolder, Recording
 from host.labdata.recordings import open_lab_recording
+from host.training.likeness import Scores, likeness, share_among
+from host.training.mixtures import PURE_FILE, Overlap, is_declared_pure
 from host.training.pulses import PulseSet, Reservoir, scan_folder
 
 # Fewer pulses than this describe neither a background nor what is left of a class without it.
 _LEAST_PULSES = 20
-_TREES, _FITTED_PULSES, _SHAPE_STRETCHES = 60, 2000, 16
+# What is left of a class that loses more than this is as likely its odd tail as the class itself.
+_MOST_TAKEN = 0.9
 _CHANCE_SIGMAS, _CHANCE = 2, 0.001
-
-Scores = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -57,13 +59,16 @@ def sift(
         rows = np.flatnonzero(pulses.label == label)
         over_blank = rate_per_s / blank.rate_per_s if rate_per_s and blank.rate_per_s else None
         is_like_blank = False
-        if min(len(rows), len(blank.pulses)) >= _LEAST_PULSES:
-            scores = _likeness_to_blank(pulses[rows], blank.pulses)
-            chosen = _background_among(*scores, most_share=1 / max(over_blank or 1, 1))
+        if min(len(rows), len(blank.pulses)) >= _LEAST_PULSES and not is_declared_pure(data, name):
+            scores = likeness(pulses[rows], blank.pulses)
+            # The blank's rate limits the background, unless a part of the class is plainly just like it.
+            most_share = 1 if Overlap(*scores).is_held else 1 / max(over_blank or 1, 1)
+            chosen = _background_among(*scores, most_share=most_share)
             # This would leave a few stray pulses to stand for the class.
-            left = int(np.count_nonzero(~chosen))
-            is_like_blank = left < len(rows) and (left < _LEAST_PULSES or not _differ(*scores))
+            is_scarce = np.count_nonzero(~chosen) < _LEAST_PULSES and chosen.mean() <= 0.5
+            is_like_blank = bool(chosen.any() and (is_scarce or not _differ(*scores)))
             background[rows] = chosen & (not is_like_blank)
+            _require_own_medium(data, name, float(background[rows].mean()), *scores)
         classes[name] = {
             "rate_per_s": rate_per_s,
             "over_blank": over_blank,
@@ -72,10 +77,28 @@ def sift(
     return background, {"pulses": blank.found, "rate_per_s": blank.rate_per_s, "classes": classes}
 
 
+def _require_own_medium(data: DataFolder, name: str, taken: float, culture: Scores, blank: Scores) -> None:
+    """A thin culture is mostly its medium, and so holds every kind of particle that the blank does."""
+    share, error = share_among(culture, blank, 0, 0.05)
+    is_foreign = bool(share + _CHANCE_SIGMAS * error < taken / 2)
+    if taken > _MOST_TAKEN or (taken > 0.5 and is_foreign):
+        raise PolarpulseError(
+            f"{data.path / name}: {taken:.0%} of its pulses are like the blank's"
+            + ", which also holds particles that this folder lacks" * is_foreign
+            + f", so the rest may not stand for the class. If {BLANK}/ holds this class, as natural water "
+            f"may, use filtered medium, or keep the class whole with an empty file named {PURE_FILE} in its "
+            "folder. Otherwise record a denser sample"
+        )
+
+
 def _differ(culture: Scores, blank: Scores) -> bool:
     from scipy import stats
 
-    return bool(stats.ks_2samp(culture, blank, "greater", "asymp").pvalue < _CHANCE)
+    # A thin culture shows only among the pulses least like the blank, where the first test is weak.
+    cut = np.quantile(np.r_[culture, blank], 0.03)
+    ends = [[np.count_nonzero(one <= cut), np.count_nonzero(one > cut)] for one in (culture, blank)]
+    tests = stats.ks_2samp(culture, blank, "greater", "asymp"), stats.fisher_exact(ends, "greater")
+    return any(test.pvalue < _CHANCE for test in tests)
 
 
 def _background_among(culture: Scores, blank: Scores, *, most_share: float) -> NDArray[np.bool_]:
@@ -96,27 +119,3 @@ def _background_among(culture: Scores, blank: Scores, *, most_share: float) -> N
     best = int(gain.argmax())
     variance = 4 * share**2 * blank_above[best] / len(blank) + culture_above[best] / len(culture)
     return np.asarray((culture >= cuts[best]) & (gain[best] > _CHANCE_SIGMAS * variance**0.5))
-
-
-def _likeness_to_blank(culture: PulseSet, blank: PulseSet) -> list[Scores]:
-    """A forest's votes. No pulse is scored by a tree that was grown on it."""
-    from sklearn.ensemble import ExtraTreesClassifier
-
-    features = np.vstack([_features(culture), _features(blank)])
-    is_blank = np.arange(len(features)) >= len(culture)
-    rng = np.random.default_rng(0)
-    fitted = np.hstack(
-        [rng.permutation(np.flatnonzero(one))[:_FITTED_PULSES] for one in (~is_blank, is_blank)]
-    )
-    forest = ExtraTreesClassifier(
-        _TREES, min_samples_leaf=5, max_features=0.5, bootstrap=True, oob_score=True, random_state=0
-    )
-    scores = forest.fit(features[fitted], is_blank[fitted]).predict_proba(features)[:, 1]
-    scores[fitted] = forest.oob_decision_function_[:, 1]
-    return np.split(scores, [len(culture)])
-
-
-def _features(pulses: PulseSet) -> NDArray[np.float32]:
-    stretches = np.array_split(pulses.shape, min(_SHAPE_STRETCHES, pulses.shape.shape[1]), axis=1)
-    outline = [stretch.mean(axis=(1, 2), dtype=np.float32) for stretch in stretches]
-    return np.column_stack([pulses.summary, *outline])

@@ -13,6 +13,7 @@ from edge.contracts.taxa import Taxon
 from host.labdata.folder import DataFolder, read_data_folder
 from host.labdata.taxa import taxa_of_data
 from host.training.encoding import fit_encoding, fit_framing, fit_rejection
+from host.training.mixtures import require_no_mixture
 from host.training.pulses import AlteredFolder, join
 from host.training.selection import select_pulses
 from host.training.split import Split, split_pulses
@@ -45,6 +46,10 @@ class Dataset:
             "test_recordings": [path.relative_to(folder.path).as_posix() for path in tested],
             "optimistic_classes": list(split.optimistic),
         }
+
+    def require_pure_classes(self) -> None:
+        split = self.split
+        require_no_mixture(self.folder, join([split.train, split.validation, split.test]))
 
     def manifest(self, **training: Any) -> Manifest:
         return Manifest(

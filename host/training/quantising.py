@@ -27,6 +27,7 @@ def quantise_bundle(bundle: Bundle, folder: DataFolder, *, seed: int = 0) -> Bun
     )
     folder = replace(folder, classes=manifest.classes, recordings=recordings)
     dataset = load_dataset(folder, manifest.encoding.framing)
+    dataset.require_pure_classes()
 
     from host.training.keras_members import unpack_keras
 
@@ -48,6 +49,7 @@ def quantise_keras(path: Path, folder: DataFolder, *, seed: int = 0) -> Bundle:
 
     model = UserModel(path, folder)
     dataset = load_dataset(folder, fit_framing(folder, model.bins))
+    dataset.require_pure_classes()
     manifest = dataset.manifest(architecture="user", may_have_seen_test=True)
     network = model.adapted(dataset.encoding)
     return package(network, manifest, dataset.split, str(path), np.random.default_rng(seed), beat_chance=True)

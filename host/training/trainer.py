@@ -54,6 +54,7 @@ def train_folder(
 
         folder = make_like(folder, Path(like))
     dataset = load_dataset(folder, fit_framing(folder, ARCHITECTURES[architecture]))
+    dataset.require_pure_classes()
     encoding, split, rng = dataset.encoding, dataset.split, np.random.default_rng(seed)
     recipe = choose_recipe(split.train.label, epochs)
     batches = Batches(pulses_to_learn(split), other_views(dataset, rng), encoding, recipe, rng)

@@ -1,9 +1,12 @@
 """Cultures with debris in them, beside a blank that holds only the debris."""
 
+import re
+
 import numpy as np
 import pytest
 
-from host.cli.train import _describe_blank
+from edge.contracts.errors import PolarpulseError
+from host.cli.train import _describe_blank, _describe_thin
 from host.labdata.folder import read_data_folder
 from host.training.dataset import load_dataset
 from host.training.encoding import fit_framing
@@ -79,3 +82,39 @@ def test_a_blank_with_no_pulses_takes_nothing_away(tmp_path):
     assert (dataset.blank["rate_per_s"], dataset.blank["classes"]["flat"]["over_blank"]) == (0, None)
     assert [row["background"] for row in dataset.counts.values()] == [0, 0]
     assert _describe_blank(dataset.blank)[0].endswith("-")
+
+
+def test_a_thin_culture_is_learnt_from_the_rest_and_training_says_so(tmp_path):
+    write(tmp_path / "thin", seed=1, round=100, flat=300)
+    write(tmp_path / "clean", seed=2, skewed=100)
+    write(tmp_path / "blank", seed=3, flat=300)
+    dataset = dataset_of(tmp_path)
+    assert dataset.counts["thin"]["used"] == pytest.approx(100, abs=6)
+    (line,) = _describe_thin(dataset.counts)
+    assert re.match("The blank takes 7[4-6]% of thin", line)
+
+
+@pytest.mark.parametrize(
+    ("folder", "blank", "cause"),
+    [
+        ({"flat": 370, "round": 30}, {"flat": 400}, r"9\d% of its pulses are like the blank's, so"),
+        ({"flat": 200, "round": 50}, {"flat": 330, "skewed": 70}, "holds particles that this folder lacks"),
+    ],
+)
+def test_a_blank_that_takes_a_class_is_refused_unless_the_class_is_declared_pure(
+    tmp_path, folder, blank, cause
+):
+    write(tmp_path / "silt", seed=1, **folder)
+    write(tmp_path / "clean", seed=2, round=100)
+    write(tmp_path / "blank", seed=3, **blank)
+    with pytest.raises(PolarpulseError, match=cause):
+        dataset_of(tmp_path)
+    (tmp_path / "silt/.pure").touch()
+    assert dataset_of(tmp_path).counts["silt"]["background"] == 0
+
+
+def test_debris_is_left_out_though_the_blank_has_far_less_of_it(tmp_path):
+    write(tmp_path / "dirty", seed=1, round=200, flat=200)
+    write(tmp_path / "clean", seed=2, skewed=100)
+    write(tmp_path / "blank", seed=3, flat=60)
+    assert dataset_of(tmp_path).counts["dirty"]["background"] == pytest.approx(200, rel=0.15)
