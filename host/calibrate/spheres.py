@@ -1,24 +1,28 @@
-"""Each particle's diameter and refractive index, on the assumption that it is a clear, uniform sphere.
+"""Each particle's diameter and refractive index, if it is a clear, uniform sphere.
 
-Mie scattering oscillates with both, so quite different spheres can give the same few numbers. Every
-sphere on a grid is therefore weighed by its likelihood, and the answer is a range as well as a best fit.
+Mie scattering oscillates with both, so quite different spheres can give the same few numbers, and so can a
+cell or a grain. Every sphere on a grid is therefore weighed by its likelihood, and so are its rivals: spheres
+outside the grid, and particles that only roughly scatter as some sphere does. How common each kind is comes
+from the recording itself (empirical Bayes). The answer is a range as well as a best fit.
 """
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from edge.acquire.source import Source
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from host.calibrate.light import Light, polarisation, read_light
-from host.calibrate.mie import Array, Theory
+from host.calibrate.mie import LEAST_CONTRAST, Array, Theory
 
 FITS = ("unique", "ambiguous", "poor", "spoilt")
-INTERVAL = 0.9
+# Of the posterior: among the spheres in range; and of a rival, as particles of one kind all err alike.
+INTERVAL, _RIVAL_INTERVAL = 0.9, 0.99
 # A fit is unique if its ranges are no wider than these: a share of the diameter, and of index.
 UNIQUE_WITHIN = (0.1, 0.1)
 
@@ -28,13 +32,58 @@ _SHARE_SD = 0.06
 _LEAST_HEIGHT_SD = 0.15
 # A sphere in range misses by more than this many deviations, taken together, about once in a thousand.
 _POOR_SIGMAS = 3.1
+# Of being a sphere in range, below which a particle gets no values.
+_LEAST_CHANCE = 0.5
+# A range takes in that of each rival with this chance.
+_PLAUSIBLE = 0.01
+# Of the diameter. A slightly oval particle reads as a sphere that is off by this much.
+_LEAST_DOUBT = 0.03
 _SIZE_STEP = 0.04
 _MOST_SIZES, _INDICES = 700, 61
 _BATCH = 64
+# The rivals' grid reaches this many times beyond the diameters, and up to this index.
+_RIVAL_REACH, _HIGHEST_INDEX = 4, 2.4
+_RIVAL_SIZES, _RIVAL_INDICES = 200, 24
+# How many times farther than a sphere an oval or absorbing particle strays from theory; and a cell or grain.
+_STRAYS = (2.5, 8.0)
+# No recording rules a rival out: the least share of outside spheres and of each stray kind.
+_LEAST_SHARES = np.array([0, 0.03, 0.03, 0.1])
+_SURVEYED, _SURVEY_ROUNDS = 256, 50
+
+
+class _Grid:
+    """Spheres of every index and diameter, with the readings that each would give."""
+
+    def __init__(self, indices: Array, diameters_um: Array, values: Array, sds: Array) -> None:
+        self.indices, self.diameters_um = indices, diameters_um
+        # A sphere with the medium's own index scatters nothing.
+        values = np.nan_to_num(values)
+        self._powers = np.vstack([values.T**2, values.T, np.ones(len(values))])
+        # Spheres between grid points must find one, so each is blurred by the distance to its neighbours.
+        grid = (values / sds[0]).reshape(len(indices), len(diameters_um), -1)
+        steps = (np.gradient(grid, axis=axis) for axis in (0, 1) if grid.shape[axis] > 1)
+        self.blur: Array = 1 + np.sum([np.mean(step**2, axis=-1).ravel() for step in steps], axis=0) / 12
+
+    def squares(self, values: Array, sds: Array) -> Array:
+        """(particles, spheres) sums of squared deviations."""
+        weights, values = np.where(np.isfinite(values), sds**-2, 0), np.nan_to_num(values)
+        terms = np.hstack([weights, -2 * weights * values, (weights * values**2).sum(axis=1, keepdims=True)])
+        return np.asarray(terms @ self._powers, np.float32)
+
+
+class _Weighed(NamedTuple):
+    # For the spheres in range, those outside, and each stray kind: (particles, indices, diameters)
+    # likelihoods times priors, on one scale for each particle.
+    odds: list[Array]
+    # The best sphere in range's miss, in deviations.
+    misfit: Array
+
+    def evidence(self) -> Array:
+        return np.column_stack([one.sum(axis=(1, 2), dtype=float) for one in self.odds])
 
 
 class SphereGrid:
-    """The prior is even in the index and in the logarithm of the diameter."""
+    """The prior is even over the grid, which is even in the index and in the logarithm of the diameter."""
 
     def __init__(
         self,
@@ -69,15 +118,22 @@ class SphereGrid:
         gains = np.zeros(len(instrument.channels))
         for channels, arm in zip(theory.arms, calibration.arms, strict=True):
             gains[channels] = arm.response
-        heights = theory.channels(self.indices, self.diameters_um) * gains
-        values, sds = self._features(heights.reshape(-1, len(gains)), 0)
-        # A sphere with the medium's own index scatters nothing.
-        values = np.nan_to_num(values)
-        self._powers = np.vstack([values.T**2, values.T, np.ones(len(values))])
-        # Spheres between grid points must find one, so each is blurred by the distance to its neighbours.
-        grid = (values / sds[0]).reshape(len(self.indices), len(self.diameters_um), -1)
-        steps = (np.gradient(grid, axis=axis) for axis in (0, 1) if grid.shape[axis] > 1)
-        self._blur = 1 + sum(np.mean(step**2, axis=-1).ravel() for step in steps) / 12
+
+        def grid(indices: Array, diameters_um: Array) -> _Grid:
+            # In parts, as each costs what its largest sphere does.
+            parts = [theory.channels(indices, part) for part in np.array_split(diameters_um, 6)]
+            heights = np.concatenate(parts, axis=1) * gains
+            return _Grid(indices, diameters_um, *self._features(heights.reshape(-1, len(gains)), 0))
+
+        self._grid = grid(self.indices, self.diameters_um)
+        least, most = min(low, beads.diameter_um / 10), max(high, beads.diameter_um * 3)
+        reach = max(least / _RIVAL_REACH, theory.smallest_um), min(most * _RIVAL_REACH, theory.largest_um)
+        self._rivals = rivals = grid(_rival_indices(beads.medium_index), np.geomspace(*reach, _RIVAL_SIZES))
+        is_inside = np.outer(
+            (rivals.indices >= indices[0]) & (rivals.indices <= indices[1]),
+            (rivals.diameters_um >= low) & (rivals.diameters_um <= high),
+        )
+        self._outside = (~is_inside.ravel() / max(int((~is_inside).sum()), 1)).astype(np.float32)
 
     def _features(self, heights: Array, noise: float) -> tuple[Array, Array]:
         """Log brightness, each arm's log share, then q, u and v; and the deviation of each."""
@@ -94,28 +150,75 @@ class SphereGrid:
             sds.append(np.hypot(_POLARISATION_SD, 2 * noise / np.maximum(intensity, 1e-30)))
         return np.array(values).T, np.array(sds).T
 
-    def retrieve(self, heights: Array, noise: float) -> dict[str, Array]:
-        """The best fit, the central ranges of the posterior, and the best fit's miss in deviations."""
+    def _weigh(self, heights: Array, noise: float) -> _Weighed:
         values, sds = self._features(heights, noise)
-        weights = np.where(np.isfinite(values), sds**-2, 0)
-        values, features = np.nan_to_num(values), values.shape[1]
-        terms = np.hstack([weights, -2 * weights * values, (weights * values**2).sum(axis=1, keepdims=True)])
-        squares = terms @ self._powers / self._blur
-        cost = (squares + features * np.log(self._blur)).astype(np.float32)
-        best = cost.argmin(axis=1)
+        grid, rivals, features = self._grid, self._rivals, values.shape[1]
+        own, others = grid.squares(values, sds), rivals.squares(values, sds)
+        variances = [grid.blur, *(rivals.blur + stray**2 - 1 for stray in (1, *_STRAYS))]
+        costs = [
+            squares / variance.astype(np.float32) + (features * np.log(variance)).astype(np.float32)
+            for squares, variance in zip((own, others, others, others), variances, strict=True)
+        ]
+        least = np.min([cost.min(axis=1, keepdims=True) for cost in costs], axis=0)
         # The floor keeps the exponential away from denormal numbers, which are slow.
-        odds = np.exp(np.maximum((cost.min(axis=1, keepdims=True) - cost) / 2, -60))
-        odds = odds.reshape(len(heights), len(self.indices), -1)
-        best_index, best_size = np.divmod(best, len(self.diameters_um))
+        odds = [np.exp(np.maximum((least - cost) / 2, -60)) for cost in costs]
+        priors = 1 / own.shape[1], self._outside, 1 / others.shape[1], 1 / others.shape[1]
         # Wilson and Hilferty's normal form of chi-squared.
-        reduced, variance = np.maximum(squares.min(axis=1), 0) / features, 2 / (9 * features)
+        reduced, spread = np.maximum((own / grid.blur).min(axis=1), 0) / features, 2 / (9 * features)
+        return _Weighed(
+            [
+                (one * prior).reshape(len(heights), len(of.indices), -1)
+                for one, prior, of in zip(odds, priors, (grid, rivals, rivals, rivals), strict=True)
+            ],
+            np.maximum((np.cbrt(reduced) - 1 + spread) / spread**0.5, 0),
+        )
+
+    def survey(self, heights: Array, noise: float) -> Array:
+        """The share of each kind of particle, by expectation-maximisation."""
+        heights = heights[:: 1 + len(heights) // _SURVEYED]
+        shares = np.full(len(_LEAST_SHARES), 1 / len(_LEAST_SHARES))
+        if len(heights):
+            parts = np.array_split(heights, math.ceil(len(heights) / _BATCH))
+            evidence = np.vstack([self._weigh(part, noise).evidence() for part in parts])
+            for _ in range(_SURVEY_ROUNDS):
+                chances = evidence * shares
+                # One particle of each kind stands in for what a short recording cannot show.
+                counts = (chances / chances.sum(axis=1, keepdims=True)).sum(axis=0) + 1
+                shares = counts / counts.sum()
+        return np.asarray(np.maximum(shares, _LEAST_SHARES))
+
+    def retrieve(self, heights: Array, noise: float, shares: Array) -> tuple[dict[str, Array], Array]:
+        """The best sphere in range and the ranges; and the chance that the particle is such a sphere."""
+        weighed = self._weigh(heights, noise)
+        chances = weighed.evidence() * shares
+        chances /= chances.sum(axis=1, keepdims=True)
+        is_counted = chances >= _PLAUSIBLE
+        is_counted[:, 0] = True
+        kinds = [(self._grid, weighed.odds[0], INTERVAL)]
+        kinds += [(self._rivals, odds, _RIVAL_INTERVAL) for odds in weighed.odds[1:]]
+        sizes = _hull(
+            [_range(grid.diameters_um, odds.sum(1), part) for grid, odds, part in kinds], is_counted
+        )
+        indices = _hull([_range(grid.indices, odds.sum(2), part) for grid, odds, part in kinds], is_counted)
+        best = weighed.odds[0].reshape(len(heights), -1).argmax(axis=1)
+        best_index, best_size = np.divmod(best, len(self.diameters_um))
+        diameter_um = self.diameters_um[best_size]
         return {
-            "diameter_um": self.diameters_um[best_size],
-            **_range("diameter_{}_um", self.diameters_um, odds.sum(axis=1)),
+            "diameter_um": diameter_um,
+            "diameter_low_um": np.minimum(sizes[0], diameter_um * (1 - _LEAST_DOUBT)),
+            "diameter_high_um": np.maximum(sizes[1], diameter_um * (1 + _LEAST_DOUBT)),
             "index": self.indices[best_index],
-            **_range("index_{}", self.indices, odds.sum(axis=2)),
-            "misfit": np.maximum((np.cbrt(reduced) - 1 + variance) / variance**0.5, 0),
-        }
+            "index_low": indices[0],
+            "index_high": indices[1],
+            "misfit": weighed.misfit,
+        }, chances[:, 0]
+
+
+def _rival_indices(medium_index: float) -> Array:
+    """Closest together at low contrast, where cells are. In a liquid there are bubbles too."""
+    least = max(medium_index + LEAST_CONTRAST, 1.25) - medium_index
+    indices = medium_index + np.geomspace(least, max(_HIGHEST_INDEX - medium_index, 0.5), _RIVAL_INDICES)
+    return np.r_[1.0, 1.01, indices] if medium_index > 1.1 else indices
 
 
 def sphere_tables(
@@ -126,27 +229,31 @@ def sphere_tables(
     count = len(light.heights)
     if not count:
         raise PolarpulseError(f"{source.name}: has no pulses")
+    shares = grid.survey(light.heights[light.is_clean], light.noise)
     for start in range(0, count, _BATCH):
         rows = slice(start, start + _BATCH)
-        yield _table(source, light, rows, grid.retrieve(light.heights[rows], light.noise))
+        yield _table(source, light, rows, *grid.retrieve(light.heights[rows], light.noise, shares))
         advance(min(_BATCH, count - start) / count)
 
 
-def _range(name: str, nodes: Array, odds: Array) -> dict[str, Array]:
-    """Each node stands for the stretch halfway to its neighbours."""
+def _range(nodes: Array, odds: Array, interval: float) -> Array:
+    """(2, particles) central ranges. Each node stands for the stretch halfway to its neighbours."""
     edges = np.concatenate([nodes[:1], (nodes[1:] + nodes[:-1]) / 2, nodes[-1:]])
-    below = np.cumsum(odds, axis=1) / odds.sum(axis=1, keepdims=True)
-    tail = (1 - INTERVAL) / 2
-    return {
-        name.format("low"): edges[(below < tail).sum(axis=1)],
-        name.format("high"): edges[(below < 1 - tail).sum(axis=1) + 1],
-    }
+    below = np.cumsum(odds, axis=1, dtype=float)
+    below /= below[:, -1:]
+    tail = (1 - interval) / 2
+    return np.array([edges[(below < tail).sum(axis=1)], edges[(below < 1 - tail).sum(axis=1) + 1]])
 
 
-def _table(source: Source, light: Light, rows: slice, found: dict[str, Array]) -> pa.Table:
+def _hull(ranges: list[Array], is_counted: NDArray[np.bool_]) -> tuple[Array, Array]:
+    lows, highs = np.moveaxis(np.array(ranges), 0, -1)
+    return lows.min(axis=1, where=is_counted, initial=np.inf), highs.max(axis=1, where=is_counted, initial=0)
+
+
+def _table(source: Source, light: Light, rows: slice, found: dict[str, Array], chance: Array) -> pa.Table:
     is_wide = found["diameter_high_um"] - found["diameter_low_um"] > UNIQUE_WITHIN[0] * found["diameter_um"]
     is_wide |= found["index_high"] - found["index_low"] > UNIQUE_WITHIN[1]
-    is_spoilt, is_poor = ~light.is_clean[rows], found["misfit"] > _POOR_SIGMAS
+    is_spoilt, is_poor = ~light.is_clean[rows], (found["misfit"] > _POOR_SIGMAS) | (chance < _LEAST_CHANCE)
     position = light.particles.position[rows]
     columns: dict[str, Any] = {"window": position.astype(np.int64)} if source.cut else {"time_s": position}
     columns["fit"] = np.select([is_spoilt, is_poor, is_wide], FITS[:0:-1], FITS[0])

@@ -172,16 +172,48 @@ def test_three_angles_fix_a_droplets_size_and_index(first, grid, tmp_path):
     assert found.diameter_um_true.between(found.diameter_low_um, found.diameter_high_um).mean() > 0.85
 
 
-def test_one_angle_is_ambiguous_and_its_ranges_say_so(tmp_path):
-    folder = take_captures(tmp_path / "captures", unit=0)
+@pytest.fixture(scope="module")
+def one_angle(tmp_path_factory):
+    folder = take_captures(tmp_path_factory.mktemp("captures"), unit=0)
     take_beads(folder, "seawater", 0, 130)
     instrument = calibrate(folder, load_instrument("seawater"), **SETUPS["seawater"].optics).instrument
+    return instrument, SphereGrid(instrument, "test", (1, 8))
+
+
+def test_one_angle_is_ambiguous_and_its_ranges_say_so(one_angle, tmp_path):
     path = droplets(tmp_path, "seawater", 130, diameter_um=3)
-    found = sized(path, instrument, SphereGrid(instrument, "test", (1, 8))).dropna(subset="diameter_um")
+    found = sized(path, *one_angle).dropna(subset="diameter_um")
     assert len(found) > 100
     assert (found.fit == "ambiguous").mean() > 0.5
     assert found.diameter_um_true.between(found.diameter_low_um, found.diameter_high_um).mean() > 0.8
     assert found.index_true.between(found.index_low, found.index_high).mean() > 0.8
+
+
+def assert_no_false_size(found):
+    error = (found.diameter_um / found.diameter_um_true - 1).abs()
+    misses = (found.diameter_um_true < found.diameter_low_um) | (
+        found.diameter_um_true > found.diameter_high_um
+    )
+    assert ((found.fit == "unique") & (error > 0.1)).mean() <= 0.02
+    assert misses.mean() <= 0.1
+
+
+@pytest.mark.parametrize(
+    "particle",
+    [
+        {"diameter_um": 15, "index": 1.385, "index_sd": 0.005, "aspect_ratio": 0.6, "depolarisation": 0.1},
+        {"diameter_um": 15},
+        {"diameter_um": 4, "index": 1.0, "index_sd": 0},
+    ],
+    ids=["cell", "large sphere", "bubble"],
+)
+def test_what_is_no_sphere_in_range_gets_no_false_size_at_one_angle(one_angle, tmp_path, particle):
+    assert_no_false_size(sized(droplets(tmp_path, "seawater", 60, **particle), *one_angle))
+
+
+@pytest.mark.parametrize("kind", ["arizona-dust", "sodium-sulphate"])
+def test_grains_get_no_false_size_at_three_angles(first, grid, tmp_path, kind):
+    assert_no_false_size(sized(take_beads(tmp_path, "aerosol", 0, 100, kind=kind), first.instrument, grid))
 
 
 def test_soot_and_clipped_pulses_get_no_size(first, grid, tmp_path):
