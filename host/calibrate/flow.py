@@ -14,9 +14,12 @@ from edge.contracts.documents import validate
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Flow, load_instrument
 from edge.contracts.intervals import WARNINGS, Fault
+from edge.contracts.particles import Particles, concatenate
 from edge.quantify.abundance import estimate_abundances
 from edge.quantify.unmixing import Z_INTERVAL
 from edge.quantify.whole import measure_whole
+from host.calibrate.debris import debris_share
+from host.calibrate.light import light_of
 from host.calibrate.saving import require_own_or_new, save_flow
 from host.labdata.recordings import open_lab_recording
 
@@ -26,6 +29,8 @@ FEWEST_BEADS = 400
 STANDARD_UNCERTAINTY = 0.05
 # A rate is unsteady if, between equal stretches, it varies beyond both this share and what chance explains.
 _STRETCHES, _MOST_RATE_SPREAD, _FALSE_ALARMS = 10, 0.1, 1e-4
+# By whether the flow is focused: the most debris among the pulses, and how many times as much may go unseen.
+_MOST_DEBRIS, _UNSEEN_DEBRIS = {True: 0.15, False: 0.03}, {True: 1, False: 4}
 _SPOILING = Fault.MERGED_PULSES | Fault.DEAD_CHANNEL | Fault.DEAD_SENSOR
 
 
@@ -91,11 +96,9 @@ def measure_flow(source: Source, beads_per_ml: float) -> tuple[Flow, int]:
     assert trial is not None
     if source.cut:
         raise PolarpulseError(f"{source.name}: cut pulses have no rate; record the standard continuously")
-    times_s: list[NDArray[np.float64]] = []
+    batches: list[Particles] = []
     watched = _Watched(source)
-    statistics, faults = measure_whole(
-        watched, on_particles=lambda beads: times_s.append(beads.position.copy())
-    )
+    statistics, faults = measure_whole(watched, on_particles=batches.append)
     for name, advice in WARNINGS.items():
         if Fault[name.upper()] & faults & _SPOILING:
             advice = "dilute the standard" if name == "merged_pulses" else advice
@@ -106,15 +109,26 @@ def measure_flow(source: Source, beads_per_ml: float) -> tuple[Flow, int]:
         raise PolarpulseError(
             f"{source.name}: has {total.count} beads, and the flow needs {FEWEST_BEADS}; record for longer"
         )
-    _require_steady(watched.share_before(np.concatenate(times_s)), source.name)
+    pulses = light_of(concatenate(batches), source.instrument, float(statistics.mean("trigger_noise")))
+    _require_steady(watched.share_before(pulses.particles.position), source.name)
+    # Clipped pulses count too, or only the debris would be left of bright beads.
+    debris = debris_share(pulses.heights[pulses.is_single], pulses.noise, trial.focused)
+    if debris > _MOST_DEBRIS[trial.focused]:
+        raise PolarpulseError(
+            f"{source.name}: at least {debris:.0%} of the pulses are unlike the rest, so they are not all "
+            "beads of one kind; flush the cell and dilute the standard in filtered water"
+            + ", or give --unfocused if beads pass beside the beam"
+            * trial.focused
+        )
+    beads, counting = round(total.count * (1 - debris)), math.log(found.value / found.low) / Z_INTERVAL
     measured = {
-        "ml_per_min": float(f"{trial.ml_per_min * found.value / beads_per_ml:.4g}"),
+        "ml_per_min": float(f"{trial.ml_per_min * found.value * (1 - debris) / beads_per_ml:.4g}"),
         "uncertainty": round(
-            math.hypot(math.log(found.value / found.low) / Z_INTERVAL, STANDARD_UNCERTAINTY), 3
+            math.hypot(counting, STANDARD_UNCERTAINTY, _UNSEEN_DEBRIS[trial.focused] * debris), 3
         ),
-        "source": f"{total.count:,} beads at {beads_per_ml:,.10g} per mL (origin {source.origin})",
+        "source": f"{beads:,} beads at {beads_per_ml:,.10g} per mL (origin {source.origin})",
     }
-    return validate(Flow, trial.model_dump() | measured, source.name), total.count
+    return validate(Flow, trial.model_dump() | measured, source.name), beads
 
 
 def _require_steady(places: NDArray[np.float64], name: str) -> None:

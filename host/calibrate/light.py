@@ -29,6 +29,10 @@ class Light:
     def is_clean(self) -> NDArray[np.bool_]:
         return np.asarray(self.particles.flags & int(_SPOILT) == 0)
 
+    @property
+    def is_single(self) -> NDArray[np.bool_]:
+        return np.asarray(self.particles.flags & int(_SPOILT & ~Flag.SATURATED) == 0)
+
 
 def read_light(source: Source, unit: str) -> Light:
     instrument = source.instrument
@@ -43,9 +47,13 @@ def read_light(source: Source, unit: str) -> Light:
         raise PolarpulseError(
             f"{source.name}: its unit is '{instrument.unit}' but the calibration's is '{unit}'"
         )
-    noise = (front_end.noise or 0) / len(instrument.trigger_channels) ** 0.5
+    return light_of(particles, instrument, front_end.noise or 0, factor)
+
+
+def light_of(particles: Particles, instrument: Instrument, trigger_noise: float, factor: float = 1) -> Light:
+    heights = particles.areas.astype(float) / particles.width_s[:, None]
     return Light(
-        particles, factor * particles.areas.astype(float) / particles.width_s[:, None], factor * noise
+        particles, factor * heights, factor * trigger_noise / len(instrument.trigger_channels) ** 0.5
     )
 
 

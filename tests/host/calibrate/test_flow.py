@@ -5,6 +5,7 @@ import tomli_w
 from edge.acquire.source import Gap
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Flow, load_instrument
+from host.calibrate.debris import debris_share
 from host.calibrate.flow import calibrate_flow, measure_flow
 from tests.commands import refusal, run_json
 from tests.waters import BEAM_ML_PER_S, Replay, new_node, run_node, seawater, water
@@ -84,3 +85,33 @@ def test_repeating_unfocused_keeps_the_walls_and_focusing_drops_them(tmp_path, u
     assert calibrate_flow(beads, unit, unit, 1000, False, None)[0]["flow"] == first["flow"]
     calibrate_flow(beads, unit, unit, 1000, True, None)
     assert load_instrument(unit).flow.stream_radii is None
+
+
+@pytest.mark.parametrize(("focused", "radii"), [(True, 0.2), (False, 3)])
+def test_debris_is_not_taken_for_beads(focused, radii):
+    instrument = seawater().model_copy(update={"flow": Flow(focused=focused, ml_per_min=1)})
+
+    def measured(debris):
+        standard = water(8, radii, rate_per_s=100 if focused else 180, mixture=BEADS | {"debris": debris})
+        per_ml = standard.per_ml["polystyrene-2um"] * (radii if focused else 1)
+        return measure_flow(Replay(instrument, [standard.samples]), per_ml)[0]
+
+    if focused:
+        assert measured(0.12).ml_per_min == pytest.approx(60 * BEAM_ML_PER_S, rel=0.04)
+    with pytest.raises(PolarpulseError, match="not all beads of one kind"):
+        measured(0.6)
+
+
+def test_measured_beads_are_all_of_one_kind(real_data):
+    beads = np.load(real_data / "cytosense/eijsden_beads.npz")
+    heights = np.maximum.reduceat(0.5 * 10 ** (beads["codes"] / 63.75), beads["offsets"][:-1])
+    assert debris_share(heights, noise=1, focused=True) < 0.01
+
+
+def test_one_channel_shows_debris_by_a_rise_among_the_dim_pulses():
+    rng = np.random.default_rng(0)
+    beads, debris = np.exp(-2 * rng.uniform(0, 2, 2000) ** 2), np.exp(rng.uniform(-8, -6, 600))
+    assert debris_share(beads[:, None], noise=0, focused=False) == 0
+    assert debris_share(np.r_[beads, debris][:, None], noise=0, focused=False) == pytest.approx(
+        0.23, abs=0.08
+    )
