@@ -59,7 +59,7 @@ def train(
     if fewest < trainer.FEWEST_TO_REJECT:
         note(
             f"'{name}' has only {fewest} usable patterns, so particles of other kinds may get its label "
-            "instead of unknown. Several hundred a class work well."
+            "instead of unknown, and more of its own are called unknown. Several hundred a class work well."
         )
     manifest = bundle.manifest
     result: dict[str, Any] = {

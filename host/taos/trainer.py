@@ -24,8 +24,11 @@ from host.taos.patterns import Array, Patterns, in_batches
 from host.training.split import TEST_SHARE, VALIDATION_SHARE
 
 LEAST_PATTERNS = 8
-# With fewer patterns of a class, most strangers pass for it.
+# With fewer patterns of a class, many of its own must be rejected, and strangers still pass for it.
 FEWEST_TO_REJECT = 100
+# The network's limit leaves at least so many of a class beyond it, up to this share. Few exemplars lie far
+# apart, and a limit that took in all their gaps would take in other kinds too.
+_EXEMPLARS_BEYOND, _MOST_EXEMPLARS_BEYOND = 7, 0.5
 _FEWEST_BEYOND, _MOST_REJECTED_SHARE = 2, 0.05
 # Half a kilobyte each, and every pattern is compared with all of its class.
 _MOST_EXEMPLARS_OF_CLASS, _MOST_EXEMPLARS = 2000, 40_000
@@ -61,7 +64,10 @@ def train(
                 known.images[rng.permutation(np.flatnonzero(labels == at))[:most]]
             )
             arrays |= {f"{name}.{at}": values for name, values in own._asdict().items()}
-            limits.append(novelty_limit(novelty, exemplars.REJECTED_SHARE))
+            share = min(
+                max(exemplars.REJECTED_SHARE, _EXEMPLARS_BEYOND / len(novelty)), _MOST_EXEMPLARS_BEYOND
+            )
+            limits.append(novelty_limit(novelty, share))
 
     def sealed(results: dict[str, Any]) -> PatternClassifier:
         manifest = validate(

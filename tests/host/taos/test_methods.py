@@ -36,6 +36,7 @@ def work(tmp_path_factory):
     folder = tmp_path_factory.mktemp("taos")
     write_patterns(folder / "known", KNOWN, 60, seed=1)
     write_patterns(folder / "new", [*KNOWN, "soot"], 20, seed=2)
+    write_patterns(folder / "strangers", ["dust"], 60, seed=2)
     for method in ("cnn", "crosta"):
         text = taos("train", folder / "known", "--out", folder / method, "--method", method, "--epochs", 1)
         assert "origin: simulated" in text
@@ -52,6 +53,10 @@ def test_it_learns_its_classes_and_calls_soot_unknown(work, method):
     assert ("principal components" in (work / "page.html").read_text(encoding="utf-8")) == (
         method == "crosta"
     )
+
+
+def test_a_small_class_keeps_dust_out_at_the_cost_of_its_own_odd_patterns(work):
+    assert taos("evaluate", work / "cnn", work / "strangers", "--json")["recall"]["unknown"] > 0.85
 
 
 def test_classifying_gives_a_row_a_frame_without_tensorflow(work, tmp_path):
