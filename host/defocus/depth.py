@@ -27,6 +27,8 @@ _LEAST_SHARE_FOUND = 1 / 3
 _LEAST_GROWTH_PX = 1.5
 # A curve is continued beyond its far end by this share of its range of diameters.
 _EXTRAPOLATION = 0.15
+# It cannot be continued towards focus, where it flattens, so there it allows only for a diameter's scatter.
+_SCATTER_PX = 1.0
 _LEAST_PLACES_FOR_FIELD = 30
 
 
@@ -49,7 +51,7 @@ class Branch(Document):
         diameter, z = np.array(self.diameter_px), np.array(self.z_um)
         slack, middle = _EXTRAPOLATION * np.ptp(diameter), (len(z) - 1) // 2
         beyond = z[-1] + slack * (z[-1] - z[middle]) / (diameter[-1] - diameter[middle])
-        knots = [diameter[0] - slack, *diameter, diameter[-1] + slack], [z[0], *z, beyond]
+        knots = [diameter[0] - min(slack, _SCATTER_PX), *diameter, diameter[-1] + slack], [z[0], *z, beyond]
         depths = np.interp(circles[:, 2], *knots, left=np.nan, right=np.nan)
         return np.asarray(depths + _field_terms(circles, image_px) @ self.field_um)
 

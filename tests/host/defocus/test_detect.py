@@ -8,6 +8,7 @@ from dataclasses import asdict
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from PIL import Image
 from typer import BadParameter
@@ -15,9 +16,11 @@ from typer import BadParameter
 from edge.contracts.documents import validate
 from edge.contracts.errors import PolarpulseError
 from host.cli import defocus as commands
+from host.defocus.depth import Branch
 from host.defocus.detector import DefocusManifest, load_detector
 from host.defocus.labelled import CIRCLE_COLUMNS, read_labelled, read_rows
 from host.defocus.scoring import match
+from host.defocus.tracks import link_tracks
 from host.training.models import load_model, shipped_models
 from hw_sim.cli.defocused import defocused
 from tests.host.defocus.drawn import CROSSING, drawn
@@ -273,3 +276,31 @@ def test_measured_depths_in_frames_left_out_of_the_calibration(detector, real_da
     errors = np.concatenate(MeasuredStack(real_data).depth_errors_um(detector))
     assert np.isnan(errors).mean() < 0.01
     assert np.sqrt(np.nanmean(errors**2)) < 1.6
+
+
+def filmed(step_px, frames=6, count=150):
+    """Particles in a uniform flow through a frame of 300 px, as `detect` would list them."""
+    places = np.random.default_rng(0).uniform(0, 300, (count, 2))
+    x, y = np.vstack([(places + np.array([at * step_px, 0])) % 300 for at in range(frames)]).T
+    return pa.table(
+        {"frame": np.repeat(np.arange(frames), count), "x_px": x, "y_px": y, "diameter_px": 0 * x + 20}
+    )
+
+
+@pytest.mark.parametrize("frames", [2, 6])
+def test_particles_that_outrun_the_search_get_no_velocities(frames):
+    assert link_tracks(filmed(4, frames), 10, None, None).to_pandas()["vx_px_per_frame"].median() == 4
+    with pytest.raises(PolarpulseError, match="can be followed in steps of up to 10 px"):
+        link_tracks(filmed(25, frames), 10, None, None)
+
+
+def test_a_track_that_jumps_to_another_particle_has_no_velocity_there():
+    table = filmed(2, count=10).to_pandas()
+    table.loc[(table.index % 10 == 0) & (table["frame"] >= 3), "y_px"] += 7
+    found = link_tracks(pa.Table.from_pandas(table), 10, None, None).to_pandas()["vy_px_per_frame"]
+    assert (found.isna().sum(), found.abs().max()) == (2, 0)
+
+
+def test_a_particle_nearer_to_focus_than_the_stack_went_has_no_depth():
+    branch, circles = Branch(diameter_px=(20, 60), z_um=(0, 100)), np.array([[0, 0, 19.5], [0, 0, 15]])
+    assert branch.depths_um(circles, (9, 9)) == pytest.approx([0, np.nan], nan_ok=True)
