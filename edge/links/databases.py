@@ -8,7 +8,7 @@ from edge.contracts.errors import PolarpulseError
 from edge.links.duty import Duty
 from edge.records.outbox import Outbox
 from edge.records.reader import Records
-from edge.records.salvage import SALVAGED_FOLDER, salvaged, set_aside_folders
+from edge.records.salvage import SALVAGED_FOLDER, is_salvaged, salvage, set_aside_folders
 
 # Databases go by their folders within the node's.
 OWN = "."
@@ -29,7 +29,8 @@ class Databases:
         for aside, successor in zip(folders, [*folders[1:], node], strict=False):
             try:
                 may_wait = successor == node and self._duty.is_running()
-                if time.monotonic() >= self._salvage_at and salvaged(aside, successor, may_wait):
+                is_due = time.monotonic() >= self._salvage_at
+                if is_salvaged(aside) or (is_due and salvage(aside, successor, may_wait)):
                     names.append(aside.relative_to(node).as_posix())
             except (PolarpulseError, OSError) as error:
                 self._salvage_at = time.monotonic() + _SALVAGE_AGAIN_S

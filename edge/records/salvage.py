@@ -28,23 +28,27 @@ def set_aside_folders(node: Path) -> list[Path]:
     return sorted(found, key=lambda folder: (len(folder.name), folder.name))
 
 
-def salvaged(aside: Path, successor: Path, may_wait: bool) -> Path | None:
-    """A sound node folder with its intervals and alerts, made on first use.
+def is_salvaged(aside: Path) -> bool:
+    return (aside / SALVAGED_FOLDER / DATABASE_FILE).exists()
 
-    With `may_wait`, None until the successor has a run: that may be the same, with more of the open interval.
+
+def salvage(aside: Path, successor: Path, may_wait: bool) -> bool:
+    """Make a sound node folder of its intervals and alerts.
+
+    With `may_wait`, not until the successor has a run: that may be the same, with more of the open interval.
     """
     folder = aside / SALVAGED_FOLDER
     with _ONE_AT_A_TIME:
-        if not (folder / DATABASE_FILE).exists():
+        if not is_salvaged(aside):
             if may_wait and not _read(successor, "runs"):
-                return None
+                return False
             for name in (SETTINGS_FILE, INSTRUMENT_FILE):
                 write_atomically(
                     folder / name, (aside / name).read_bytes() if (aside / name).exists() else b""
                 )
             with replacing(folder / DATABASE_FILE) as scratch:
                 _salvage(aside / DATABASE_FILE, scratch, successor)
-    return folder
+    return True
 
 
 def _salvage(damaged: Path, path: Path, successor: Path) -> None:
@@ -54,7 +58,11 @@ def _salvage(damaged: Path, path: Path, successor: Path) -> None:
         try:
             source = stack.enter_context(closing(open_database(damaged, writable=False, as_stored=True)))
             with explained(damaged):
-                source.execute("SELECT * FROM intervals LIMIT 0")
+                for table in ("node", *_TABLES):
+                    # An older schema lacks only the last columns.
+                    columns = _columns(source, table)
+                    if columns != _columns(sound, table)[: len(columns)]:
+                        raise DamagedRecords(f"{damaged}: its schema is damaged")
         except DamagedRecords:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=path.parent)))
             source = stack.enter_context(closing(_with_new_first_page(damaged, scratch / DATABASE_FILE)))
@@ -82,6 +90,10 @@ def _salvage(damaged: Path, path: Path, successor: Path) -> None:
         sound.execute("PRAGMA journal_mode = DELETE")
 
 
+def _columns(database: sqlite3.Connection, table: str) -> list[str]:
+    return [name for name, *_ in database.execute(f"SELECT * FROM {table} LIMIT 0").description]
+
+
 def _with_new_first_page(damaged: Path, path: Path) -> sqlite3.Connection:
     """That page says where each table begins, which is the same in every node's database."""
     create_database(path)
@@ -89,6 +101,8 @@ def _with_new_first_page(damaged: Path, path: Path) -> sqlite3.Connection:
     # With no count of pages in the header, SQLite goes by the size of the file.
     first_page[28:32] = bytes(4)
     shutil.copyfile(damaged, path)
+    with suppress(FileNotFoundError):
+        shutil.copyfile(f"{damaged}-wal", f"{path}-wal")
     with path.open("r+b") as copy:
         copy.write(first_page)
     return open_database(path, writable=False)
@@ -99,7 +113,7 @@ def _readable(database: sqlite3.Connection, table: str) -> Iterator[sqlite3.Row]
     following = last_read = 0
     while following - last_read < _LONGEST_HOLE:
         following += 1
-        with suppress(sqlite3.Error, OverflowError):
+        with suppress(sqlite3.Error, OverflowError, UnicodeDecodeError):
             query = f"SELECT rowid, * FROM {table} WHERE rowid >= ? ORDER BY rowid LIMIT 1"
             if not (rows := database.execute(query, (following,)).fetchall()):
                 return

@@ -21,7 +21,7 @@ from edge.records.migrations import SCHEMA_VERSION, migrate, version_of, view_as
 # Blocks are large, and each page costs system calls; but every commit rewrites a few whole pages.
 PAGE_BYTES = 16_384
 
-_UNREACHABLE = re.compile("disk|lock|readonly|unable to open|permission")
+_UNREACHABLE = re.compile(r"disk|\block|readonly|unable to open|permission")
 
 
 class DamagedRecords(PolarpulseError):
@@ -37,7 +37,8 @@ def explained(path: Path) -> Iterator[None]:
     """Turn SQLite's errors into ones that name the file."""
     try:
         yield
-    except sqlite3.Error as error:
+    # The name of a column may be garbled too.
+    except (sqlite3.Error, UnicodeDecodeError) as error:
         # Python 3.10 gives no result code, only the message.
         unreachable = isinstance(error, sqlite3.OperationalError) and _UNREACHABLE.search(str(error))
         raise (UnreachableRecords if unreachable else DamagedRecords)(f"{path}: {error}") from None

@@ -59,8 +59,8 @@ def weigh(folder):
         for kind, payload in a_day(folder, *shape):
             sizes[kind] += len(payload)
         table.append([name, f"{sizes['interval'] / 1000:,.0f}"])
-    # The cursors and the database's name add about this much.
-    heartbeat = len(encode(read_vitals(folder / "day", True))) + 160
+    # The positions, the database's name and the count of updates add about this much.
+    heartbeat = len(encode(read_vitals(folder / "day", True))) + 400
     table.append(["heartbeats", f"{heartbeat * 86.4 / link.heartbeat_s:,.0f}"])
     table.append(["waveforms, at most", f"{link.waveforms_kb_per_day:,.0f}"])
     table.append(["once: model, and settings", f"{sizes['model'] / 1000:.0f} and {sizes['run'] / 1000:.1f}"])

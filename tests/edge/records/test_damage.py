@@ -47,6 +47,7 @@ def noise_after(content, kept):
         lambda content: noise_after(content, 0),
         lambda content: noise_after(content, PAGE_BYTES),
         lambda content: content.replace(b'{"raised"', b'["raised"'),
+        lambda content: content.replace(b"blocks", b"blockz"),
     ],
 )
 def test_a_damaged_database_is_set_aside_whole_and_recording_goes_on(node, samples, damage):

@@ -166,6 +166,8 @@ def test_a_restored_database_sends_little_again_and_ends_an_alert_that_it_never_
         ("intervals", 1),
         ("intervals", -1),
         ("the end", 0),
+        (b"grown_bytBs", 0),
+        (b"grown_byt\x95s", 0),
     ],
 )
 def test_all_that_can_be_read_of_a_damaged_database_comes_ashore(buoy, store, name, leaf):
@@ -176,6 +178,10 @@ def test_all_that_can_be_read_of_a_damaged_database_comes_ashore(buoy, store, na
         sql(buoy, "INSERT INTO gaps VALUES (NULL, 1, 0, zeroblob(500000))")
         with (buoy / "records.sqlite").open("r+b") as database:
             database.truncate(database.seek(0, 2) - 100_000)
+    elif isinstance(name, bytes):
+        (buoy / "records.sqlite").write_bytes(
+            (buoy / "records.sqlite").read_bytes().replace(b"grown_bytes", name)
+        )
     else:
         lost = spoil(buoy, name, leaf) * bool(leaf)
     (aside := buoy / "damaged/1").mkdir(parents=True)
