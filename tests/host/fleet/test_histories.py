@@ -115,10 +115,11 @@ class Histories(RuleBasedStateMachine):
 
     @initialize()
     def deploy(self):
-        self.run(0, 2, None)
+        """The shore is past the first backup already, so that any restore or clone forks the history."""
+        self.run(0, 5, "backup")
         self.start_or_stop_collector()
+        self.run(0, 3, None)
         self.link(0)
-        self.back_up(0)
 
     @rule(at=NODES, length=st.integers(2, 7), midway=st.sampled_from([None, "backup", "kill", "damage"]))
     def run(self, at, length, midway):
@@ -282,18 +283,49 @@ class Histories(RuleBasedStateMachine):
         )
 
 
-def test_no_history_loses_doubles_or_misdates_an_interval_or_strands_a_node(broker, tmp_path, monkeypatch):
+@pytest.fixture
+def new_history(broker, tmp_path, monkeypatch):
     monkeypatch.setattr(deploy, "ONLINE_WAIT_S", 0)
     samples = water(2, rate_per_s=100, seed=1).samples
     # Bound but not listening, so that nothing else can answer there.
     with Modem() as modem, socket.socket() as dead:
         dead.bind(("127.0.0.1", 0))
-        dead_address = f"mqtt://127.0.0.1:{dead.getsockname()[1]}"
-        run_state_machine_as_test(
-            lambda: Histories(broker, modem, dead_address, samples, tmp_path),
-            settings=settings(
-                max_examples=int(os.environ.get("POLARPULSE_HISTORIES", "5")),
-                stateful_step_count=20,
-                phases=[Phase.generate],
-            ),
-        )
+        yield lambda: Histories(broker, modem, f"mqtt://127.0.0.1:{dead.getsockname()[1]}", samples, tmp_path)
+
+
+def test_no_history_loses_doubles_or_misdates_an_interval_or_strands_a_node(new_history):
+    examples = int(os.environ.get("POLARPULSE_HISTORIES", "3"))
+    chosen = settings(max_examples=examples, stateful_step_count=20, phases=[Phase.generate])
+    run_state_machine_as_test(new_history, settings=chosen)
+
+
+def test_nor_does_one_with_every_turn_that_a_few_random_ones_may_miss(new_history):
+    history = new_history()
+    try:
+        for name, *arguments in [
+            ("deploy",),
+            ("restore", 0, 0, False),
+            ("link", 0),
+            ("clone", 0),
+            ("run", 0, 5, "backup"),
+            ("restore", 1, 1, True),
+            # The beginning of an interval comes before the whole, and by satellite after it.
+            ("link", 1),
+            ("start_or_stop_collector",),
+            ("send_by_satellite", 0),
+            ("send_by_satellite", 1),
+            ("run", 1, 5, "damage"),
+            ("kill_link", 1, 4, True),
+            ("kill_broker",),
+            ("send_by_satellite", 1),
+            ("run", 0, 5, "damage"),
+            ("run", 0, 5, "kill"),
+            ("configure", 0, "dead broker"),
+            ("configure", 1, "no link"),
+            ("configure", 1, "no updates"),
+            ("configure", 1, "rollback"),
+        ]:
+            getattr(history, name)(*arguments)
+            history.nothing_is_lost_doubled_or_misdated()
+    finally:
+        history.teardown()
