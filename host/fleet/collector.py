@@ -73,8 +73,8 @@ def _listen(
                 connection.settle()
                 heard_at, is_new = time.monotonic(), True
                 while not stop.is_set():
-                    mark_listening(store, "broker")
                     has_news = _take_what_came(store, connection, intake)
+                    mark_listening(store, "broker")
                     if is_new and not once:
                         tell(f"{broker}: collecting")
                     retry_s, complaint, is_new = FIRST_RETRY_S, "", False

@@ -12,6 +12,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, build_opener
 
+from host.fleet.activity import last_listened
 from tests.host.dashboard.browser import chromium, served
 from tests.host.dashboard.seasons import add_minutes, restart_at
 from tests.host.publish.nodes import MARKUP
@@ -131,6 +132,7 @@ def test_the_four_commands_of_the_manual(tmp_path):
         wait_for(lambda: shows("dunaliella", "/buoy/buoy"), 600)
         assert "Simulated data" in page("/buoy/buoy")
         assert "per mL" in page("/")
+        assert "broker" in last_listened(tmp_path / "fleet")
         for terminal in reversed(terminals):
             os.killpg(terminal.pid, signal.SIGINT if terminal is terminals[-1] else signal.SIGTERM)
             terminal.wait()
