@@ -27,7 +27,9 @@ _SIGMAS = 2.5
 # Of a folder: the least that is of one other class, and the least of each of several.
 _LEAST_HELD, _LEAST_TRACE = 0.05, 0.012
 # The least that lies beyond nearly all of the other class.
-_LEAST_OWN, _NEARLY_ALL = 0.22, 0.95
+_LEAST_OWN, _NEARLY_ALL = 0.26, 0.95
+# The least that lies beyond all of it, where the folder is level to the very edge.
+_LEAST_APART_OWN = 0.03
 # Of that part, the most that may lie across the other's middle from the rest.
 _MOST_ACROSS = 0.04
 # Two folders share a population if so much of each is alike, and the rest is far from the other.
@@ -62,9 +64,13 @@ class Overlap:
         # Out to the other's edge, where any class that only overlaps it would gain on it.
         is_level = outer + np.hypot(error, outer_error) <= 1.5 * self.share
         self.is_held = is_nested and is_level and whole - _SIGMAS * whole_error >= _LEAST_HELD
+        # A small part of its own will do if it is well apart, as a slight bloom is from its water.
+        (edge, edge_error), beyond = among(0.9, 0.99), among(0.99, 1)[0] / 100
+        is_apart = beyond - _SIGMAS * np.sqrt(beyond / len(scores) + 0.01 / len(other)) >= _LEAST_APART_OWN
+        self.is_held |= is_level and is_apart and edge + edge_error <= 1.3 * self.share
         # The rest of the folder may itself overlap the other's edge.
         following, following_error = among(0.5, 0.7)
-        is_level = following + following_error / 2 <= 1.65 * self.share and self.core >= 0.72 * self.share
+        is_level = following + following_error <= 1.72 * self.share and self.core >= 0.72 * self.share
         self.holds_core = is_nested and is_level and self.share - _SIGMAS * error >= _LEAST_HELD
         is_sure = self.core - _SIGMAS * core_error >= _LEAST_TRACE
         self.is_trace = is_nested and is_sure and self.core >= 0.67 * self.share
@@ -111,7 +117,7 @@ def find_mixtures(classes: Sequence[PulseSet]) -> list[Mixture]:
             mutual.append(Mixture(first, {second: shared}, is_mutual=True))
     has_traces = classes[0].shape.shape[2] >= _CHANNELS_FOR_TRACES
     found = [
-        Mixture(folder, whole or faint)
+        Mixture(folder, faint | whole)
         for folder, (whole, faint) in enumerate(zip(held, traces, strict=True))
         if whole or (has_traces and len(faint) > 1)
     ]

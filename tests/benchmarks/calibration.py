@@ -77,10 +77,20 @@ def _cpu_s(instrument, samples):
 
 
 def spheres(folder):
-    rows = [["particles", *FITS, "range holds diameter", "holds index", "error of unique", "of ambiguous"]]
+    rows = [
+        [
+            "particles",
+            *FITS,
+            "range holds diameter",
+            "holds index",
+            "error of unique",
+            "of ambiguous",
+            "range misses, of all",
+        ]
+    ]
     for name, diameter_um, others in (
-        ("aerosol", 0.8, ("psl-1um", "arizona-dust", "carbon-sphere")),
-        ("seawater", 3, ("dunaliella",)),
+        ("aerosol", 0.8, ("psl-1um", "arizona-dust", "sodium-sulphate", "carbon-sphere")),
+        ("seawater", 3, ("dunaliella", "phaeocystis", "debris")),
     ):
         instrument = calibrated(folder, name, 1)
         grid = SphereGrid(instrument, name)
@@ -106,6 +116,9 @@ def _sphere_scores(both):
     shares.append(sized.diameter_um_true.between(sized.diameter_low_um, sized.diameter_high_um).mean())
     shares.append(sized.index_true.between(sized.index_low, sized.index_high).mean())
     shares += [error[sized.fit == fit].median() for fit in FITS[:2]]
+    shares.append(
+        (~sized.diameter_um_true.between(sized.diameter_low_um, sized.diameter_high_um)).sum() / len(both)
+    )
     return ["-" if np.isnan(share) else f"{share:.1%}" for share in shares]
 
 

@@ -1,8 +1,8 @@
-"""Spores missed, and dust and soot taken for spores: `python -m tests.benchmarks.taos [tune|real]`.
+"""Spores missed, and dust and soot taken for spores: `python -m tests.benchmarks.taos [tune|real|FRAMES]`.
 
-Both methods train on droplets, latex and spores. `tune` searches the settings of the method after Crosta on
-development patterns, which the comparison does not use. `real` cross-validates on the scattering_images
-folder of POLARPULSE_REAL_DATA.
+Both methods train on droplets, latex and spores, 1,000 frames of each or FRAMES.
+`tune` searches the settings of the method after Crosta on development patterns, which the comparison does
+not use. `real` cross-validates on the scattering_images folder of POLARPULSE_REAL_DATA.
 """
 
 import itertools
@@ -107,7 +107,7 @@ def main():
             print(
                 f"{kind}: the gate refuses {np.mean(test.defects[test.classes == kind] != ''):.1%} of frames"
             )
-        compare(simulated(KNOWN, 1000, TRAINING_SEED), test.sound)
+        compare(simulated(KNOWN, int(sys.argv[1]) if sys.argv[1:] else 1000, TRAINING_SEED), test.sound)
 
 
 if __name__ == "__main__":

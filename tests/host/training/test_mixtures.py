@@ -39,7 +39,7 @@ def test_classes_that_overlap_are_no_mixtures(other, count):
     assert find_mixtures([cloud(1, count, (1, 0, 1)), cloud(2, count, other)]) == []
 
 
-@pytest.mark.parametrize(("share", "centre"), [(0.15, 8), (0.7, 8), (0.4, 3)])
+@pytest.mark.parametrize(("share", "centre"), [(0.15, 8), (0.7, 8), (0.88, 8), (0.4, 3)])
 def test_a_folder_that_holds_another_class_is_found_with_its_share(share, centre):
     (found,) = find_mixtures(
         [cloud(1, 1000, (1, 0, 1)), cloud(2, 1000, (share, 0, 1), (1 - share, centre, 1))]
