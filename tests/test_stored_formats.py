@@ -20,7 +20,7 @@ from tests.signals import seawater_counts
 FIXTURES = Path(__file__).with_name("fixtures")
 
 
-@pytest.fixture(params=range(1, SCHEMA_VERSION))
+@pytest.fixture(params=range(1, SCHEMA_VERSION + 1))
 def stored(request, tmp_path):
     shutil.unpack_archive(FIXTURES / f"node-schema-{request.param}.tar.xz", tmp_path)
     return tmp_path
@@ -41,7 +41,8 @@ def test_a_node_keeps_its_model_settings_and_history_and_runs_on(stored):
     np.save(stored / "beads.npy", seawater_counts(10))
     assert run_json("edge", "run", node, "--source", stored / "beads.npy")["run"] == 3
     status = run_json("edge", "status", node)
-    assert (status["model_id"], status["particles"]) == ("9dfdc95b29f0db1f", 304)
+    particles = len(pd.read_csv(stored / "particles.csv")) + 10
+    assert (status["model_id"], status["particles"], status["damaged"]) == ("9dfdc95b29f0db1f", particles, [])
     with Records(node) as records:
         assert records.alerts()[0].raised
         assert records.waveform_counts()[1] > 0

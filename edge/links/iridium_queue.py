@@ -10,6 +10,7 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.intervals import Interval
 from edge.contracts.manifest import Manifest
 from edge.contracts.serial_links import IridiumSettings
+from edge.contracts.settings import read_settings
 from edge.contracts.summaries import CLASSES_PER_SUMMARY, AlertNews, Heartbeat, Key, Legend
 from edge.links import sbd
 from edge.links.databases import OWN, Databases
@@ -38,6 +39,8 @@ class Queue:
         self._duty, self._settings, self._state, self._complain = duty, settings, state, complain
         self._databases = Databases(duty, complain)
         self._period_s = settings.every_s
+        schedule = read_settings(duty.node).schedule
+        self._cycle_s = schedule.every_s if schedule else -math.inf
 
     def fill(self, free_bytes: int) -> None:
         """`free_bytes` is what summaries may still use today."""
@@ -102,11 +105,7 @@ class Queue:
         state, manifest = self._state, outbox.manifest(rows[0]["model"])
         size = sbd.SUMMARY_BYTES * math.ceil(len(manifest.classes) / CLASSES_PER_SUMMARY if manifest else 1)
         backlog = (outbox.ends["interval"] - rows[0]["id"] + 1) / len(rows)
-        if not (
-            rows := self._next_rows(
-                rows, _fitting(rows, outbox), size, free_bytes, backlog, is_cut or is_aside
-            )
-        ):
+        if not (rows := self._next_rows(rows, outbox, size, free_bytes, backlog, is_cut or is_aside)):
             return
         whole, (database, run_tag) = outbox.figures(*rows), outbox.run_tags(rows[0]["run"])
         tag, legend = sbd.pack_legend(self._duty.name, _legend_of(whole, manifest))
@@ -123,7 +122,7 @@ class Queue:
     def _next_rows(
         self,
         rows: list[sqlite3.Row],
-        fitting: int,
+        outbox: Outbox,
         size: int,
         free_bytes: int,
         backlog: float,
@@ -134,7 +133,12 @@ class Queue:
         affordable_s = DAY_S * size / (_PLANNED_SHARE * self._settings.bytes_per_day)
         self._period_s = period_s = every_s * math.ceil(affordable_s / every_s)
         periods = [(row["start_us"] + row["end_us"]) / 2e6 // period_s for row in rows]
-        ends = [at for at in range(1, len(rows)) if periods[at] != periods[at - 1]]
+        ends = [
+            at
+            for at in range(1, len(rows))
+            if periods[at] != periods[at - 1] or self._may_be_restored(outbox, rows[at - 1], rows[at])
+        ]
+        fitting = _fitting(rows, outbox)
         # The latest period is over if a next interval would fall outside it, or if none has come in all that
         # time. The calendar is not asked, as it may be wrong.
         next_middle_s = (3 * rows[-1]["end_us"] - rows[-1]["start_us"]) / 2e6
@@ -146,6 +150,19 @@ class Queue:
         # After an outage, periods are joined until half of today's free bytes would carry all that waits.
         joined = math.ceil(math.floor(backlog * len(ends)) / max(free_bytes // 2 // size, 1))
         return rows[: min(ends[min(joined, len(ends)) - 1], fitting)]
+
+    def _may_be_restored(self, outbox: Outbox, before: sqlite3.Row, row: sqlite3.Row) -> bool:
+        """Between these rows, from a copy that keeps the folder's stamp: of the database alone, or of the card.
+
+        One that is made while the node runs ends in an open interval. Any other takes a reboot, and time.
+        """
+        if before["run"] == row["run"]:
+            return False
+        query = "SELECT count(DISTINCT boot_id) FROM runs WHERE id IN (?, ?)"
+        is_late = row["start_us"] - before["end_us"] > 1e6 * self._cycle_s
+        return not before["closed"] or (
+            is_late and outbox.records.rows(query, before["run"], row["run"])[0][0] > 1
+        )
 
 
 def _fitting(rows: Sequence[sqlite3.Row], outbox: Outbox) -> int:

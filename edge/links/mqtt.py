@@ -120,7 +120,7 @@ class _Link:
             if self._complaint:
                 self.complain(f"{connection.broker}: connected")
             self._token, self._heartbeat_at = secrets.token_hex(4), 0
-            self._offers_from = time.monotonic() + RECEIPT_S
+            self._offers_from = math.inf
             self._serve()
             connection.publish(status, offline, retain=True)
             connection.settle()
@@ -246,6 +246,7 @@ class _Link:
         ):
             fields["raised"] = [alert.name for alert in records.raised_alerts()]
         self._publish("heartbeat", encode(self._duty.vitals() | self._incoming.count() | fields, VERSION))
+        self._offers_from = min(self._offers_from, time.monotonic() + RECEIPT_S)
         self._heartbeat_at, self._owes_heartbeat = time.monotonic() + self._settings.heartbeat_s, False
 
     def _publish(self, kind: str, payload: bytes) -> None:

@@ -94,6 +94,29 @@ def test_an_open_interval_waits_while_the_node_runs_but_not_after_a_kill(node, m
     assert (last.first, last.closed) == ((1, 2), False)
 
 
+@pytest.mark.parametrize(
+    ("change", "every_s", "summaries"),
+    [
+        ("UPDATE runs SET folder_stamp = 'a copy' WHERE id = 2", 1800, 2),
+        ("UPDATE intervals SET closed = 0 WHERE id = 3", 1800, 2),
+        ("UPDATE runs SET boot_id = id", 900, 2),
+        ("UPDATE runs SET boot_id = id", 1800, 1),
+    ],
+)
+def test_a_summary_ends_where_the_node_may_have_been_restored(node, modem, change, every_s, summaries):
+    add_cycles(node, 1)
+    with editing(node) as database:
+        database.execute(change)
+    with (node / "node.toml").open("a") as settings:
+        settings.write(f"\n[schedule]\nsample_s = 3\nevery_s = {every_s}")
+    buoy = Buoy(node, modem)
+    for _ in range(2):
+        buoy.send()
+        buoy.wait(4000)
+    assert len(of_kind(Summary, modem.delivered)) == summaries
+    assert_each_interval_once(modem.delivered, 2)
+
+
 def test_a_change_of_model_ends_a_summary_and_brings_a_legend(node, modem):
     shutil.rmtree(node / "models")
     shutil.rmtree(node / "updates", ignore_errors=True)

@@ -11,7 +11,7 @@ import pynmea2
 import pytest
 
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.intervals import Abundance, Estimate
+from edge.contracts.intervals import WARNINGS, Abundance, Estimate, Fault
 from edge.contracts.serial_links import NmeaSettings
 from edge.links import nmea
 from edge.links.nmea_sentences import interval_sentences, is_poll
@@ -167,6 +167,23 @@ def test_a_restart_resumes_but_skips_a_long_past_and_a_damaged_interval(node, lo
         database.execute("UPDATE intervals SET statistics = x'00' WHERE id = 17")
     assert "is damaged" in once(node, logger)["problem"]
     assert (types(logger.report()), logger.report()[0][1]) == ("S", "18")
+
+
+def test_a_restored_database_that_is_as_long_again_is_still_news(node, logger):
+    add_cycles(node, 1)
+    assert once(node, logger)["sent"] == len(logger.report())
+    with editing(node) as database:
+        database.execute("UPDATE runs SET token = 'another' WHERE id = 2")
+    assert once(node, logger)["sent"] == len(REPORT)
+
+
+def test_each_figure_and_limit_is_blank_on_its_own_and_every_warning_fits(node):
+    estimates = {"a": None, "b": Estimate(7.0, 0.0, 9.0), "c": Estimate(7.0, 3.0, None)}
+    classes = {name: Abundance(1, concentration_per_ml=each) for name, each in estimates.items()}
+    interval = replace(intervals_of(node)[0], classes=classes, warnings=tuple(WARNINGS))
+    _, *figures, _, _, health = map(parsed, interval_sentences(1, interval))
+    assert [each[4:7] for each in figures] == [["", "", ""], ["7", "0", "9"], ["7", "3", ""]]
+    assert int(health[3], 16) == sum(Fault)
 
 
 def test_a_full_disk_does_not_silence_it_but_no_port_is_an_error(node, logger, monkeypatch):

@@ -1,6 +1,8 @@
 import json
+import shutil
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -122,6 +124,24 @@ def test_records_restored_from_a_backup_are_not_mixed_with_the_copy(recorded, tm
     with pytest.raises(replica.DivergedError):
         copy(recorded)
     assert contents(tmp_path / "copy") == kept
+
+
+@pytest.mark.parametrize("runs_since", [0, 1])
+def test_nor_is_a_backup_that_ends_within_the_copys_last_interval(recorded, runs_since):
+    copy(recorded)
+    sql(recorded, "UPDATE intervals SET end_frame = end_frame / 2, closed = 0")
+    for _ in range(runs_since):
+        run_node(recorded, [WATER])
+    with pytest.raises(replica.DivergedError):
+        copy(recorded)
+
+
+def test_a_copy_goes_on_through_its_nodes_migration(tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[2] / "fixtures/node-schema-1.tar.xz", tmp_path)
+    copy(tmp_path / "north")
+    run_node(tmp_path / "north", [WATER])
+    copy(tmp_path / "north")
+    assert contents(tmp_path / "copy") == contents(tmp_path / "north")
 
 
 def test_another_schema_or_a_database_replaced_meanwhile_is_refused(recorded):

@@ -11,7 +11,10 @@ from pathlib import Path
 import pytest
 
 from edge.contracts.errors import PolarpulseError
+from edge.contracts.files import write_atomically
+from edge.contracts.intervals import Fault
 from edge.links import databases, messages, mqtt
+from edge.links.incoming import Answer, UpdateReport
 from edge.links.messages import in_parts, topic
 from edge.records.reader import Records
 from edge.records.schema import PAGE_BYTES
@@ -276,6 +279,27 @@ def test_a_model_beyond_any_limit_on_messages_comes_in_parts(north, broker, stor
     with collecting(store, broker):
         confirmed(north)
     assert intervals_of(store / "north") == intervals_of(north)
+
+
+def test_a_broker_that_takes_only_short_messages_gets_them_all(north, broker, store, patient):
+    broker.kill()
+    broker._settings = broker._settings.replace("max_packet_size 2000000", "max_packet_size 3000")
+    broker.start()
+    answers = [Answer(id=str(number), refusal="long " * 200) for number in range(5)]
+    write_atomically(north / "links/answers.json", UpdateReport(answers=answers).model_dump_json().encode())
+    with collecting(store, broker):
+        confirmed(north)
+    assert intervals_of(store / "north") == intervals_of(north)
+    assert "update 4" in (store / "north/updates.log").read_text()
+
+
+def test_the_latest_warning_comes_ashore(buoy, store):
+    sql(buoy, "UPDATE intervals SET faults = ?1, tested = ?1", int(max(Fault)))
+    assert json.loads(next(text for name, text in messages_of(buoy) if "interval" in name))["rows"][0][
+        "warnings"
+    ]
+    deliver(store, messages_of(buoy))
+    assert max(Fault).name.lower() in intervals_of(store / "north")[0].warnings
 
 
 def test_parts_fit_the_broker_and_can_neither_fill_the_memory_nor_be_mixed(buoy, store, monkeypatch):
