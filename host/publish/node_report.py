@@ -197,8 +197,8 @@ class _Report:
             yield element(
                 "p",
                 f"Each step is one {self._step}. The mean and the highest leave out failed intervals, and "
-                "suspect ones unless they are marked. A misfit concerns only the classes. The total's rest "
-                f"on {self._headlines.counted_share:.0%} of the signal."
+                "suspect ones unless they are marked. A misfit concerns only the classes. The total uses "
+                f"{self._headlines.counted_share:.0%} of the signal."
                 + (f" The {len(common)} commonest classes are drawn." if len(drawn) < len(series) else ""),
             )
             if higher := self._headlines.higher_suspect(quantity):
