@@ -152,7 +152,7 @@ class Queue:
         return rows[: min(ends[min(joined, len(ends)) - 1], fitting)]
 
     def _may_be_restored(self, outbox: Outbox, before: sqlite3.Row, row: sqlite3.Row) -> bool:
-        """Between these rows, from a copy that keeps the folder's stamp: of the database alone, or of the card.
+        """Between these rows, from a copy that keeps the folder's stamp: of the database or the card.
 
         One that is made while the node runs ends in an open interval. Any other takes a reboot, and time.
         """
