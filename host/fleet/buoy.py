@@ -53,6 +53,12 @@ _REPORTED = {"site", "intervals", "alerts"}
 _ABOUT_THE_LINK = {"version", "token", "sent", "places", "raised", "epoch", "counter"}
 
 
+class _Run(NamedTuple):
+    id: int
+    instrument: Instrument
+    frames_per_s: float
+
+
 class Taken(NamedTuple):
     new: int
     # Why each row was refused.
@@ -68,12 +74,16 @@ class Buoy:
         try:
             # Whatever a power cut undoes is asked for again, as the positions go back with it.
             self._execute("PRAGMA synchronous = NORMAL")
+            # Each row's savepoint would otherwise go through a file.
+            self._execute("PRAGMA temp_store = MEMORY")
             self._progress = Progress(database)
         except sqlite3.Error:
             database.close()
             raise
         self._runs = Runs(database, self._progress, folder.name)
         self._manifests: dict[str | None, Manifest] = {}
+        # The last row's run mark and anchor, and where they led. Most rows share them with the one before.
+        self._last: tuple[object, _Run] | None = None
         # What the folder's files were last written from.
         self._shown: Setup | None = None
         # Each says whether the row was new.
@@ -164,6 +174,7 @@ class Buoy:
         try:
             yield
         except Exception:
+            self._last = None
             # After an error of the disk SQLite may have undone the whole transaction.
             if self._database.in_transaction:
                 self._execute("ROLLBACK TO part")
@@ -294,17 +305,21 @@ class Buoy:
         self, batch: Batch, row: TimedRow, *frames: int, run: int | None = None
     ) -> tuple[int, Instrument]:
         """The row's run, having stored the anchor that times these frames."""
-        run = run or self._runs.of(batch.database, row, frames[0])
-        query = "SELECT instrument, sample_rate_hz FROM runs WHERE id = ?"
-        instrument, frames_per_s = self._execute(query, (run,)).fetchone()
+        key = row.run_mark, row.anchor, run
+        if not row.run_mark or self._last is None or self._last[0] != key:
+            run = run or self._runs.of(batch.database, row, frames[0])
+            query = "SELECT instrument, sample_rate_hz FROM runs WHERE id = ?"
+            text, rate_hz = self._execute(query, (run,)).fetchone()
+            self._execute(
+                "INSERT INTO anchors SELECT ?1, ?2, ?3, ?4, ?5 "
+                "WHERE NOT EXISTS (SELECT 1 FROM anchors WHERE run = ?1 AND frame = ?2)",
+                (run, *row.anchor),
+            )
+            self._last = key, _Run(run, _instrument_of(text), rate_hz)
+        run, instrument, frames_per_s = self._last[1]
         if max(abs(frame - row.anchor[0]) for frame in frames) > _LONGEST_S * frames_per_s:
             raise Malformed("its frames lie decades from their anchor")
-        self._execute(
-            "INSERT INTO anchors SELECT ?1, ?2, ?3, ?4, ?5 "
-            "WHERE NOT EXISTS (SELECT 1 FROM anchors WHERE run = ?1 AND frame = ?2)",
-            (run, *row.anchor),
-        )
-        return run, _instrument_of(instrument)
+        return run, instrument
 
     def _manifest(self, model_id: str | None) -> Manifest | None:
         if model_id is not None and model_id not in self._manifests:

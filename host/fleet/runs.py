@@ -27,6 +27,10 @@ _COLUMNS = ", ".join(_DESCRIPTION)
 _HAS_ANCHOR = (
     "EXISTS (SELECT 1 FROM anchors a WHERE a.run = s.run AND (frame, monotonic_ns, utc_ns) = (?, ?, ?))"
 )
+_MAY_HOLD = f"""
+SELECT run FROM source_runs WHERE mark = ? UNION ALL
+SELECT run FROM source_runs s WHERE uuid = ? AND seq = ? AND (+mark IS NULL OR ?) AND {_HAS_ANCHOR}
+"""
 
 # A run's instrument and settings, as JSON.
 Setup = tuple[str | None, str | None]
@@ -89,11 +93,8 @@ class Runs:
 
     def that_may_hold(self, uuid: str, row: TimedRow) -> list[int]:
         """The runs in which this row may be stored already: its own, and any of version 1 with its anchor."""
-        query = "SELECT run FROM source_runs s WHERE uuid = ? AND seq = ? AND (mark IS NULL OR ?) AND "
-        query += _HAS_ANCHOR
-        runs = [run for (run,) in self._execute(query, (uuid, row.run, not row.run_mark, *row.anchor[:3]))]
-        own = self._find(uuid, row.run, row.run_mark) if row.run_mark else None
-        return [own, *runs] if own else runs
+        parameters = row.run_mark, uuid, row.run, not row.run_mark, *row.anchor[:3]
+        return [run for (run,) in self._execute(_MAY_HOLD, parameters)]
 
     def of(self, uuid: str, row: TimedRow, frame: int) -> int:
         """The run for a row that is timed at this frame. It may be a new one."""
