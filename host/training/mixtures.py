@@ -67,7 +67,7 @@ class Overlap:
         # A small part of its own will do if it is well apart, as a slight bloom is from its water.
         (edge, edge_error), beyond = among(0.9, 0.99), among(0.99, 1)[0] / 100
         is_apart = beyond - _SIGMAS * np.sqrt(beyond / len(scores) + 0.01 / len(other)) >= _LEAST_APART_OWN
-        self.is_held |= is_level and is_apart and edge + edge_error <= 1.3 * self.share
+        self.is_held |= is_level and is_apart and edge + edge_error <= 1.5 * self.share
         # The rest of the folder may itself overlap the other's edge.
         following, following_error = among(0.5, 0.7)
         is_level = following + following_error <= 1.72 * self.share and self.core >= 0.72 * self.share
