@@ -45,7 +45,7 @@ def flag_name(flag: Qartod) -> str:
 
 
 def spelt_out(estimate: Estimate | None, factor: float = 1) -> str:
-    if estimate is None:
+    if estimate is None or (estimate.high is None and not estimate.low):
         return "not known"
     if estimate.high is None:
         return f"at least {figure(factor * estimate.low)}"

@@ -45,6 +45,8 @@ class Headlines:
                 is_suspect(one, of_total) and not (one.lower_bound and _is_borne(one, of_total))
                 for one, _ in pairs
             )
+            if is_bound and not value:
+                return "not known"
             return "≥ " * is_bound + number(value) + " (suspect)" * is_doubted
 
         mean = highest = "-"

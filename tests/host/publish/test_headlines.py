@@ -7,10 +7,10 @@ from datetime import timedelta
 import pytest
 
 from edge.contracts.bundle import read_bundle
-from edge.contracts.intervals import Fault
+from edge.contracts.intervals import Abundance, Estimate, Fault
 from edge.node.status import node_status
 from host.publish import node_report
-from host.publish.headlines import number
+from host.publish.headlines import Headlines, number
 from host.publish.span import ALL_TIME
 from host.publish.timelines import Timeline
 from tests.bundles import SEAWATER_MODEL
@@ -116,3 +116,9 @@ def test_a_failed_interval_has_no_figure_and_with_none_sound_the_rest_are_marked
     node, (thin, _) = minutes([Fault.NOISE, Fault.DEAD_CHANNEL], dense_from=1)
     marked = f"{per_ml(thin.total)} (suspect)"
     assert row(report(node), TOTAL)[1:] == [marked, marked, "failed", "-"]
+
+
+def test_a_lower_bound_of_nothing_is_not_known(recorded):
+    steps, open_ended = intervals_of(recorded, run=1), Abundance(9, rate_per_s=Estimate(2, 0, None))
+    cells = Headlines(steps, steps, steps[-1], False).cells(lambda _: open_ended, "rate_per_s", False)
+    assert cells == ["not known"] * 3 + ["0 or more"]
