@@ -63,10 +63,10 @@ def count(folder, table="intervals"):
 
 
 def rows_of(folder):
-    """By the start of each interval: its end, and its sums. No two begin in the same microsecond."""
+    """By each interval's start, which no two share: its end and whether it is closed, and its sums."""
     with Records(folder) as records:
         rows = list(records.interval_rows(None, None, None))
-    found = {row["start_us"]: (row["end_us"], row["statistics"]) for row in rows}
+    found = {row["start_us"]: ((row["end_us"], row["closed"]), row["statistics"]) for row in rows}
     assert len(found) == len(rows), "an interval is doubled"
     return found
 

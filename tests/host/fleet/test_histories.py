@@ -99,7 +99,7 @@ class Histories(RuleBasedStateMachine):
     def expect(self, expected, node):
         for folder in self.databases(node):
             for start, (end, _) in rows_of(folder).items():
-                expected[start] = max(end, expected.get(start, 0))
+                expected[start] = max(end, expected.get(start, ()))
 
     def copy(self, node):
         copy = self.folder / str(next(self.names))
@@ -251,12 +251,12 @@ class Histories(RuleBasedStateMachine):
         for start, (end, sums) in rows.items():
             assert self.recorded.get((start, end), [None])[0] == sums, "an interval is misdated"
         for start, end in self.confirmed.items():
-            assert rows.get(start, [0])[0] >= end, "a confirmed interval is lost"
+            assert rows.get(start, [()])[0] >= end, "a confirmed interval is lost"
         alerts = alerts_of(self.ashore)
         assert len(alerts) == len(self.alerts.intersection(alerts)), "an alert is doubled or misdated"
         if not self.is_collecting:
             ends = self.summarised | {
-                start: max(end, self.summarised.get(start, 0)) for start, (end, _) in rows.items()
+                start: max(end, self.summarised.get(start, ())) for start, (end, _) in rows.items()
             }
             particles = sum(self.recorded[each][1] for each in ends.items())
             assert sum(one.total.count for one in intervals_of(self.ashore)) == particles
