@@ -29,7 +29,7 @@ class Detectors:
         lamp = scenario.lamp_v * rig.matrix @ stokes_vector(scenario.lamp_polarisation)
         self._lamp_v = lamp.astype(np.float32)
 
-        self._dark_v = hardware.dark_v * np.random.default_rng([hardware.unit, 1]).uniform(0.8, 1.2, channels)
+        self.dark_v = hardware.dark_v * np.random.default_rng([hardware.unit, 1]).uniform(0.8, 1.2, channels)
         self._drift_hz = rng.uniform(0.7, 1.4, (channels, len(_DRIFT_PERIODS_S))) / _DRIFT_PERIODS_S
         self._drift_phases = rng.uniform(0, 2 * math.pi, self._drift_hz.shape)
         self._drift_v = hardware.drift_v * np.sqrt(2 * _DRIFT_PERIODS_S / _DRIFT_PERIODS_S.sum())
@@ -71,7 +71,7 @@ class Detectors:
         steady_v = self._steady_v(times_s)
         shot_variance = self._shot_variance_per_v * steady_v * self._gain / (1 + self._keep)
         noise_v = np.sqrt((self._electronic_variance + shot_variance) @ rig.triggers)
-        counts = (self._dark_v + rig.sign * (steady_v + peaks[:, :-1])) / rig.volts_per_count
+        counts = (self.dark_v + rig.sign * (steady_v + peaks[:, :-1])) / rig.volts_per_count
         saturated = ((counts <= rig.rails[0]) | (counts >= rig.rails[1])).any(axis=1)
         heights_v = peaks[:, -1]
         sigmas = np.divide(heights_v, noise_v, out=np.full(len(knots), np.inf), where=noise_v > 0)
@@ -94,7 +94,7 @@ class Detectors:
 
     def _offset_v(self, time_s: float) -> Array:
         drift = np.sin(2 * math.pi * self._drift_hz * time_s + self._drift_phases) @ self._drift_v
-        return np.asarray(self._dark_v + drift, np.float32)
+        return np.asarray(self.dark_v + drift, np.float32)
 
     def _integrator(self, step_s: float) -> tuple[Array, Array]:
         """Per channel, the leaky integrator whose step from a typical pulse equals that pulse's height."""

@@ -16,6 +16,7 @@ from edge.contracts.optics import Polarisation
 from edge.contracts.particles import RESERVED_LABELS
 from hw_sim.optics.particles import ParticleType
 from hw_sim.optics.spheres import Array
+from hw_sim.signal.faults import SignalFault
 
 _SETUPS = Path(__file__).with_name("setups")
 # An instrument of another name is taken for an aerosol counter if its pulses are shorter than this.
@@ -104,6 +105,7 @@ class Scenario(Document):
     # A calibration lamp in front of the analysers.
     lamp_v: float = Field(default=0.0, ge=0, le=100)
     lamp_polarisation: Polarisation = "none"
+    faults: tuple[SignalFault, ...] = ()
     hardware: Hardware = Field(default_factory=Hardware)
     particles: dict[Annotated[str, AfterValidator(_check_name)], ParticleType] = Field(default_factory=dict)
 

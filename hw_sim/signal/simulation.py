@@ -15,6 +15,7 @@ from edge.contracts.optics import Polarisation
 from hw_sim.optics.geometry import REACH_SIGMAS
 from hw_sim.optics.spheres import Array
 from hw_sim.signal.detectors import Detectors
+from hw_sim.signal.faults import FaultInjector
 from hw_sim.signal.rig import Rig
 from hw_sim.signal.scenario import resolve_scenario
 from hw_sim.signal.supply import PARTICLE, TRUTH_FIELDS, blank_crossings
@@ -58,11 +59,16 @@ class Simulation:
         self.frames = 0
         self._traffic = Traffic(self.rig, self.scenario, seed)
         self._detectors = Detectors(self.rig, self.scenario, np.random.default_rng([seed, 0]))
+        rate_hz, dark_v = self.instrument.sample_rate_hz, self._detectors.dark_v
+        self._faults = [
+            FaultInjector(fault, rate_hz, dark_v, np.random.default_rng([seed, 3, number]))
+            for number, fault in enumerate(self.scenario.faults)
+        ]
         self._crossings = blank_crossings(0, self.rig)
         self._truth: deque[Array] = deque()
         self._truth_rows = self._truth_dropped = 0
         # Rendering in chunks of a fixed length is what makes the stream independent of the calls.
-        self._chunk_frames = min(_CHUNK_FRAMES, 1 + int(_LONGEST_CHUNK_S * self.instrument.sample_rate_hz))
+        self._chunk_frames = min(_CHUNK_FRAMES, 1 + int(_LONGEST_CHUNK_S * rate_hz))
         self._unread = np.empty((0, len(self.instrument.channels)), np.float32)
 
     @property
@@ -139,6 +145,8 @@ class Simulation:
         sigmas = widths * particles["envelope_sigma"]
         synthesis.add_pulses(volts, centres, sigmas, near.knots, REACH_SIGMAS)
         self._detectors.read_out(volts, self.frames)
+        for fault in self._faults:
+            fault.apply(volts, self.frames)
         return volts
 
     def _admit_slice(self) -> None:
