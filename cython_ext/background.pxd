@@ -23,10 +23,15 @@ cdef class Background:
     cdef int64_t audited_cell
     # The noise when it last proved to be noise, and when it last came under suspicion.
     cdef float confirmed_sigma, suspect_sigma
+    # How far the trigger's signal has been moved at once, until the scanner takes it.
+    cdef float step
+    # False for sparse counts, which lie on a floor as a crowd of pulses does.
+    cdef bint may_crowd
     cdef float opening_level[MAX_CHANNELS]
 
     cdef void survey_opening(self) noexcept nogil
     cdef void return_to_opening(self, int64_t frame) noexcept nogil
+    cdef void move_origin(self, int channel, float moved) noexcept nogil
     cdef void follow(self) noexcept nogil
     cdef bint is_suspect(self) noexcept nogil
     cdef void confirm_if_unchanged(self) noexcept nogil

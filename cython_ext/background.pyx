@@ -6,10 +6,10 @@ from libc.string cimport memcpy
 
 from cython_ext.baseline cimport predict
 from cython_ext.lanes cimport LANES, lanes, larger, load, smaller, spread, store
-from cython_ext.lowpass cimport start_of
-from cython_ext.noise cimport assume, observe
+from cython_ext.lowpass cimport MAX_TAPS, start_of
+from cython_ext.noise cimport NOISE_MEMORY_TILES, Noise, assume, observe, observe_skew
 from cython_ext.survey cimport Survey, sample_variance, take_survey
-from cython_ext.trigger cimport RING_MASK
+from cython_ext.trigger cimport MAX_TILE_CELLS, RING_MASK
 
 cdef enum:
     FLAT_WIDTHS = 2
@@ -18,6 +18,7 @@ cdef enum:
     LARGEST_NOISE_STEP = 10
     OPENING_TILES = 6
     AUDIT_WIDTHS = 64
+    SKEW_CHECK_MASK = 31
     # Filtered noise this many times what the samples' own scatter implies may be pulses, taken for noise.
     SUSPECT_COLOUR = 4
 
@@ -51,6 +52,22 @@ cdef class Background:
         self.first_held_cell = self.lowpass.cell
         self.tiles_until_opening = OPENING_TILES
         self.cells_unsure = 0
+        # The same tiles are about to be seen again, and must not pass for more evidence.
+        self.trigger.noise.skew_tiles = min(self.trigger.noise.skew_tiles, <float>SURVEY_WIDTHS)
+
+    cdef void move_origin(self, int channel, float moved) noexcept nogil:
+        """The history's samples of this channel have been lowered by so much."""
+        cdef float lowered = moved * self.lowpass.weights[channel]
+        cdef float* level = self.baseline.state[0]
+        cdef float* means = self.lowpass.means
+        cdef float* sums = self.lowpass.sums
+        cdef int tap
+        level[channel] -= moved
+        self.opening_level[channel] -= moved
+        means[channel] -= moved
+        for tap in range(MAX_TAPS):
+            sums[tap] -= lowered * self.lowpass.cell_frames
+        self.lowpass.refresh_background()
 
     cdef void follow(self) noexcept nogil:
         """Call after each tile."""
@@ -102,11 +119,19 @@ cdef inline void learn_tile(Background self) noexcept nogil:
     cdef float means[MAX_CHANNELS]
     cdef int cells = self.lowpass.tile_cells, frames = cells * self.lowpass.cell_frames, i
     cdef int64_t start = self.lowpass.cursor - 2 * frames, first = self.trigger.cell - 2 * cells
+    cdef Noise* noise = &self.trigger.noise
+    cdef int sampled = max(cells, 4)
+    cdef float unsmoothed[MAX_TILE_CELLS]
     cdef float squares = 0, value
     for i in range(cells):
         value = self.trigger.residuals[(first + i) & RING_MASK]
         squares += value * value
-    observe(&self.trigger.noise, squares / cells)
+    # Noise that has long been symmetric is looked at less often.
+    if noise.skew_allowance or noise.skew_tiles < NOISE_MEMORY_TILES or first & SKEW_CHECK_MASK < cells:
+        for i in range(sampled):
+            unsmoothed[i] = self.lowpass.unsmoothed[(first + cells - sampled + i) & RING_MASK]
+        observe_skew(noise, unsmoothed, sampled, self.lowpass.taps, self.trigger.threshold_sigma)
+    observe(noise, squares / cells)
     if self.lowpass.groups == self.baseline.groups:
         self.baseline.learn(start + frames // 2, self.lowpass.means_before)
     else:
@@ -166,15 +191,18 @@ cdef void survey_again(Background self) noexcept nogil:
 
 cdef inline void look_at(Background self, int64_t first, Survey* found) noexcept nogil:
     cdef int cells = self.lowpass.cell - first
-    take_survey(self.trigger.residuals, first, cells, self.lowpass.width, self.trigger.polarity, found)
+    take_survey(self.trigger.residuals, first, cells, self.lowpass.width, self.trigger.polarity, self.may_crowd, found)
 
 
 cdef void shift_to(Background self, const Survey* found) noexcept nogil:
     cdef float offset[MAX_CHANNELS]
+    cdef int channel
     if found.crowded:
         deepest_offset(self, found, offset)
     else:
         offset_over(self, found.span_start[0], found.span_cells, offset)
+    for channel in range(0 if found.crowded else self.history.channels):
+        self.step += offset[channel] * self.lowpass.weights[channel]
     self.baseline.shift(self.lowpass.cursor, offset)
     self.lowpass.refresh_background()
     self.cells_unsure = 0

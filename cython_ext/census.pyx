@@ -6,7 +6,7 @@ Pulses are added one at a time, so the sums do not depend on how they come in ba
 cimport cython
 from libc.stdint cimport int16_t, int32_t
 
-from cython_ext.flags cimport COINCIDENT, SATURATED, TOO_LONG
+from cython_ext.flags cimport COINCIDENT, GLITCH, REPEATED, SATURATED, TOO_LONG
 
 cdef enum:
     # The lowest label, edge.contracts.particles.EMPTY, has the first row.
@@ -22,7 +22,8 @@ cdef union Bits:
 cdef class Census:
     """Adds into the arrays that it is given.
 
-    `counts`: pulses; the saturated; those too long to be particles, which get no row; the coincident.
+    `counts`: pulses; the saturated; those too long to be particles, which get no row; the coincident;
+    and glitches, which are in no other sum. Repeated pulses are in `histogram` and `areas` alone.
     `spacings`, from each pulse to the one before: how many exceed `reach`, how many exceed twice that, and
     their sum with each cut off at `reach`.
     `histogram`: a row per label, and two bins to each octave of `heights @ weights` over the threshold.
@@ -34,7 +35,7 @@ cdef class Census:
     cdef double reach
 
     def __init__(self, counts, spacings, histogram, areas, weights, double reach):
-        if (len(counts), len(spacings), len(areas)) != (4, 3, len(weights)):
+        if (len(counts), len(spacings), len(areas)) != (5, 3, len(weights)):
             raise ValueError("the sums' shapes do not agree")
         self.counts, self.spacings, self.histogram = counts, spacings, histogram
         self.areas, self.weights, self.reach = areas, weights, reach
@@ -49,7 +50,8 @@ cdef class Census:
     ):
         """`thresholds` may be longer than the batch."""
         cdef Py_ssize_t count = heights.shape[0], channels = self.weights.shape[0], pulse, channel, row
-        cdef Py_ssize_t saturated = 0, too_long = 0, coincident = 0, last_bin = self.histogram.shape[1] - 1
+        cdef Py_ssize_t pulses = 0, saturated = 0, too_long = 0, coincident = 0, glitches = 0
+        cdef Py_ssize_t last_bin = self.histogram.shape[1] - 1
         cdef const float* weights = &self.weights[0]
         cdef double* area_sums = &self.areas[0]
         cdef float height
@@ -62,9 +64,14 @@ cdef class Census:
             row = labels[pulse] - FIRST_LABEL
             if not 0 <= row < self.histogram.shape[0]:
                 raise ValueError(f"label {labels[pulse]} has no row")
-            saturated += flags[pulse] & SATURATED != 0
-            if flags[pulse] & TOO_LONG:
-                too_long += 1
+            if flags[pulse] & (GLITCH | REPEATED):
+                glitches += not flags[pulse] & REPEATED
+            else:
+                pulses += 1
+                saturated += flags[pulse] & SATURATED != 0
+                too_long += flags[pulse] & TOO_LONG != 0
+                coincident += flags[pulse] & (COINCIDENT | TOO_LONG) == COINCIDENT
+            if flags[pulse] & (GLITCH | TOO_LONG):
                 continue
             height = 0
             for channel in range(channels):
@@ -74,18 +81,18 @@ cdef class Census:
             # The binary exponent of the square counts half octaves.
             square.value = height * height
             self.histogram[row, min((square.word >> 23 & 0xFF) - 127, last_bin)] += 1
-            coincident += flags[pulse] & COINCIDENT != 0
-        self.counts[0] += count
+        self.counts[0] += pulses
         self.counts[1] += saturated
         self.counts[2] += too_long
         self.counts[3] += coincident
+        self.counts[4] += glitches
 
     def add_spacings(self, const double[::1] times, double previous):
         """Returns the last time, which is `previous` to the next batch."""
         cdef Py_ssize_t pulse, clear = 0, far = 0
         cdef double spacing, reach = self.reach, shaded = self.spacings[2]
         for pulse in range(times.shape[0]):
-            spacing = times[pulse] - previous
+            spacing = max(times[pulse] - previous, 0.0)
             previous = times[pulse]
             clear += spacing > reach
             far += spacing > 2 * reach

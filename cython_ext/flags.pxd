@@ -6,3 +6,5 @@ cdef enum:
     GAP = 8
     BRIDGED = 16
     WIDE = 32
+    GLITCH = 64
+    REPEATED = 128

@@ -24,6 +24,7 @@ cdef class History:
     cdef void restart(self, int64_t frame) noexcept nogil
     cdef void forget_before(self, int64_t frame) noexcept nogil
     cdef int append(self, const void* frames, int kind, Py_ssize_t count) except -1 nogil
+    cdef float recentre(self, int channel) noexcept nogil
     cdef void pad(self, Py_ssize_t count) noexcept nogil
     cdef bint any_bridged(self, int64_t start, int64_t end) noexcept nogil
     cdef void mean(self, int64_t start, Py_ssize_t count, float* out) noexcept nogil
@@ -60,6 +61,15 @@ cdef inline int kind_named(const char* format, Py_ssize_t sample_bytes) except -
 
 cdef inline const float* frame_at(History history, int64_t frame) noexcept nogil:
     return history.samples + (frame - history.start) * history.channels
+
+
+cdef inline float trigger_sample(History history, const float* weights, int64_t frame) noexcept nogil:
+    cdef const float* at = frame_at(history, frame)
+    cdef float total = 0
+    cdef int channel
+    for channel in range(history.channels):
+        total += at[channel] * weights[channel]
+    return total
 
 
 cdef inline lanes sum_frames(const float* at, int channels, Py_ssize_t count) noexcept nogil:

@@ -1,4 +1,4 @@
-"""The most recent frames, as float32 relative to the first one, so that an offset costs no precision."""
+"""The most recent frames, as float32 relative to an origin, so that an offset costs no precision."""
 
 from libc.math cimport fabsf
 from libc.string cimport memchr, memmove, memset
@@ -9,6 +9,9 @@ import numpy as np
 
 cdef enum:
     ROW_FRAMES = 64
+    RECENTRING_FRAMES = 16
+    # Times the noise. Sums of samples this far from the origin still keep their noise to a few percent.
+    FAR_FROM_ORIGIN = 1 << 13
 
 # Squares and sums of anything smaller stay finite in float32.
 LARGEST_SAMPLE = 1e15
@@ -56,6 +59,30 @@ cdef class History:
             return refuse_first_bad_sample(self, count)
         self.end += count
         return 0
+
+    cdef float recentre(self, int channel) noexcept nogil:
+        """Move a channel's origin to its latest frames if they lie far from it. Returns by how much.
+
+        The origin is at first the first frame, which a converter that has just woken may fill with anything.
+        """
+        cdef Py_ssize_t frames = self.end - self.start, frame
+        cdef float* samples = self.samples + channel
+        cdef float low = LIMIT, high = -LIMIT, origin, moved
+        if frames < RECENTRING_FRAMES:
+            return 0
+        for frame in range(frames - RECENTRING_FRAMES, frames):
+            low, high = min(low, samples[frame * self.channels]), max(high, samples[frame * self.channels])
+        # Equal samples are at a rail or quiet, unless all their digits went on the distance.
+        if fabsf(low) <= FAR_FROM_ORIGIN * (high - low if high > low else <float>1):
+            return 0
+        origin = <float>(self.origin[channel] + low)
+        moved = <float>(origin - self.origin[channel])
+        self.origin[channel] = origin
+        for frame in range(ROW_FRAMES):
+            self._origin_row[frame * self.channels + channel] = origin
+        for frame in range(frames):
+            samples[frame * self.channels] -= moved
+        return moved
 
     cdef void pad(self, Py_ssize_t count) noexcept nogil:
         """Repeat the last frame across a gap that is known to fit, so that what came before stays in reach."""

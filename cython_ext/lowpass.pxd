@@ -19,6 +19,8 @@ cdef class LowPass:
     # Cell `first_cell` starts at frame `first_frame`, the first since the last gap.
     cdef int64_t first_frame, first_cell, cursor, cell
     cdef int64_t cell_starts[RING_CELLS]
+    # Like the residuals, but before smoothing.
+    cdef float unsmoothed[RING_CELLS]
     cdef float sums[MAX_TAPS + MAX_TILE_CELLS]
     cdef float expected
     # The channels of those groups, averaged over the latest tile and over the one before.

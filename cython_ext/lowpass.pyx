@@ -68,6 +68,7 @@ cdef kernel filter_cells(LowPass self, int count, float* residuals) noexcept nog
                 filtered += sums[i - tap]
         expected += slope
         residuals[(cell + i) & RING_MASK] = filtered * scale - expected
+        self.unsmoothed[(cell + i) & RING_MASK] = sums[i] * (scale * taps) - expected
         self.cell_starts[(cell + i) & RING_MASK] = max(start + i * frames, first_frame)
     for tap in range(MAX_TAPS - 1, 0, -1):
         sums[-tap] = sums[count - tap]

@@ -51,19 +51,3 @@ cdef inline double roughness(
             squares += (before - 2 * middle + after) * (before - 2 * middle + after)
         before, middle = middle, after
     return sqrt(squares / (6 * (cells - 2)))
-
-
-cdef inline double wander(
-    History history, const float* weights, int64_t start, int cells, int cell_frames
-) noexcept nogil:
-    """The deviation of the trigger signal about a straight line, which changing daylight follows."""
-    cdef double first = trigger_mean(history, weights, start, cell_frames)
-    cdef double total = 0, squares = 0, moment = 0, value
-    cdef int cell
-    for cell in range(1, cells):
-        value = trigger_mean(history, weights, start + cell * cell_frames, cell_frames) - first
-        total += value
-        squares += value * value
-        moment += value * (cell - 0.5 * (cells - 1))
-    squares -= total * total / cells + 12 * moment * moment / (cells * (<double>cells * cells - 1))
-    return sqrt(max(squares, 0.0) / (cells - 2))

@@ -9,11 +9,21 @@ from cython_ext.keeper import Holder
 
 class Scanner:
     blind_frames: int
+    flat_frames: int
+    railed_frames: int
+    stuck_frames: int
+    live_frames: int
+    pulses_while_blind: int
+    reversals: int
+    is_counted: bool
+    is_dead: bool
+    usual_shape: tuple[float, float]
     position: int
     noise_counts: float
     least_noise_counts: float
     polarity: int
     thresholds: NDArray[np.float32]
+    live_centres: NDArray[np.float64]
 
     def __init__(
         self,
@@ -24,12 +34,15 @@ class Scanner:
         threshold_sigma: float,
         release_sigma: float,
         too_long_widths: float,
+        least_peak: float,
+        on_step: Callable[[int, float], None],
     ) -> None: ...
+    def recent_cells(self) -> NDArray[np.float32]: ...
     def keep_waveforms(
         self, on_waveform: Callable[[float, NDArray[np.float32]], None], per_frame: float, burst: float
     ) -> None: ...
     def hold_waveforms(self, per_frame: float, burst: float) -> Holder: ...
-    def probe(self, level: NDArray[np.float64], noise: NDArray[np.float64]) -> tuple[float, float] | None: ...
+    def probe(self, level: NDArray[np.float64], noise: NDArray[np.float64]) -> float | None: ...
     def mark_bridged(self, frames: int) -> None: ...
     def feed(self, block: NDArray[Any]) -> None: ...
     def skip(self, lost_frames: int) -> None: ...

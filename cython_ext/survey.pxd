@@ -16,10 +16,19 @@ cdef struct Survey:
     int64_t span_start[MAX_PATCHES]
 
 
+cdef struct Grain:
+    # A quiet signal mostly repeats its last value, and `step` is then its resolution.
+    bint is_noisy
+    float step
+    # Mostly zero and never less, as sparse photon counts are; and where zero lies from the history's origin.
+    bint is_counted
+    float zero
+
+
 cdef void take_survey(
-    const float* ring, int64_t start, int cells, float width, int polarity, Survey* survey
+    const float* ring, int64_t start, int cells, float width, int polarity, bint may_crowd, Survey* survey
 ) noexcept nogil
 cdef float sample_variance(History history, const float* weights, int64_t start, int64_t end) noexcept nogil
-cdef float visible_step(
+cdef Grain grain_of(
     History history, const float* weights, int64_t start, int64_t end, int64_t padded, float least_step
 ) noexcept nogil

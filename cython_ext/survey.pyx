@@ -8,7 +8,7 @@ the patches' floors differ, and only those floors show the background.
 
 from libc.math cimport fabsf
 
-from cython_ext.history cimport frame_at
+from cython_ext.history cimport trigger_sample
 from cython_ext.lanes cimport kernel
 from cython_ext.trigger cimport RING_MASK
 
@@ -18,13 +18,13 @@ cdef float FLOOR_SCATTER = 0.6
 
 
 cdef void take_survey(
-    const float* ring, int64_t start, int cells, float width, int polarity, Survey* survey
+    const float* ring, int64_t start, int cells, float width, int polarity, bint may_crowd, Survey* survey
 ) noexcept nogil:
-    examine(ring, start, cells, width, polarity, survey)
+    examine(ring, start, cells, width, polarity, may_crowd, survey)
 
 
 cdef kernel examine(
-    const float* ring, int64_t start, int cells, float width, int polarity, Survey* survey
+    const float* ring, int64_t start, int cells, float width, int polarity, bint may_crowd, Survey* survey
 ) noexcept nogil:
     cdef int patch_cells = min(<int>(1.5 * width + 0.5), cells)
     cdef int patches = min(cells // patch_cells, MAX_PATCHES)
@@ -56,7 +56,7 @@ cdef kernel examine(
         polarity = 1 if lean > 0 else -1
     side = polarity < 0
     scatter = quantile(floors[side], patches, 0.4) - quantile(floors[side], patches, 0.1)
-    if patches >= 4 and usual_range > 12 * scatter and lean * polarity > 0.035:
+    if may_crowd and patches >= 4 and usual_range > 12 * scatter and lean * polarity > 0.035:
         survey.crowded = polarity
         survey.sigma = scatter / FLOOR_SCATTER
         find_valleys(ring, start, patch_cells, floors[side], patches, survey)
@@ -100,15 +100,6 @@ cdef float quantile(const float* values, int count, float share) noexcept nogil:
     return best
 
 
-cdef inline float trigger_sample(History history, const float* weights, int64_t frame) noexcept nogil:
-    cdef const float* at = frame_at(history, frame)
-    cdef float total = 0
-    cdef int channel
-    for channel in range(history.channels):
-        total += at[channel] * weights[channel]
-    return total
-
-
 cdef float sample_variance(History history, const float* weights, int64_t start, int64_t end) noexcept nogil:
     """Of the unfiltered trigger signal's noise, taken as white. Third differences remove a pulse's shape."""
     cdef float squares = 0, outer, inner
@@ -120,16 +111,29 @@ cdef float sample_variance(History history, const float* weights, int64_t start,
     return squares / (20 * (end - 3 - start))
 
 
-cdef float visible_step(
+cdef Grain grain_of(
     History history, const float* weights, int64_t start, int64_t end, int64_t padded, float least_step
 ) noexcept nogil:
-    """The resolution of a signal so quiet that it mostly repeats its last value. For any other, 0."""
-    cdef float smallest_flicker = 0, step, last_step = 0
-    cdef int64_t frame, repeats = 0
+    """`padded` of these frames only fill gaps."""
+    cdef Grain grain
+    cdef float smallest_flicker = 0, step, last_step = 0, value
+    cdef double origin = 0
+    cdef int64_t frame, repeats = 0, zeros = 0, negatives = 0, frames = end - start - padded
+    cdef int channel
+    for channel in range(history.channels):
+        origin += history.origin[channel] * weights[channel]
     for frame in range(start + 1, end):
-        step = trigger_sample(history, weights, frame) - trigger_sample(history, weights, frame - 1)
+        value = trigger_sample(history, weights, frame)
+        step = value - trigger_sample(history, weights, frame - 1)
         repeats += step == 0
+        # Only the last stretch, as a quiet level may have drifted away from zero.
+        zeros += frame >= end - frames // 4 and value + origin == 0
+        negatives += value + origin < 0
         if step != 0 and step == -last_step and (smallest_flicker == 0 or fabsf(step) < smallest_flicker):
             smallest_flicker = fabsf(step)
         last_step = step
-    return max(smallest_flicker, least_step) if 2 * (repeats - padded) > end - start - padded else 0
+    grain.is_noisy = 2 * (repeats - padded) <= frames
+    grain.step = 0 if grain.is_noisy else max(smallest_flicker, least_step)
+    grain.is_counted = 2 * zeros > frames // 4 and not negatives
+    grain.zero = -origin
+    return grain

@@ -16,6 +16,9 @@ cdef struct Pulse:
     int64_t start, end
     double centre
     int sign, flags
+    float peak
+    # It is less than two thirds as wide as a typical one.
+    bint is_narrow
 
 
 cdef class Trigger:
@@ -27,6 +30,10 @@ cdef class Trigger:
     cdef int pulse_count
     cdef readonly int polarity
     cdef bint settling
+    # Cells spent in excursions that proved too long, until the scanner takes them.
+    cdef int wasted_cells
+    # Excursions against the polarity that follow no pulse. Interference makes as many of the other sign.
+    cdef int64_t reversals
 
     cdef float width, threshold_sigma, release_sigma, threshold, release
     cdef int hold_cells, longest_cells

@@ -145,6 +145,7 @@ cdef void give_up(Trigger self, int64_t cell, float value) noexcept nogil:
     cdef int sign = self.sign
     if value > LINGERING * self.peak:
         self.flags |= TOO_LONG
+        self.wasted_cells += self.longest_cells
     finish(self, cell + 1)
     self.sign = sign
     self.settling = True
@@ -214,6 +215,8 @@ cdef void report(Trigger self, int64_t end) noexcept nogil:
     pulse.centre = start + <double>centre + 0.5
     pulse.sign = self.sign
     pulse.flags = self.flags
+    pulse.peak = self.peak
+    pulse.is_narrow = (sums.m2 - sums.m1 * sums.m1 / sums.total) * 81 < self.width * self.width * sums.total
     if first < 0 and start == self.stream_start:
         pulse.flags |= GAP
     if pulse.flags == 0 and self.peak > 2 * self.threshold:
@@ -272,6 +275,7 @@ cdef inline bint is_particle(Trigger self) noexcept nogil:
         self.last_pulse_at = self.peak_at
         self.noise.rounding_floor = max(self.noise.rounding_floor, <float>2e-6 * self.peak)
         return True
+    self.reversals += not is_echo
     if not is_echo and excess < 4:
         # No particle has this sign, so the noise is larger than was thought.
         self.noise.variance *= <float>1.3

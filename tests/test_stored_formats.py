@@ -33,7 +33,14 @@ def stored(request, tmp_path):
 def test_records_export_as_they_did(stored, folder, table, options):
     run("host", "export", stored / folder, "--out", stored / "now.csv", *options)
     then = pd.read_csv(stored / f"{table}.csv")
-    pd.testing.assert_frame_equal(pd.read_csv(stored / "now.csv")[then.columns], then)
+    now = pd.read_csv(stored / "now.csv")[then.columns]
+    if "hidden_share" in then:
+        # The limits of a class in crowded water have been widened since.
+        is_crowded = (then.hidden_share > 0.1) & (then.kind != "total")
+        for name in then.columns[then.columns.str.endswith(("_low", "_high"))]:
+            outwards = (now[name] - then[name]) * (1 if name.endswith("_high") else -1)
+            now[name] = now[name].mask(is_crowded & (outwards >= 0), then[name])
+    pd.testing.assert_frame_equal(now, then)
 
 
 def test_a_node_keeps_its_model_settings_and_history_and_runs_on(stored):

@@ -20,6 +20,21 @@ BEAM_ML_PER_S = 0.005
 # An eighth of the instrument's rate: as many particles for far less work, and the same filtered noise.
 RATE_HZ = 24_000
 
+# Natural water: mostly particles that no model knows, of every size down to the threshold, and three algae.
+HARBOUR = {
+    "mixture": {"flocs": 45, "silt": 25, "debris": 15, "dunaliella": 5, "thalassiosira": 5, "chaetoceros": 5},
+    "particles": {
+        "flocs": {"diameter_um": 7, "diameter_spread": 0.5, "index": 1.39, "index_sd": 0.02}
+        | {"aspect_ratio": 1.6, "aspect_spread": 0.35, "depolarisation": 0.3},
+        "silt": {"diameter_um": 4, "diameter_spread": 0.5, "index": 1.55, "birefringence": 0.012}
+        | {"aspect_ratio": 0.7, "aspect_spread": 0.4, "depolarisation": 0.3},
+        # An alga with no culture, which mostly passes for those that have one.
+        "karenia": {"diameter_um": 15, "diameter_spread": 0.15, "index": 1.39, "absorption": 0.002}
+        | {"aspect_ratio": 0.65, "depolarisation": 0.12}
+        | {"granules": {"index": 1.47, "diameter_um": 0.5, "volume_share": 0.05}},
+    },
+}
+
 
 def seawater(stream_radii=1.0, rate_hz=RATE_HZ):
     """`stream_radii` None is a flow with no walls."""
@@ -65,8 +80,8 @@ def with_gaps(samples, kept, lost):
         yield Gap(lost)
 
 
-def new_node(folder, model=None, settings=""):
-    create_node(folder, "seawater")
+def new_node(folder, model=None, settings="", instrument="seawater"):
+    create_node(folder, instrument)
     (folder / "node.toml").write_text(settings)
     if model:
         install_model(folder, model)

@@ -41,7 +41,10 @@ def run(
             with stopping_on_signals(replay.stop):
                 summary = replay.run(seconds, read_sidecar(Path(source)).start_utc)
     if summary.unknown > summary.particles / 2:
-        note("most particles are unknown to the model; check that the signal has the units it was trained on")
+        note(
+            "most particles are unknown to the model; unless this is natural water, check that the signal "
+            "has the units it was trained on"
+        )
     name = f"Run {summary.run}" if summary.run else "No run"
     report(
         asdict(summary),

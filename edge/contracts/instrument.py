@@ -1,9 +1,9 @@
 """The instrument file: channels, rate, units, trigger, optics, calibration and flow."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from edge.contracts.calibration import Calibration
 from edge.contracts.documents import Document, read_toml
@@ -27,6 +27,16 @@ class Trigger(Document):
     threshold_sigma: float = Field(default=6.0, gt=0)
     release_sigma: float = Field(default=2.0, gt=0)
     too_long_widths: float = Field(default=8.0, ge=2, le=24)
+    # In the instrument's unit. A pulse must exceed this as well.
+    threshold: float | None = Field(default=None, gt=0)
+
+    def threshold_over(self, noise: float) -> float:
+        return max(self.threshold_sigma * noise, self.threshold or 0)
+
+    @model_serializer(mode="wrap")
+    def _leave_out_no_threshold(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Stored references go by an instrument's JSON, and older nodes refuse keys that they do not know."""
+        return {key: value for key, value in serialise(self).items() if key != "threshold" or value}
 
     @model_validator(mode="after")
     def _check_hysteresis(self) -> "Trigger":

@@ -43,6 +43,9 @@ class Fault(IntFlag):
     DIM_MISSED = 1 << 18
     UNKNOWN_RISE = 1 << 19
 
+    def when(self, condition: object) -> "Fault":
+        return self if condition else Fault(0)
+
 
 # By the name that an interval's `warnings` use.
 WARNINGS = {

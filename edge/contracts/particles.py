@@ -15,10 +15,13 @@ class Flag(IntFlag):
     GAP = 8
     BRIDGED = 16
     WIDE = 32
+    GLITCH = 64
+    REPEATED = 128
 
 
+NO_PARTICLE = Flag.TOO_LONG | Flag.GLITCH
 # Part of such a pulse is missing, or it is no particle at all, so a label would be a guess.
-UNCLASSIFIABLE = Flag.TOO_LONG | Flag.GAP
+UNCLASSIFIABLE = NO_PARTICLE | Flag.GAP
 
 # Labels below zero. The others are indices into the model's classes.
 UNLABELLED = -1
@@ -44,6 +47,9 @@ class Particles:
 
     def __len__(self) -> int:
         return len(self.position)
+
+    def __getitem__(self, rows: NDArray[np.bool_]) -> "Particles":
+        return Particles(*(column[rows] for column in vars(self).values()))
 
     @property
     def nbytes(self) -> int:

@@ -80,7 +80,8 @@ class Node:
         self._is_anchored = False
         self._vigil = Vigil(folder, source, settings, self._warn, self._add_alert)
         self._reporter = Reporter(
-            self._front_end, source, settings.intervals.length_s, self._vigil.judge, self._add_interval
+            *(self._front_end, source, settings.intervals.length_s),
+            *(self._vigil.outages, self._vigil.judge, self._add_interval),
         )
         self._waveforms = WaveformSampler(self._front_end, settings.storage, self._add_waveform)
         self._installed = InstalledModel(folder, source, settings, self._announce)
@@ -109,6 +110,7 @@ class Node:
             self._vigil.recall(writer.memory())
         except (TypeError, ValueError, AttributeError):
             self._warn("what the last run left is damaged, so the clean state and the alerts are learnt anew")
+        self._vigil.use(self._commit.model.model_id if self._commit.model else None)
         started = time.process_time()
         try:
             self._consume(limit)
@@ -264,6 +266,7 @@ class Node:
         self._pipeline.use(classifier)
         model = classifier.bundle if classifier else None
         self._reporter.use(model)
+        self._vigil.use(model.model_id if model else None)
         self._submit()
         self._commit.model = model
         self._waveforms.restart(labelling=model is not None)

@@ -18,6 +18,7 @@ from edge.acquire.source import Block, Bridged, Gap, Item, Windows
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument, unit_factor
 from edge.contracts.manifest import Framing
+from edge.pulses import texture
 
 # Enough to spread the cost of a call into Python and LiteRT, few enough to stay in cache.
 BATCH_PULSES = 2048
@@ -25,9 +26,7 @@ _SIGNS = {"auto": 0, "positive": 1, "negative": -1}
 # Some converters stop a few codes short of their nominal rails.
 _RAIL_MARGIN = 1 / 4096
 # The trigger's noise over its signal's roughness is 0.6 for white noise, and about 10 for a crowd of pulses.
-_CROWDED_SMOOTHNESS = 4
-# The signal's wander over its roughness is 1 for white noise, with or without a slope.
-_CROWDED_WANDER = 2
+_SMOOTHNESS = 4
 
 OnWaveform = Callable[[float, NDArray[np.float32]], None]
 
@@ -57,10 +56,34 @@ class Levels(NamedTuple):
     channel_noise: list[float]
     trigger_noise: float
     polarity: int
-    # The beam is never empty, so that the trigger takes the pulses for its noise.
-    crowded: bool
     # A channel's background is at the converter's rail.
-    railed: bool
+    railed: bool = False
+    # The signal is flat, or repeats itself.
+    dead: bool = False
+    # It is of sparse counts, so that a probe may well find no noise.
+    counted: bool = False
+    # Of the noise: see `texture`. The last two are measured only if it is smooth, as a crowd of pulses is.
+    tonal_share: float = 0.0
+    slow: bool = False
+    skewness: float | None = None
+    # The skewness and kurtosis in time of recent pulses.
+    usual_shape: tuple[float, float] = (0.0, 0.0)
+
+
+class Totals(NamedTuple):
+    """Since the start of the stream. The first six are frames."""
+
+    read: int = 0
+    # Searched for pulses, and not. The two leave out the few that wait for the trigger.
+    live: int = 0
+    blind: int = 0
+    # Of the blind ones. Those at a rail are flat too.
+    flat: int = 0
+    railed: int = 0
+    stuck: int = 0
+    pulses_while_blind: int = 0
+    # Excursions against the pulses' polarity.
+    reversals: int = 0
 
 
 class FrontEnd:
@@ -75,6 +98,8 @@ class FrontEnd:
         self._source_name = source_name
         self._on_pulses = on_pulses
         self._delivered = 0
+        # Hears of each step in the background: its live frame, and its size in the pulses' direction.
+        self.on_step: Callable[[int, float], None] = lambda _frame, _size: None
         self._encoder = Encoder(
             [float(name in instrument.trigger_channels) for name in instrument.channels],
             instrument.sample_rate_hz,
@@ -86,8 +111,9 @@ class FrontEnd:
         if instrument.calibration:
             self._encoder.calibrate(instrument.calibration.mixing(instrument.channels))
         self._scanner = None if cut else self._new_scanner()
-        # By row of the batch being passed on: what its pulse had to exceed, in counts.
+        # By row of the batch being passed on: what its pulse had to exceed, in counts, and its live frame.
         self.thresholds = self._scanner.thresholds if self._scanner else np.ones(BATCH_PULSES, np.float32)
+        self.live_centres = self._scanner.live_centres if self._scanner else np.zeros(BATCH_PULSES)
 
     def _new_scanner(self) -> Scanner:
         instrument, trigger = self.instrument, self.instrument.trigger
@@ -104,6 +130,8 @@ class FrontEnd:
             trigger.threshold_sigma,
             trigger.release_sigma,
             trigger.too_long_widths,
+            (trigger.threshold or 0) / instrument.units_per_count,
+            lambda frame, size: self.on_step(frame, size),
         )
 
     @property
@@ -114,6 +142,11 @@ class FrontEnd:
     def position(self) -> int:
         """The number of the next frame, counting lost ones."""
         return self.frames_read + self.frames_lost
+
+    @property
+    def found(self) -> int:
+        """Pulses so far, passed on or not."""
+        return self._delivered + self.waiting
 
     @property
     def waiting(self) -> int:
@@ -131,22 +164,48 @@ class FrontEnd:
         sigma_counts = self._scanner.noise_counts if self._scanner else 0
         return sigma_counts * self.instrument.units_per_count or None
 
-    def probe(self) -> Levels | None:
-        """None for cut windows, while the trigger warms up, and just after a gap."""
-        counts = np.empty((2, len(self.instrument.channels)))
-        if not self._scanner or (texture := self._scanner.probe(counts[0], counts[1])) is None:
-            return None
-        sigma, levels, scale = self._scanner.noise_counts, counts[0].tolist(), self.instrument.units_per_count
-        low, high = saturation_levels(self.instrument)
-        roughness, wander = texture
-        # Changing daylight and a sensor that dies raise the trigger's noise too, but leave a straight signal.
-        is_crowded = (
-            sigma > max(_CROWDED_SMOOTHNESS * roughness, self._scanner.least_noise_counts)
-            and wander > _CROWDED_WANDER * roughness
+    def totals(self) -> Totals:
+        if not (scanner := self._scanner):
+            return Totals(self.frames_read)
+        frames = (scanner.blind_frames, scanner.flat_frames, scanner.railed_frames, scanner.stuck_frames)
+        return Totals(
+            self.frames_read, scanner.live_frames, *frames, scanner.pulses_while_blind, scanner.reversals
         )
+
+    def probe(self, with_spectrum: bool = True) -> Levels | None:
+        """None for cut windows, while the trigger warms up, and just after a gap."""
+        counts, scanner, instrument = (
+            np.empty((2, len(self.instrument.channels))),
+            self._scanner,
+            self.instrument,
+        )
+        if not scanner or (roughness := scanner.probe(counts[0], counts[1])) is None:
+            return None
+        sigma, (smoothed, unsmoothed) = scanner.noise_counts, scanner.recent_cells()
+        tonal, is_slow, skewness = 0.0, False, None
+        if sigma > scanner.least_noise_counts and not scanner.is_dead:
+            is_smooth = sigma > _SMOOTHNESS * roughness
+            if with_spectrum or is_smooth:
+                tonal = texture.tonal_share(smoothed, unsmoothed, instrument.trigger.threshold_sigma * sigma)
+            if is_smooth:
+                samples = instrument.pulse_samples or 0
+                is_slow = texture.is_slow(smoothed, round(samples / frames_per_cell(samples) / 2))
+                skewness = None if is_slow else texture.skewness((scanner.polarity or 1) * smoothed)
+        (low, high), scale = saturation_levels(instrument), instrument.units_per_count
         baseline, channel_noise = (counts * scale).tolist()
-        is_railed = min(levels) <= low or max(levels) >= high
-        return Levels(baseline, channel_noise, sigma * scale, self._scanner.polarity, is_crowded, is_railed)
+        return Levels(
+            baseline,
+            channel_noise,
+            sigma * scale,
+            scanner.polarity,
+            railed=bool(counts[0].min() <= low or counts[0].max() >= high),
+            dead=scanner.is_dead,
+            counted=scanner.is_counted,
+            tonal_share=tonal,
+            slow=is_slow,
+            skewness=skewness,
+            usual_shape=scanner.usual_shape,
+        )
 
     def trigger_weights(self) -> NDArray[np.float32]:
         """What turns a pulse's calibrated heights back into the counts that the trigger saw."""
@@ -216,9 +275,7 @@ class FrontEnd:
             encode_windows(self._encoder, windows.samples, windows.offsets, smoothing, sign)
         except NotFiniteError as error:
             frame, channel = error.args
-            raise self._not_finite(
-                f"window {self._delivered + self.waiting}, sample {frame}", channel
-            ) from None
+            raise self._not_finite(f"window {self.found}, sample {frame}", channel) from None
         self._window_frames += int(windows.offsets[-1] - windows.offsets[0])
 
     def _not_finite(self, where: str, channel: int) -> PolarpulseError:

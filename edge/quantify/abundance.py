@@ -22,10 +22,19 @@ from edge.quantify.volume import searched_flow
 
 # The mean count that gives at least one particle 95% of the time.
 _SURE_OF_ONE = 3.0
-# From simulated mixtures of eight classes, per share of particles hidden: the standard error that blends give
+# From simulated mixtures of eight classes. Per share of particles hidden: the standard error that blends give
 # a class's share, relative to it; and the most that they add to the unknown share.
-_BLEND_DOUBT = 0.5
-_BLENDS_UNKNOWN = 0.3
+_BLEND_DOUBT, _BLENDS_UNKNOWN = 0.5, 0.3
+# Beyond this share hidden that error grows twice as fast, and by its square blends add so much to the unknown
+# share, and to a class's.
+_CROWDED, _CROWD_UNKNOWN, _CROWD_PHANTOM = 0.1, 1.4, 0.3
+# Beyond this share of unknown particles the water is not the model's. Without a correction they include the
+# known ones that it rejects.
+_MOST_UNKNOWN, _MOST_UNKNOWN_UNCORRECTED = 0.02, 0.05
+# While the labels still fit, up to so many untrained particles pass for known for each that is rejected; and
+# a class loses up to so many to rejection for each that keeps its label.
+_PASSING_PER_REJECTED, _REJECTED_PER_LABELLED = 3, 2
+_ALL_BUT_WHOLLY = 0.95
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,10 @@ class Abundances:
     unknown: Abundance | None
     shares: Shares | None
     arrivals: Arrivals
+    # The unknown share, less what blends may have added; and whether that or the labels rule out that the
+    # water holds only the model's classes.
+    unexplained: float
+    misfit: bool
 
 
 class _Band(NamedTuple):
@@ -51,6 +64,10 @@ class _Band(NamedTuple):
         # Written so that a count of zero keeps its upper limit.
         above = np.hypot((self.high - self.value) * other.value, self.high * (other.high - other.value))
         return _Band(value, low, value + above)
+
+    def widened(self, below: float, above: float) -> "_Band":
+        """By these factors, for a doubt that is no random error."""
+        return _Band(self.value, self.low * min(below, 1), self.high * max(above, 1))
 
     def at(self, index: int, is_lower_bound: bool = False) -> Estimate:
         value, low, high = (float(each[index]) for each in self)
@@ -69,8 +86,22 @@ def estimate_abundances(statistics: Statistics, is_stream: bool, merged: bool) -
     shares = estimate_shares(statistics.effective_tally(), manifest).with_coincident() if manifest else None
     share, limit = _share_band(shares)
     passed = arrivals(statistics)._replace(merged=merged)
+    unexplained, misfit = 0.0, False
     if shares:
         share, limit = _with_hidden(share, limit, heights, passed.factor)
+        blends = _CROWD_UNKNOWN * (1 - 1 / passed.factor) ** 2
+        unexplained = max(share.value[-2] - blends, 0)
+        most = _MOST_UNKNOWN if shares.corrected else _MOST_UNKNOWN_UNCORRECTED
+        misfit = shares.misfit or shares.unknown_share_low - blends > most
+        if misfit:
+            share, limit = _in_open_water(share, limit, shares, unexplained)
+        elif shares.corrected:
+            # Too few are rejected to fail the fit, yet their like may pass for a class.
+            passing = _PASSING_PER_REJECTED * share.low[-2]
+            share.low[:-2], limit = np.maximum(share.low[:-2] - passing, 0), limit + passing
+        doubt = float(statistics["doubted_labels"] / max(statistics["pulses"], 1))
+        share.low[:-1], share.high[:-1] = np.clip([share.low[:-1] - doubt, share.high[:-1] + doubt], 0, 1)
+        limit = np.minimum(limit + doubt, 1)
     columns: dict[str, list[object]] = {"count": counts.astype(int).tolist()}
     places = range(len(counts))
     if shares:
@@ -78,22 +109,29 @@ def estimate_abundances(statistics: Statistics, is_stream: bool, merged: bool) -
         columns["detection_limit_share"] = [*limit[:-2].tolist(), None, None]
 
     if is_stream and live_s:
-        total = _total_rate(statistics, passed)
-        rate = share.times(total)
+        total, live_frames = _total_rate(statistics, passed), live_s * statistics.instrument.sample_rate_hz
+        # Time in which particles went unseen is taken to have been like the rest, if it was the lesser part.
+        sensitive = 1 - float(statistics["frames_insensitive"]) / live_frames
+        is_lower_bound = merged or sensitive < 0.5
+        genuine = 1 - float(statistics["doubted_pulses"] / max(statistics["pulses"], 1))
+        searched = live_frames / (live_frames + float(statistics["frames_silent"]))
+        rate = share.times(total).widened(genuine * searched, 1 / max(sensitive, 0.5))
         if merged:
             rate.low[-1], rate.value[-1] = np.maximum([rate.low[-1], rate.value[-1]], passed.least_per_s)
-        columns["rate_per_s"] = [rate.at(place, passed.merged) for place in places]
+        columns["rate_per_s"] = [rate.at(place, is_lower_bound) for place in places]
         if flow:
             # In a crowd the threshold rises, so that the few pulses found would seem to fill a tiny volume.
             ml_per_s, uncertainty = searched_flow(0 * heights if passed.beyond_range else heights, flow)
+            # The limits hold both the stated flow and the one that the pulses' widths imply.
+            slowness = 1 / (1 + float(statistics["flow_excess_frames"]) / live_frames)
             per_ml = rate.times(
                 _Band(*np.exp(np.outer([0, -Z_INTERVAL, Z_INTERVAL], uncertainty)) / ml_per_s)
-            )
+            ).widened(slowness, slowness)
             least_rate = np.maximum(limit * total.value, _SURE_OF_ONE / live_s)
-            columns["concentration_per_ml"] = [per_ml.at(place, passed.merged) for place in places]
+            columns["concentration_per_ml"] = [per_ml.at(place, is_lower_bound) for place in places]
             columns["volume_ml"] = (ml_per_s * live_s).tolist()
             columns["volume_uncertainty"] = uncertainty.tolist()
-            if not passed.merged:
+            if not is_lower_bound:
                 limits = (least_rate / ml_per_s).tolist()
                 # How much of a stranger is rejected cannot be known beforehand, so it has no limit.
                 columns["detection_limit_per_ml"] = [*limits[:-2], None, limits[-1]]
@@ -101,9 +139,21 @@ def estimate_abundances(statistics: Statistics, is_stream: bool, merged: bool) -
     *known, unknown, everything = (
         Abundance(**dict(zip(columns, values, strict=True))) for values in zip(*columns.values(), strict=True)
     )
-    return Abundances(
-        everything, dict(zip(names, known, strict=True)), unknown if shares else None, shares, passed
-    )
+    classes = dict(zip(names, known, strict=True))
+    return Abundances(everything, classes, unknown if shares else None, shares, passed, unexplained, misfit)
+
+
+def _in_open_water(share: _Band, limit: Vector, shares: Shares, unexplained: float) -> tuple[_Band, Vector]:
+    """Untrained particles may look exactly like a class, so its labels bound it only from above."""
+    passing = 1 if shares.misfit else _PASSING_PER_REJECTED * unexplained
+    low, high = share.low.copy(), share.high.copy()
+    low[:-2] = np.maximum(low[:-2] - passing, 0)
+    # A bad fit may take a class's own labels away from it.
+    high[:-2] = np.maximum(high[:-2], shares.count / shares.particles)
+    high[:-2] = np.minimum(high[:-2] + np.minimum(_REJECTED_PER_LABELLED * high[:-2], unexplained), 1)
+    # With next to nothing labelled, it may as well be the instrument that is not the model's.
+    high[:-2] = np.maximum(high[:-2], unexplained * (unexplained > _ALL_BUT_WHOLLY))
+    return _Band(share.value, low, high), np.minimum(limit + passing, 1)
 
 
 def _share_band(shares: Shares | None) -> tuple[_Band, Vector]:
@@ -121,7 +171,7 @@ def _total_rate(statistics: Statistics, passed: Arrivals) -> _Band:
     counts = statistics["heights"].sum(axis=1)
     # Unlabelled pulses are taken to be empty as often as the labelled ones were.
     empty_share = counts[EMPTY_ROW] / max(counts.sum() - counts[UNLABELLED_ROW], 1)
-    worth = float(counts.sum() * (1 - empty_share)) * passed.worth
+    worth = max(float(counts.sum() * (1 - empty_share) - statistics["pulses_while_blind"]), 0) * passed.worth
     limits = np.array([[worth], *([each] for each in poisson_limits(worth))])
     return _Band(*limits * (passed.factor / passed.worth / statistics.live_s))
 
@@ -145,9 +195,11 @@ def _with_hidden(share: _Band, limit: Vector, heights: Vector, factor: float) ->
     factors = np.append(factors[:-1] / (factors[:-1] @ share.value[:-1]), 1)
     # What hid a particle is a blend, which may pass for one particle of another class or of none.
     blends = 1 - 1 / factor
-    doubt = Z_INTERVAL * _BLEND_DOUBT * blends * np.append(np.ones(len(counts) - 1), 0)
+    error = _BLEND_DOUBT * (blends + max(blends - _CROWDED, 0))
+    doubt = Z_INTERVAL * error * np.append(np.ones(len(counts) - 1), 0)
     value, low, high = share.times(_Band(factors, factors * np.exp(-doubt), factors * np.exp(doubt)))
-    low[-2] = max(low[-2] - _BLENDS_UNKNOWN * blends, 0)
+    low[:-2] = np.maximum(low[:-2] - _CROWD_PHANTOM * max(blends**2 - _CROWDED**2, 0), 0)
+    low[-2] = max(low[-2] - max(_BLENDS_UNKNOWN * blends, _CROWD_UNKNOWN * blends**2), 0)
     return _Band(np.minimum(value, 1), np.minimum(low, 1), np.minimum(high, 1)), np.minimum(
         limit * factors, 1
     )

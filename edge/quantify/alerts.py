@@ -6,9 +6,10 @@ from edge.contracts.intervals import Estimate, Fault, figure
 from edge.contracts.particles import RESERVED_LABELS, UNKNOWN
 from edge.contracts.settings import TOTAL, Alert
 from edge.quantify.abundance import Abundances
+from edge.quantify.monitor import HARMLESS
 
-# With these a count may be low for want of seeing, so it is no evidence that a bloom has gone.
-_BLINDING = Fault.MERGED_PULSES | Fault.DEAD_CHANNEL | Fault.DEAD_SENSOR | Fault.FOULING | Fault.LASER_DECAY
+# With any other, a low count is no evidence that a bloom has gone.
+_CLEARING_DESPITE = HARMLESS | Fault.STRAY_LIGHT
 
 
 @dataclass
@@ -27,7 +28,7 @@ def follow_alert(
         return None
     if state.raised:
         below = estimate.high is not None and estimate.high < alert.clear_below * alert.level
-        is_contrary = below and not faults & _BLINDING
+        is_contrary = below and not faults & ~_CLEARING_DESPITE
     else:
         # Beyond the instrument's range no lower limit can reach a high level, yet that is the worst bloom.
         is_contrary = estimate.low > alert.level or abundances.arrivals.beyond_range
@@ -38,6 +39,13 @@ def follow_alert(
     state.raised, state.contrary_s = not state.raised, 0
     bound = f"at least {figure(estimate.low)}" if state.raised else f"at most {figure(estimate.high or 0)}"
     return f"{alert.name}: alert {'raised' if state.raised else 'cleared'}; {watched} {bound} {alert.unit}"
+
+
+def is_undecided(alert: Alert, abundances: Abundances) -> bool:
+    """Whether a class seems to be above its level, but untrained particles could explain that."""
+    _, estimate = _watched(alert, abundances)
+    is_open = abundances.misfit and alert.watch in abundances.classes
+    return bool(is_open and estimate and estimate.low <= alert.level < estimate.value)
 
 
 def _watched(alert: Alert, abundances: Abundances) -> tuple[str, Estimate | None]:

@@ -59,6 +59,25 @@ def arrivals(statistics: Statistics) -> Arrivals:
     return Arrivals(passed / pulses, min(passed**2 / variance / pulses, 1), merged or is_crowded, *crowd)
 
 
+def rate_between_pauses(statistics: Statistics) -> tuple[float, float]:
+    """Per second, from the close spacings alone; and its standard error. Both are 0 with too few of those."""
+    clear, far = float(statistics["clear_spacings"]), float(statistics["far_spacings"])
+    if far < _FEWEST_TO_MERGE:
+        return 0.0, 0.0
+    reach = reach_s(statistics.instrument)
+    return math.log(clear / far) / reach, math.sqrt(1 / far - 1 / clear) / reach
+
+
+def echoes(statistics: Statistics) -> float:
+    """The pulses that follow another more closely than random arrivals would: reflections and afterpulses."""
+    close = float(statistics["pulses"] - statistics["clear_spacings"])
+    expected = rate_between_pauses(statistics)[0] * float(statistics["shaded_s"])
+    is_real = statistics["far_spacings"] >= _FEWEST_TO_MERGE and close - expected > 4 * math.sqrt(
+        close + expected + 1
+    )
+    return close - expected if is_real else 0.0
+
+
 def hiding_factors(heights: Vector, factor: float) -> Vector:
     """For each bin of a histogram of all heights, the particles that passed for each one seen.
 

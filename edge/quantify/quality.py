@@ -1,50 +1,62 @@
-"""What is wrong with an interval, judged by itself and against the instrument when it was clean."""
+"""What is wrong with an interval's signal, judged by itself and against the instrument when it was clean."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import median_high
 from typing import NamedTuple
 
 import numpy as np
 
+from edge.contracts.instrument import Instrument
 from edge.contracts.intervals import Fault, Qartod
 from edge.contracts.settings import QualitySettings
-from edge.quantify.coincidence import arrivals
-from edge.quantify.shares import Shares, estimate_shares
-from edge.quantify.statistics import FIRST_CLASS_ROW, UNLABELLED_ROW, Statistics, upper_quartiles
+from edge.pulses.front_end import Levels
+from edge.quantify.abundance import Abundances, estimate_abundances
+from edge.quantify.pulse_profile import ALL_PARTICLES, PulseSample
+from edge.quantify.statistics import Statistics, Vector
 
 LEAST_LIVE_SHARE = 0.9
 MOST_SATURATED_SHARE = 0.05
 MOST_NOISE_FACTOR = 2.0
-# Enough to go by a class's brightness, or to know that a channel has no part in pulses.
+# Enough to go by a class's heights, or to know that a channel has no part in pulses.
 FEWEST_PARTICLES = 50
-_FEWEST_PROBES = 3
-# The standard error of the logarithm of a class's upper quartile, from one particle.
-_QUARTILE_SCATTER = 1.0
+FEWEST_PROBES = 3
+# The standard error of the logarithm of an upper quartile of heights, from one particle.
+_CLASS_SCATTER, _MIXTURE_SCATTER = 1.0, 2.0
+_MOST_DIMMED = 0.7
 # Of the brightest channel's light. Even a crossed analyser passes more.
 _DEAD_CHANNEL_LIGHT = 1e-3
 # Of a channel's noise when it was clean. A detector without power leaves only the converter's.
 _DEAD_CHANNEL_NOISE = 0.3
 # Amplifiers drift by less than this many times their noise in this band, whatever the sample rate.
 _DRIFT_SIGMAS, _DRIFT_BAND_HZ = 20, 100_000
-_ALL_PARTICLES = ""
+# Of the power between pulses. A weaker tone raises the threshold by little.
+_MOST_TONAL_SHARE = 0.25
+# A crowd's skewness, and how far it lifts the background, in the trigger's noise.
+_LEAST_CROWD_SKEWNESS, _LEAST_CROWD_LIFT, _SURE_CROWD_LIFT = 0.1, 0.5, 3
 
+_OPTICS = Fault.FOULING | Fault.LASER_DECAY | Fault.STRAY_LIGHT
 _SUSPECT_IF = {
     "gap": Fault.SAMPLES_LOST,
-    "gross_range": Fault.SATURATION | Fault.MERGED_PULSES,
-    "flat_line": Fault.DEAD_CHANNEL | Fault.DEAD_SENSOR,
-    "attenuated_signal": Fault.FOULING | Fault.LASER_DECAY | Fault.STRAY_LIGHT,
-    "spike": Fault.NOISE,
-    "multi_variate": Fault.MISFIT,
+    "gross_range": Fault.SATURATION | Fault.MERGED_PULSES | Fault.FLOW_CHANGE,
+    "flat_line": Fault.DEAD_CHANNEL | Fault.DEAD_SENSOR | Fault.STUCK_BUFFER | Fault.BLOCKAGE,
+    "attenuated_signal": _OPTICS | Fault.DIM_MISSED | Fault.CHANNEL_GAIN | Fault.CHANNEL_ORDER,
+    "spike": Fault.NOISE | Fault.INTERFERENCE | Fault.GLITCHES | Fault.PULSE_SHAPE,
+    "multi_variate": Fault.MISFIT | Fault.UNKNOWN_RISE,
 }
 FAILING = Fault.DEAD_CHANNEL | Fault.DEAD_SENSOR
-_NEED_A_REFERENCE = _SUSPECT_IF["attenuated_signal"] | _SUSPECT_IF["spike"]
 _PRECEDENCE = (Qartod.MISSING, Qartod.NOT_EVALUATED, Qartod.PASS, Qartod.SUSPECT, Qartod.FAIL)
 
 
 # By class: the logarithm of the upper quartile of its heights, and the particles behind that.
 Brightness = dict[str, Sequence[float]]
+
+
+class Dimming(NamedTuple):
+    """Factors on the heights: 1 if they have not fallen beyond chance, and None with nothing to compare."""
+
+    by_class: float | None
+    overall: float | None
 
 
 class Verdict(NamedTuple):
@@ -60,6 +72,33 @@ class Verdict(NamedTuple):
         )
 
 
+class Observations(NamedTuple):
+    """What was seen of an interval besides its sums. It serves the verdict, and is not stored."""
+
+    probes: Sequence[Levels]
+    # The blind frames that have a known cause.
+    dead_frames: Mapping[Fault, int]
+    # Excursions against the pulses' polarity.
+    reversals: int
+    sample: PulseSample
+    classes: tuple[str, ...]
+
+    @property
+    def brightness(self) -> Brightness:
+        names = {str(label): name for label, name in enumerate(self.classes)} | {ALL_PARTICLES: ALL_PARTICLES}
+        profiles = self.sample.profiles.items()
+        return {names[key]: [each.upper_height, each.pulses] for key, each in profiles if key in names}
+
+    @property
+    def noise(self) -> float:
+        return float(np.median([each.trigger_noise for each in self.probes]))
+
+    @property
+    def high_noise(self) -> float:
+        """What the trigger's noise reached for about a tenth of the time."""
+        return sorted(each.trigger_noise for each in self.probes)[-1 - len(self.probes) // 10]
+
+
 @dataclass
 class Reference:
     """The instrument in its first sound interval, in its own unit."""
@@ -67,89 +106,90 @@ class Reference:
     trigger_noise: float
     channel_noise: list[float]
     baseline: list[float]
-    # Of each class when it was first plentiful.
+    # Of each class when it was first plentiful, and of all particles.
     brightness: Brightness = field(default_factory=dict)
 
+    def rise(self, probes: Sequence[Levels]) -> Vector:
+        """How far the channels' mean background has moved at each probe, in the pulses' direction."""
+        sign = math.copysign(1, sum(each.polarity for each in probes))
+        return np.asarray(
+            sign * (np.mean([each.baseline for each in probes], axis=1) - np.mean(self.baseline))
+        )
 
-def judge(statistics: Statistics, reference: Reference | None, settings: QualitySettings) -> Verdict:
-    return _judge_signal(statistics, reference, settings).joined(_judge_labels(statistics))
+    def drift(self, instrument: Instrument) -> float:
+        """The most that the background moves by itself."""
+        noise = max(float(np.mean(self.channel_noise)), self.trigger_noise)
+        return _DRIFT_SIGMAS * noise * math.sqrt(2 * _DRIFT_BAND_HZ / instrument.sample_rate_hz)
+
+    def dimming(self, now: Brightness, has_strangers: bool) -> Dimming:
+        """Most classes must have dimmed, since one may shrink, or take in strangers, by itself."""
+        shared = now.keys() & self.brightness.keys()
+        classes, by_class, overall = shared - {ALL_PARTICLES}, None, None
+        if len(classes) > has_strangers:
+            by_class = self._factor(now, classes, _MIXTURE_SCATTER if has_strangers else _CLASS_SCATTER)
+        if ALL_PARTICLES in shared:
+            overall = self._factor(now, {ALL_PARTICLES}, _MIXTURE_SCATTER)
+        return Dimming(by_class, overall)
+
+    def _factor(self, now: Brightness, names: set[str], scatter: float) -> float:
+        pairs = [(now[name], self.brightness[name]) for name in names]
+        changes, weights = np.transpose(sorted((a[0] - b[0], 1 / (1 / a[1] + 1 / b[1])) for a, b in pairs))
+        # No class counts for more than the next, so that none decides alone.
+        weights = np.minimum(weights, np.sort(weights)[-2:][0])
+        change = changes[np.searchsorted(weights.cumsum(), _MOST_DIMMED * weights.sum())]
+        return math.exp(change) if change < -3 * scatter / math.sqrt(weights.sum()) else 1.0
 
 
-def _judge_signal(statistics: Statistics, reference: Reference | None, settings: QualitySettings) -> Verdict:
-    faults, tested = Fault(0), Fault.SAMPLES_LOST | Fault.SATURATION | Fault.MERGED_PULSES
-    if statistics.live_s < LEAST_LIVE_SHARE * statistics.duration_s:
+def judge_time(statistics: Statistics, seen: Observations) -> Verdict:
+    """Dead time is allowed for, and named once there is much of it."""
+    most = (1 - LEAST_LIVE_SHARE) * float(statistics["frames_read"] + statistics["frames_lost"])
+    named = {cause: frames for cause, frames in seen.dead_frames.items() if frames > most}
+    faults = Fault(sum(named))
+    if statistics["frames_lost"] + statistics["frames_blind"] - sum(named.values()) > most:
         faults |= Fault.SAMPLES_LOST
-    if _is_saturated(statistics):
-        faults |= Fault.SATURATION
-    if arrivals(statistics).merged:
-        faults |= Fault.MERGED_PULSES
-    if not statistics["probes"]:
-        return Verdict(faults, tested)
-    dead = _dead_channels(statistics, reference)
-    tested |= FAILING
-    if len(dead) == len(statistics.instrument.channels):
-        faults |= Fault.DEAD_SENSOR
-    elif dead:
-        faults |= Fault.DEAD_CHANNEL
-    # A crowd or a dead channel moves every level, and says nothing of the windows or the laser.
-    if reference and not faults & (Fault.MERGED_PULSES | FAILING):
-        faults |= _changes(statistics, reference, settings)
-        tested |= _NEED_A_REFERENCE
-    return Verdict(faults, tested, dead)
+    return Verdict(faults, faults | Fault.SAMPLES_LOST)
+
+
+def judge_range(statistics: Statistics) -> Verdict:
+    most = MOST_SATURATED_SHARE * statistics["pulses"]
+    many = statistics["saturated"] > most + 2 * max(math.sqrt(most), 1)
+    return Verdict(Fault.SATURATION if many or statistics["railed_probes"] else Fault(0), Fault.SATURATION)
+
+
+def judge_fit(abundances: Abundances) -> Verdict:
+    shares = abundances.shares
+    if abundances.misfit or (shares and shares.corrected and shares.isolated):
+        return Verdict(Fault.MISFIT if abundances.misfit else Fault(0), Fault.MISFIT)
+    return Verdict(Fault(0), Fault(0))
 
 
 def judge_windows(statistics: Statistics) -> Verdict:
     """Cut windows have neither time nor background."""
-    faults = Fault.SATURATION if _is_saturated(statistics) else Fault(0)
-    return Verdict(faults, Fault.SATURATION).joined(_judge_labels(statistics))
+    return judge_range(statistics).joined(judge_fit(estimate_abundances(statistics, False, merged=False)))
 
 
-def judge_fit(shares: Shares | None) -> Verdict:
-    if shares and shares.corrected and shares.isolated:
-        return Verdict(Fault.MISFIT if shares.misfit else Fault(0), Fault.MISFIT)
-    return Verdict(Fault(0), Fault(0))
+def has_tone(probes: Sequence[Levels]) -> bool:
+    return sum(each.tonal_share > _MOST_TONAL_SHARE for each in probes) >= max(len(probes) / 10, 2)
 
 
-def _judge_labels(statistics: Statistics) -> Verdict:
-    if statistics.manifest and statistics.manifest.correction:
-        return judge_fit(estimate_shares(statistics.effective_tally(), statistics.manifest))
-    return judge_fit(None)
+def crowded_probes(probes: Sequence[Levels], reference: Reference | None, instrument: Instrument) -> int:
+    """Of those that found a smooth signal, how many saw a beam that is never empty, and not noise.
+
+    Particles only add light, so they lift the background and skew the signal. A dense crowd has less skew.
+    """
+    lifts: list[float] = []
+    skews: list[float] = []
+    for each in probes:
+        if each.skewness is not None and each.tonal_share <= _MOST_TONAL_SHARE:
+            rise = reference.rise([each])[0] * len(instrument.trigger_channels) if reference else math.nan
+            if not rise < _LEAST_CROWD_LIFT * each.trigger_noise:
+                lifts.append(rise / each.trigger_noise)
+                skews.append(each.skewness)
+    is_crowd = skews and (np.mean(skews) > _LEAST_CROWD_SKEWNESS or min(lifts) > _SURE_CROWD_LIFT)
+    return len(skews) if is_crowd else 0
 
 
-def _is_saturated(statistics: Statistics) -> bool:
-    many = statistics["saturated"] > max(MOST_SATURATED_SHARE * statistics["pulses"], 2)
-    return bool(many or statistics["railed_probes"])
-
-
-def learn(statistics: Statistics, verdict: Verdict, reference: Reference | None) -> Reference | None:
-    """The reference after this interval. It only ever gains, so that slow decay is not learnt as normal."""
-    if verdict.faults & ~(Fault.SAMPLES_LOST | Fault.SATURATION) or statistics["railed_probes"]:
-        return reference
-    if statistics["probes"] < _FEWEST_PROBES:
-        return reference
-    reference = reference or Reference(
-        float(statistics.mean("trigger_noise")),
-        np.sqrt(statistics.mean("channel_variance")).tolist(),
-        statistics.mean("baseline").tolist(),
-    )
-    reference.brightness = _brightness(statistics) | reference.brightness
-    return reference
-
-
-def qartod_flags(verdict: Verdict, has_data: bool) -> dict[str, Qartod]:
-    if not has_data:
-        failed = ["flat_line", "aggregate"] if Fault.DEAD_SENSOR in verdict.faults else ["gap"]
-        return dict.fromkeys([*_SUSPECT_IF, "aggregate"], Qartod.MISSING) | dict.fromkeys(failed, Qartod.FAIL)
-    flags = {}
-    for test, faults in _SUSPECT_IF.items():
-        if found := verdict.faults & faults:
-            flags[test] = Qartod.FAIL if found & FAILING else Qartod.SUSPECT
-        else:
-            flags[test] = Qartod.PASS if verdict.tested & faults else Qartod.NOT_EVALUATED
-    return flags | {"aggregate": max(flags.values(), key=_PRECEDENCE.index)}
-
-
-def _dead_channels(statistics: Statistics, reference: Reference | None) -> frozenset[int]:
+def judge_channels(statistics: Statistics, seen: Observations, reference: Reference | None) -> Verdict:
     instrument, particles = statistics.instrument, statistics["pulses"] - statistics["too_long"]
     light = statistics["areas"]
     if instrument.calibration:
@@ -158,60 +198,71 @@ def _dead_channels(statistics: Statistics, reference: Reference | None) -> froze
     noise = np.sqrt(statistics.mean("channel_variance"))
     is_silent = noise == 0
     # At a slow rate one probe holds a handful of samples, which can be quiet by chance.
-    if reference and statistics["probes"] >= _FEWEST_PROBES:
+    if reference and statistics["probes"] >= FEWEST_PROBES:
         is_silent = noise < _DEAD_CHANNEL_NOISE * np.array(reference.channel_noise)
+    if any(each.counted and not each.dead for each in seen.probes):
+        is_silent[:] = False
     if particles >= FEWEST_PARTICLES:
         is_dead = is_dark | (is_silent & (np.abs(light) < 0.1 * np.abs(light).max()))
     else:
         # Clear water has no pulses either, but a live detector still has its noise.
         is_dead = is_silent & (is_dark | (noise > 0))
-    return frozenset(np.flatnonzero(is_dead).tolist())
+    fault = Fault.DEAD_SENSOR if is_dead.all() else Fault.DEAD_CHANNEL if is_dead.any() else Fault(0)
+    return Verdict(fault, FAILING, frozenset(np.flatnonzero(is_dead).tolist()))
 
 
-def _changes(statistics: Statistics, reference: Reference, settings: QualitySettings) -> Fault:
+def judge_levels(
+    statistics: Statistics,
+    seen: Observations,
+    reference: Reference,
+    dimming: Dimming,
+    settings: QualitySettings,
+) -> Verdict:
+    rise = reference.rise(seen.probes)
+    least_rise = settings.background_change or reference.drift(statistics.instrument)
+    # Without labels, dimmer pulses may just be smaller particles, unless the background has moved too.
+    dimmed = dimming.by_class or (dimming.overall if abs(rise.mean()) > least_rise else None)
     faults = Fault(0)
-    if statistics.mean("trigger_noise") > MOST_NOISE_FACTOR * reference.trigger_noise:
-        faults |= Fault.NOISE
-    channels, band_hz = len(reference.baseline), statistics.instrument.sample_rate_hz / 2
-    moved = (statistics.mean("baseline").sum() - sum(reference.baseline)) / channels
-    rise = math.copysign(1, statistics["polarity"]) * moved
-    noise = max(sum(reference.channel_noise) / channels, reference.trigger_noise)
-    least_rise = settings.background_change or _DRIFT_SIGMAS * noise * math.sqrt(_DRIFT_BAND_HZ / band_hz)
-    has_dimmed = _has_dimmed(_brightness(statistics), reference.brightness, settings.dimmed_to)
-    if rise > least_rise:
-        return faults | (Fault.FOULING if has_dimmed else Fault.STRAY_LIGHT)
-    # With no labels, dimmer pulses alone may just be smaller particles.
-    if rise < -least_rise or (has_dimmed and statistics.manifest):
+    if dimmed and dimmed < settings.dimmed_to:
+        # Fouling may have come or gone part of the way through, and scatters little at first.
+        faults |= Fault.FOULING if rise.max() > least_rise / 2 else Fault.LASER_DECAY
+    elif rise.mean() > least_rise:
+        faults |= Fault.STRAY_LIGHT
+    elif rise.mean() < -least_rise and dimmed is None:
+        # With pulses as bright as ever, it would be nightfall.
         faults |= Fault.LASER_DECAY
-    return faults
+    if seen.high_noise > MOST_NOISE_FACTOR * reference.trigger_noise:
+        # Light brings its own shot noise.
+        is_lit = rise[[each.trigger_noise >= seen.high_noise for each in seen.probes]].mean() > least_rise
+        faults |= (faults & Fault.FOULING or Fault.STRAY_LIGHT) if is_lit else Fault.NOISE
+    return Verdict(faults, _OPTICS | Fault.NOISE)
 
 
-def _has_dimmed(now: Brightness, then: Brightness, dimmed_to: float) -> bool:
-    """Most classes must have, since one may shrink, or take in a new kind of particle, by itself."""
-    names = now.keys() & then.keys()
-    if not names:
-        return False
-    change = median_high(now[name][0] - then[name][0] for name in names)
-    error = (
-        _QUARTILE_SCATTER
-        * math.sqrt(sum(1 / now[name][1] + 1 / then[name][1] for name in names))
-        / len(names)
-    )
-    return change < min(math.log(dimmed_to), -3 * error)
-
-
-def _brightness(statistics: Statistics) -> Brightness:
-    if statistics.manifest:
-        names, heights = statistics.manifest.classes, statistics["heights"][FIRST_CLASS_ROW:]
-    else:
-        names, heights = (_ALL_PARTICLES,), statistics["heights"][[UNLABELLED_ROW]]
-    counts = heights.sum(axis=1)
-    plentiful = np.flatnonzero(counts >= FEWEST_PARTICLES)
-    threshold = statistics.instrument.trigger.threshold_sigma * statistics.mean("trigger_noise")
-    if not len(plentiful) or not threshold:
-        return {}
-    quartiles = upper_quartiles(heights[plentiful]) + math.log(threshold)
-    return {
-        names[row]: [float(quartile), int(counts[row])]
-        for row, quartile in zip(plentiful, quartiles, strict=True)
+def learn(statistics: Statistics, seen: Observations, reference: Reference | None) -> Reference:
+    """The reference after a sound interval. It only gains, so that slow decay is not learnt as normal."""
+    noise = np.sqrt(statistics.mean("channel_variance")).tolist()
+    now = Reference(seen.noise, noise, statistics.mean("baseline").tolist())
+    before = reference or now
+    # The first interval may have been in daylight or noise.
+    is_darker = before.rise(seen.probes).mean() < -now.drift(statistics.instrument)
+    kept = now if is_darker or MOST_NOISE_FACTOR * now.trigger_noise < before.trigger_noise else before
+    kept.brightness = before.brightness | {
+        name: each
+        for name, each in seen.brightness.items()
+        if before.brightness.get(name, (0, 0))[1] < min(each[1], FEWEST_PARTICLES)
     }
+    return kept
+
+
+def qartod_flags(verdict: Verdict, has_data: bool) -> dict[str, Qartod]:
+    flags = {}
+    for test, faults in _SUSPECT_IF.items():
+        if found := verdict.faults & faults:
+            flags[test] = Qartod.FAIL if found & FAILING else Qartod.SUSPECT
+        elif has_data:
+            flags[test] = Qartod.PASS if verdict.tested & faults else Qartod.NOT_EVALUATED
+        else:
+            flags[test] = Qartod.MISSING
+    if not has_data and not verdict.faults & ~Fault.SAMPLES_LOST:
+        return flags | {"gap": Qartod.FAIL, "aggregate": Qartod.MISSING}
+    return flags | {"aggregate": max(flags.values(), key=_PRECEDENCE.index)}

@@ -1,26 +1,36 @@
 """Cuts a run into reporting intervals of signal time, and keeps the open one ready to be committed."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edge.acquire.source import Gap, Item, Source
+from edge.acquire.source import Item, Source
 from edge.contracts.bundle import Bundle
 from edge.contracts.intervals import Fault
-from edge.contracts.particles import Particles
-from edge.pulses.front_end import FrontEnd
-from edge.quantify.quality import Verdict
+from edge.contracts.particles import NO_PARTICLE, Flag, Particles, concatenate
+from edge.pulses.front_end import FrontEnd, Totals
+from edge.quantify.outages import Outages, Probes
+from edge.quantify.pulse_profile import PulseSample
+from edge.quantify.quality import Observations, Verdict
 from edge.quantify.statistics import Statistics
 
-PROBES_PER_INTERVAL = 6
+PROBES_PER_INTERVAL = 12
 LONGEST_BETWEEN_PROBES_S = 10.0
 # In pulse widths: how soon to look again when the trigger is warming up, or has just come out of a gap.
 PROBE_RETRY_WIDTHS = 32
 # A gap of more intervals than this is recorded as fewer and longer ones.
 MOST_INTERVALS_IN_A_GAP = 1000
+_MOST_WAITING_PULSES = 8192
+_SETTLING_WIDTHS = 12
+_SPECTRUM_EVERY, _SOME_LINES = 3, 0.2
+# What is left of a dead interval, at its edges, is too little to say that the water was empty.
+_LEAST_LIVE_SHARE = 0.01
+
+Judge = Callable[[Statistics, Observations, int, bool], Verdict]
 
 
 class IntervalRow(NamedTuple):
@@ -37,7 +47,7 @@ class Reporter:
     """Feeds the front end, stopping at marks to probe the signal or to close an interval.
 
     Marks depend only on the signal, so a replay gives the same intervals whatever its blocks and speed.
-    `judge` is given an interval's statistics, its end, and whether it is closed.
+    `judge` is given an interval's statistics, what else was seen of it, its end, and whether it is closed.
     """
 
     def __init__(
@@ -45,10 +55,11 @@ class Reporter:
         front_end: FrontEnd,
         source: Source,
         length_s: float,
-        judge: Callable[[Statistics, int, bool], Verdict],
+        outages: Outages,
+        judge: Judge,
         on_closed: Callable[[IntervalRow], None],
     ) -> None:
-        self._front_end, self._judge, self._on_closed = front_end, judge, on_closed
+        self._front_end, self._outages, self._judge, self._on_closed = front_end, outages, judge, on_closed
         self._instrument, self._cut = source.instrument, source.cut
         rate_hz = source.instrument.sample_rate_hz
         self._length = max(1, round(length_s * rate_hz))
@@ -60,19 +71,17 @@ class Reporter:
         if not source.cut:
             self._end, self._next_probe = self._length, self._retry
         self._weights = front_end.trigger_weights()
+        front_end.on_step = outages.add_step
         self._model: Bundle | None = None
-        self._number = self._start = self._read_before = self._blind_before = 0
-        # Spacings are measured with the gaps cut out: where each began, and the seconds lost before each.
-        self._gaps_s: list[float] = []
-        self._lost_s = [0.0]
-        self._previous_s = -math.inf
-        # The last frame at which a probe found noise, whether none has since, and the frames found dead.
-        self._alive_at: int | None = None
-        self._is_flat, self._dead_until, self._frames_dead = False, 0, 0
-        # Batches are far cheaper to tally together, once for each commit.
-        self._untallied: list[Particles] = []
-        self._one_in = 1
-        self._verdict: Verdict | None = None
+        self._number = self._start = 0
+        self._before, self._previous_s = Totals(), -math.inf
+        # Batches are far cheaper to add up together, so they wait, with their thresholds and live frames.
+        self._waiting: list[tuple[Particles, NDArray[np.float32], NDArray[np.float64]]] = []
+        self._waiting_pulses, self._added, self._one_in = 0, 0, 1
+        # Probes whose pulses may still be waiting: the pulses before each, and its live frame.
+        self._slice_ends: list[tuple[int, int]] = []
+        # The latest verdict, and what it entered in the statistics.
+        self._judged: tuple[Verdict, Statistics] | None = None
         self._start_afresh()
 
     def push(self, item: Item | None) -> int:
@@ -84,26 +93,20 @@ class Reporter:
                 front_end.push(item[:room])
                 self._pass_marks(front_end.position + 1)
                 item = item[room:]
-        elif isinstance(item, Gap):
-            self._gaps_s.append(front_end.position / self._instrument.sample_rate_hz)
-            self._lost_s.append(self._lost_s[-1] + item.frames / self._instrument.sample_rate_hz)
         front_end.push(item)
         self._pass_marks(front_end.position)
         return self._room()
 
     def add(self, particles: Particles, one_in: int) -> None:
         """Take the batch that the front end is passing on, of which one in so many was classified."""
-        if one_in != self._one_in:
-            self._tally()
+        if one_in != self._one_in or self._waiting_pulses >= _MOST_WAITING_PULSES:
+            self._add_waiting()
             self._one_in = one_in
-        self._untallied.append(particles)
-        self._census.add(
-            particles.heights, particles.areas, particles.label, particles.flags, self._front_end.thresholds
+        count, front_end = len(particles), self._front_end
+        self._waiting.append(
+            (particles, front_end.thresholds[:count].copy(), front_end.live_centres[:count].copy())
         )
-        if not self._cut:
-            self._previous_s = self._census.add_spacings(
-                self._without_gaps(particles.position), self._previous_s
-            )
+        self._waiting_pulses += count
 
     def use(self, model: Bundle | None) -> None:
         """End the interval here. The next has this model, and ends when this one would have."""
@@ -134,74 +137,112 @@ class Reporter:
             self._end += self._length * max(min(stride, (before - 1 - self._end) // self._length), 1)
 
     def _probe(self) -> bool:
-        if levels := self._front_end.probe():
-            self._statistics.add_probe(levels)
-            self._verdict = None
-            self._is_flat = not any(levels.channel_noise)
-            if not self._is_flat:
-                self._alive_at = self._front_end.position
-            self._count_dead(self._front_end.position)
+        # A spectrum costs more than the rest of a probe, so it waits its turn unless the last one had lines.
+        is_due = len(self._probes) % _SPECTRUM_EVERY == 0 or self._probes[-1][1].tonal_share > _SOME_LINES
+        if levels := self._front_end.probe(with_spectrum=is_due):
+            live_frame = self._front_end.totals().live
+            self._probes.append((live_frame, levels))
+            self._slice_ends.append((self._front_end.found, live_frame - self._before.live))
+            self._judged = None
         return levels is not None
-
-    def _count_dead(self, end: int) -> None:
-        """A signal that had noise and has none died after its last pulse, or the last probe to find noise."""
-        if self._is_flat and self._alive_at is not None:
-            self._front_end.flush()
-            last_pulse = (self._previous_s + self._lost_s[-1]) * self._instrument.sample_rate_hz
-            self._frames_dead += max(end - round(max(self._alive_at, last_pulse, self._dead_until)), 0)
-            self._dead_until = end
 
     def _probe_if_few(self) -> None:
         """A short interval's only probe needs a second opinion if it found a crowd."""
-        probes, crowded = self._statistics["probes"], self._statistics["crowded_probes"]
-        if probes == crowded <= 1 and self._front_end.position > self._start:
+        crowded = sum(levels.skewness is not None for _, levels in self._probes)
+        if len(self._probes) == crowded <= 1 and self._front_end.position > self._start:
             self._probe()
 
     def _close(self, end: int) -> None:
         self._front_end.flush()
         self._probe_if_few()
-        self._count_dead(end)
         if row := self._row(end, closed=True):
-            self._gaps_s, self._lost_s = [], self._lost_s[-1:]
-            self._number, self._start = self._number + 1, end
-            self._dead_until, self._frames_dead = end, 0
-            self._read_before, self._blind_before = self._front_end.frames_read, self._front_end.frames_blind
+            self._number, self._start, self._before = self._number + 1, end, self._front_end.totals()
             self._start_afresh()
             self._on_closed(row)
 
     def _row(self, end: int, closed: bool) -> IntervalRow | None:
-        statistics, front_end = self._statistics, self._front_end
-        self._tally()
-        if end == self._start and not statistics["pulses"]:
+        self._add_waiting()
+        if end == self._start and not self._sums["pulses"]:
             return None
-        statistics["frames_read"] = read = front_end.frames_read - self._read_before
-        statistics["frames_lost"] = end - self._start - read
-        statistics["frames_blind"] = min(
-            front_end.frames_blind - self._blind_before + self._frames_dead, read
-        )
+        statistics = self._sums.copy()
+        observations = self._observe(statistics, end, closed)
         # An open interval is judged only as often as the signal is probed.
-        if closed or self._verdict is None or not statistics["probes"]:
-            self._verdict = self._judge(statistics, end, closed)
-        verdict = self._verdict
-        if Fault.DEAD_SENSOR in verdict.faults:
-            statistics["frames_blind"] = read
-        elif self._frames_dead:
-            verdict = verdict.joined(Verdict(Fault.DEAD_SENSOR, Fault.DEAD_SENSOR))
-        return IntervalRow(self._number, self._start, end, self._model, closed, verdict, statistics.pack())
+        if closed or not self._judged or not self._probes:
+            unjudged = statistics.copy()
+            self._judged = self._judge(statistics, observations, end, closed), statistics - unjudged
+        else:
+            statistics += self._judged[1]
+        return IntervalRow(
+            self._number, self._start, end, self._model, closed, self._judged[0], statistics.pack()
+        )
+
+    def _observe(self, statistics: Statistics, end: int, closed: bool) -> Observations:
+        """Also enters the interval's time and its probes in `statistics`."""
+        now = self._front_end.totals()
+        own = Totals(*(after - before for after, before in zip(now, self._before, strict=True)))
+        outages = (
+            [] if self._cut else self._outages.between(self._before.live, now.live, self._probes, closed)
+        )
+        dead = Counter(
+            {Fault.DEAD_SENSOR: own.flat, Fault.SATURATION: own.railed, Fault.STUCK_BUFFER: own.stuck}
+        )
+        blind, silent = own.blind, 0
+        for outage in outages:
+            dead[outage.cause] += (frames := round(outage.end - outage.start))
+            blind, silent = blind + frames, silent + frames * (not outage.is_certain)
+        if blind > (1 - _LEAST_LIVE_SHARE) * own.read:
+            blind = own.read
+        statistics["frames_read"], statistics["frames_lost"] = own.read, end - self._start - own.read
+        statistics["frames_blind"], statistics["frames_silent"] = blind, min(silent, blind)
+        # After a step, dim pulses merge with the raised background until it has been found.
+        settling = _SETTLING_WIDTHS * (self._instrument.pulse_samples or 0)
+        statistics["frames_insensitive"] = settling * sum(outage.is_certain for outage in outages)
+        statistics["pulses_while_blind"] = own.pulses_while_blind
+        # The levels of dead time are not those at which the particles were counted.
+        probes = [
+            levels
+            for frame, levels in self._probes
+            if not levels.dead and not any(each.start <= frame <= each.end for each in outages)
+        ] or [levels for _, levels in self._probes]
+        for levels in probes:
+            statistics.add_probe(levels)
+        classes = self._model.manifest.classes if self._model else ()
+        return Observations(probes, dead, own.reversals, self._sample, classes)
 
     def _start_afresh(self) -> None:
-        self._statistics = Statistics(self._instrument, self._model.manifest if self._model else None)
-        self._census = self._statistics.new_census(self._weights)
-        self._verdict = None
+        self._sums = Statistics(self._instrument, self._model.manifest if self._model else None)
+        self._census = self._sums.new_census(self._weights)
+        self._probes: Probes = []
+        self._sample = PulseSample()
+        self._judged = None
 
-    def _tally(self) -> None:
-        self._statistics.add_labels(self._untallied, self._one_in)
-        self._untallied.clear()
+    def _add_waiting(self) -> None:
+        if self._waiting:
+            batches, *columns = zip(*self._waiting, strict=True)
+            self._waiting, self._waiting_pulses = [], 0
+            self._add(concatenate(batches), *map(np.concatenate, columns))
+        self._end_slices(self._added)
 
-    def _without_gaps(self, times_s: NDArray[np.float64]) -> NDArray[np.float64]:
-        if not self._gaps_s:
-            return times_s - self._lost_s[0] if self._lost_s[0] else times_s
-        gaps_before = np.searchsorted(self._gaps_s, times_s)
-        spliced: NDArray[np.float64] = times_s - np.take(self._lost_s, gaps_before)
-        del self._gaps_s[: gaps_before[-1]], self._lost_s[: gaps_before[-1]]
-        return spliced
+    def _add(self, pulses: Particles, thresholds: NDArray[np.float32], frames: NDArray[np.float64]) -> None:
+        first, self._added = self._added, self._added + len(pulses)
+        self._census.add(pulses.heights, pulses.areas, pulses.label, pulses.flags, thresholds)
+        is_repeated = pulses.flags & int(Flag.REPEATED) > 0
+        self._sums.add_labels(pulses[~is_repeated] if is_repeated.any() else pulses, self._one_in)
+        if self._cut:
+            return
+        is_spaced = pulses.flags & int(Flag.GLITCH | Flag.REPEATED) == 0
+        self._previous_s = self._census.add_spacings(
+            frames[is_spaced] / self._instrument.sample_rate_hz, self._previous_s
+        )
+        rows = np.flatnonzero(pulses.flags & int(NO_PARTICLE | Flag.REPEATED) == 0)
+        heights = pulses.heights @ (self._weights * self._instrument.units_per_count)
+        self._outages.add_particles(frames[rows], heights[rows], pulses.width_s[rows])
+        for part in np.split(rows, np.searchsorted(rows, [found - first for found, _ in self._slice_ends])):
+            if len(part):
+                self._end_slices(first + part[0])
+                self._sample.add(pulses, part, heights)
+
+    def _end_slices(self, before: int) -> None:
+        """Those that ended before the pulse of this number was found."""
+        while self._slice_ends and self._slice_ends[0][0] <= before:
+            self._sample.end_slice(self._slice_ends.pop(0)[1])

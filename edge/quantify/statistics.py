@@ -1,8 +1,6 @@
 """What an interval stores: sums that add up over batches, intervals and days, and need no particles."""
 
 import zlib
-from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -12,7 +10,7 @@ from numpy.typing import NDArray
 from cython_ext.census import Census
 from edge.contracts.instrument import Instrument
 from edge.contracts.manifest import Manifest
-from edge.contracts.particles import EMPTY, UNKNOWN, UNLABELLED, Particles, no_particles
+from edge.contracts.particles import EMPTY, UNKNOWN, UNLABELLED, Particles
 from edge.pulses.front_end import Levels
 from edge.quantify.shares import tally, tally_length
 
@@ -25,7 +23,6 @@ HEIGHT_BINS = 20 * BINS_PER_OCTAVE
 REACH_WIDTHS = 1.5
 # The rows of `heights`. The classes follow.
 EMPTY_ROW, UNKNOWN_ROW, UNLABELLED_ROW, FIRST_CLASS_ROW = 0, UNKNOWN - EMPTY, UNLABELLED - EMPTY, -EMPTY
-_TALLIED = ("label", "grade", "flags")
 # Packed sums begin with minus this number. Those of layout 1 begin with a count, which is never negative.
 LAYOUT_VERSION = 2
 # By layout: the sums that it added, which are zero in an older one.
@@ -103,6 +100,20 @@ class Statistics:
     def __setitem__(self, name: str, value: Any) -> None:
         self._parts[name] = value
 
+    def copy(self) -> "Statistics":
+        other = Statistics(self.instrument, self.manifest)
+        other._vector[:] = self._vector
+        return other
+
+    def __iadd__(self, other: "Statistics") -> "Statistics":
+        self._vector += other._vector
+        return self
+
+    def __sub__(self, other: "Statistics") -> "Statistics":
+        difference = self.copy()
+        difference._vector -= other._vector
+        return difference
+
     def pack(self) -> bytes:
         # Mostly zeros, so runs are all that is worth finding, and a small table is quicker to clear.
         packer = zlib.compressobj(wbits=10, memLevel=4, strategy=zlib.Z_RLE)
@@ -145,26 +156,25 @@ class Statistics:
 
     def new_census(self, weights: NDArray[np.float32]) -> Census:
         """What adds particles to these sums. `weights` turn a pulse's heights into the trigger's signal."""
-        counts, spacings = self._parts_from("pulses")[:4], self._parts_from("clear_spacings")[:3]
+        counts, spacings = self._parts_from("pulses")[:5], self._parts_from("clear_spacings")[:3]
         return Census(counts, spacings, self["heights"], self["areas"], weights, reach_s(self.instrument))
 
     def _parts_from(self, name: str) -> Vector:
         return self._vector[self._parts.dtype.fields[name][1] // self._vector.itemsize :]
 
-    def add_labels(self, batches: Sequence[Particles], one_in: int) -> None:
-        """Tally these batches, of which one particle in so many was classified."""
-        if self.manifest and batches:
-            # Only what a tally reads: the heights and areas are most of the bytes.
-            read = {name: np.concatenate([getattr(each, name) for each in batches]) for name in _TALLIED}
-            counts = tally(replace(no_particles(0), **read), self.manifest)
+    def add_labels(self, particles: Particles, one_in: int) -> None:
+        """Tally these particles, of which one in so many was classified."""
+        if self.manifest:
+            counts = tally(particles, self.manifest)
             self["tally"] += one_in * counts
             self["tally_squares"] += one_in**2 * counts.sum()
 
     def add_probe(self, levels: Levels) -> None:
+        """Whether it saw a crowd is decided later, with the others."""
         variances = [noise * noise for noise in levels.channel_noise]
         sums = [
             1,
-            levels.crowded,
+            0,
             levels.railed,
             levels.polarity,
             levels.trigger_noise,

@@ -9,8 +9,9 @@ from edge.contracts.particles import Particles
 from edge.contracts.settings import IntervalSettings, QualitySettings
 from edge.pulses.classifier import Classifier
 from edge.pulses.pipeline import Pipeline
-from edge.quantify.blackout import Blackout
-from edge.quantify.quality import Verdict, judge, judge_windows
+from edge.quantify.monitor import Monitor
+from edge.quantify.outages import Outages
+from edge.quantify.quality import Observations, Verdict, judge_windows
 from edge.quantify.reporting import IntervalRow, Reporter
 from edge.quantify.statistics import Statistics
 
@@ -24,15 +25,13 @@ def measure_whole(
     on_particles: Callable[[Particles], None] = lambda _particles: None,
     on_frames: Callable[[float], None] = lambda _frames: None,
 ) -> tuple[Statistics, Fault]:
-    """The sums that `estimate_abundances` takes, and the faults that show without a clean reference."""
+    """The sums that `estimate_abundances` takes, and the faults of any part. The first is the reference."""
     bundle = classifier.bundle if classifier else None
     whole, faults = Statistics(source.instrument, bundle.manifest if bundle else None), Fault(0)
-    blackout = Blackout()
+    monitor = Monitor(QualitySettings())
 
-    def judge_alone(statistics: Statistics, _end: int, closed: bool) -> Verdict:
-        if source.cut:
-            return judge_windows(statistics)
-        return blackout.judged(statistics, judge(statistics, None, QualitySettings()), closed)
+    def judge(statistics: Statistics, seen: Observations, _end: int, closed: bool) -> Verdict:
+        return judge_windows(statistics) if source.cut else monitor.judge(statistics, seen, closed)
 
     def add(row: IntervalRow) -> None:
         nonlocal faults
@@ -44,7 +43,7 @@ def measure_whole(
         on_particles(particles)
 
     pipeline = Pipeline(source, take)
-    reporter = Reporter(pipeline.front_end, source, _part_s(source), judge_alone, add)
+    reporter = Reporter(pipeline.front_end, source, _part_s(source), Outages(source.instrument), judge, add)
     pipeline.use(classifier)
     reporter.use(bundle)
     for item in source.items(wait_s=1):

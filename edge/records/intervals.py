@@ -149,9 +149,9 @@ def added_up(
 
     merged = bool(verdict.faults & Fault.MERGED_PULSES)
     abundances = estimate_abundances(statistics, is_stream=not run.cut, merged=merged)
-    shares = abundances.shares
+    shares, rate = abundances.shares, abundances.total.rate_per_s
     # A sum may show a misfit that was too slight for any of its parts.
-    verdict = verdict.joined(judge_fit(shares))
+    verdict = verdict.joined(judge_fit(abundances))
     return Interval(
         start_utc=utc_from_microseconds(start_us),
         end_utc=utc_from_microseconds(end_us),
@@ -173,7 +173,7 @@ def added_up(
         classes=abundances.classes,
         unknown=abundances.unknown,
         shares_corrected=bool(shares and shares.corrected),
-        lower_bound=abundances.arrivals.merged,
+        lower_bound=merged or bool(rate and rate.high is None),
         health=_health(statistics, abundances, verdict),
         flags=qartod_flags(verdict, has_data=statistics.live_s > 0),
         warnings=tuple(name for name in WARNINGS if Fault[name.upper()] & verdict.faults),
@@ -192,7 +192,7 @@ def _health(statistics: Statistics, abundances: Abundances, verdict: Verdict) ->
         saturated_share=float(statistics["saturated"] / pulses),
         coincident_share=float(statistics["coincident"] / pulses),
         hidden_share=1 - 1 / abundances.arrivals.factor,
-        classified_share=float(classified / stood_for)
+        classified_share=min(float(classified / stood_for), 1.0)
         if stood_for
         else float(statistics.manifest is not None),
         too_long=int(statistics["too_long"]),

@@ -32,6 +32,7 @@ _STRETCHES, _MOST_RATE_SPREAD, _FALSE_ALARMS = 10, 0.1, 1e-4
 # By whether the flow is focused: the most debris among the pulses, and how many times as much may go unseen.
 _MOST_DEBRIS, _UNSEEN_DEBRIS = {True: 0.15, False: 0.03}, {True: 1, False: 4}
 _SPOILING = Fault.MERGED_PULSES | Fault.DEAD_CHANNEL | Fault.DEAD_SENSOR
+_SPOILING |= Fault.INTERFERENCE | Fault.GLITCHES | Fault.FLOW_CHANGE
 
 
 class _Watched:

@@ -97,8 +97,10 @@ def _cautions(result: dict[str, Any]) -> list[str]:
     cautions = {
         "No isolated particle was found, so nothing is known of the shares; check the trigger with "
         "`host detect`.": result["particles"] == result["coincident"],
-        "The scores fit no mixture of the known classes. The sample holds something else, or the instrument "
-        "has changed: do not rely on these shares.": result["misfit"],
+        "The pulses fit no mixture of the known classes. The sample holds something else, or the instrument "
+        "has changed: go by the limits, not the shares. Lower limits need a model trained on this water.": (
+            result["misfit"]
+        ),
         "This model has no correction, so the shares are those of its labels; `host quantise` fits one.": (
             not result["corrected"]
         ),

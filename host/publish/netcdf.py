@@ -282,7 +282,7 @@ class _Series:
             compression="zlib",
             complevel=1,
             chunksizes=(*(len(self._dataset.dimensions[each]) for each in dimension), _TIMES_PER_CHUNK),
-            fill_value=_FILL.get(kind),
+            fill_value=None if "flag_meanings" in attributes else _FILL.get(kind),
         )
         attributes = {"coverage_content_type": "auxiliaryInformation"} | attributes
         variable.setncatts({key: value for key, value in attributes.items() if value is not None})

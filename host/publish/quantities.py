@@ -69,7 +69,7 @@ def quantify_source(
         "unknown_share_low": unknown.share.low,
         "unknown_share_high": unknown.share.high,
         "warnings": [name for name in WARNINGS if Fault[name.upper()] & faults & ~Fault.MISFIT],
-        "misfit": shares.misfit or Fault.MISFIT in faults,
+        "misfit": found.misfit or Fault.MISFIT in faults,
         "corrected": shares.corrected,
         "optimistic_classes": [
             name for name, each in zip(shares.classes, responses, strict=False) if not each.drifts

@@ -17,7 +17,7 @@ SPEED = (
 )
 OTHERS = (
     *("trigger", "photometer", "accuracy", "calibration", "quantification", "concentrations"),
-    *("swaps", "power_cuts", "soak", "mixtures", "schedule", "taos", "defocus"),
+    *("faults", "swaps", "power_cuts", "soak", "mixtures", "schedule", "taos", "defocus"),
 )
 
 failed = []

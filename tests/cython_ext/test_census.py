@@ -9,7 +9,7 @@ WEIGHTS = np.array([1, 0, 2], np.float32)
 
 
 def new_sums():
-    return np.zeros(4), np.zeros(3), np.zeros((5, 12)), np.zeros(3)
+    return np.zeros(5), np.zeros(3), np.zeros((5, 12)), np.zeros(3)
 
 
 def batch(count=2000):
@@ -32,7 +32,7 @@ def test_the_sums_are_those_that_numpy_gives():
     saturated, too_long, coincident = (
         flags & int(each) > 0 for each in (Flag.SATURATED, Flag.TOO_LONG, Flag.COINCIDENT)
     )
-    assert counts.tolist() == [len(flags), saturated.sum(), too_long.sum(), (coincident & ~too_long).sum()]
+    assert counts.tolist() == [len(flags), saturated.sum(), too_long.sum(), (coincident & ~too_long).sum(), 0]
     bins = np.minimum(BINS_PER_OCTAVE * np.log2(np.maximum(heights @ WEIGHTS / thresholds, 1)), 11).astype(
         int
     )
@@ -42,6 +42,14 @@ def test_the_sums_are_those_that_numpy_gives():
     assert area_sums == pytest.approx(areas[~too_long].sum(axis=0, dtype=float))
     gaps = np.diff(times, prepend=-np.inf)
     assert spacings == pytest.approx([(gaps > 0.5).sum(), (gaps > 1).sum(), np.minimum(gaps, 0.5).sum()])
+
+
+def test_glitches_and_repeated_pulses_are_not_among_the_pulses():
+    counts, _, histogram, _ = sums = new_sums()
+    heights, areas, labels, _, thresholds = batch(6)
+    flags = np.array([0, *[Flag.GLITCH] * 2, *[Flag.REPEATED | Flag.SATURATED] * 3], np.uint8)
+    Census(*sums, WEIGHTS, 0.5).add(heights, areas, labels, flags, thresholds)
+    assert (counts.tolist(), histogram.sum()) == ([1, 0, 0, 0, 2], 4)
 
 
 def test_nothing_is_written_out_of_bounds():

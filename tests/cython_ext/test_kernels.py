@@ -171,9 +171,9 @@ def test_the_kernels_refuse_what_would_overrun_their_buffers():
     with pytest.raises(ValueError, match="at most 256 bins"):
         encoder.configure(257, 0, 3, 0.5, (0, 0), 1)
     with pytest.raises(ValueError, match="a pulse of 4"):
-        Scanner(encoder, 1000, 2, 0, 6, 2, 8)
+        Scanner(encoder, 1000, 2, 0, 6, 2, 8, 0, None)
     with pytest.raises(ValueError, match="expected 2 channels"):
-        Scanner(encoder, 1000, 20, 0, 6, 2, 8).feed(noise(5, 3))
+        Scanner(encoder, 1000, 20, 0, 6, 2, 8, 0, None).feed(noise(5, 3))
     with pytest.raises(ValueError, match="expected 2 channels"):
         encode_windows(encoder, noise(5, 3), np.array([0, 5]), 1, 1)
     with pytest.raises(ValueError, match="offsets must rise"):

@@ -343,3 +343,91 @@ def test_in_a_crowd_a_weak_channel_is_not_swamped_by_its_neighbours_tails():
     )
     found = Found(rig(50, 2, on=["c0"]), light + noise(100_000, 2))
     assert np.median(found.heights[is_dark, 1]) == pytest.approx(100, rel=0.05)
+
+
+@pytest.mark.parametrize("width", [4.4, 50, 400])
+@pytest.mark.parametrize("per_sample", [0.002, 0.02, 0.1, 0.5, 3])
+def test_counting_noise_is_no_particle_and_a_burst_of_counts_is(width, per_sample):
+    rng, (centres, frames) = np.random.default_rng(0), spaced(100, width, widths_apart=40)
+    instrument, frames = rig(width, polarity="positive"), int(frames)
+    assert not Found(instrument, rng.poisson(per_sample, (frames, 1)).astype(np.int16))
+    counts = 25 + 10 * np.sqrt(per_sample * width)
+    light = per_sample + gaussians(frames, centres, counts / (0.418 * width), width)
+    found = Found(instrument, rng.poisson(light).astype(np.int16))
+    assert (97 <= len(found) <= 100, found.front_end.frames_blind < frames / 100) == (True, True)
+
+
+def test_a_photon_counter_that_falls_silent_is_dead():
+    counts = np.random.default_rng(0).poisson(0.05, (300_000, 1)).astype(np.int16)
+    counts[100_000:200_000] = 0
+    assert Found(rig(), counts).front_end.totals().flat == pytest.approx(100_000, rel=0.01)
+
+
+def test_an_absolute_threshold_leaves_out_lower_pulses_without_taking_them_for_noise():
+    centres, frames = spaced(200)
+    signal = noise(frames) + gaussians(frames, centres, np.tile([20, 100], 100), WIDTH)
+    found = Found(rig(threshold=50), signal)
+    assert found.frames == pytest.approx(centres[1::2], abs=2)
+    assert found.front_end.noise == Found(rig(), signal).front_end.noise
+
+
+@pytest.mark.parametrize("bad_frames", [1, 3000])
+@pytest.mark.parametrize(
+    ("kind", "bad", "scale"), [("i4", -(1 << 23), 1), ("i4", 2**31 - 1, 1), ("f4", 1e9, 1e-3)]
+)
+def test_a_bad_start_costs_no_precision(kind, bad, scale, bad_frames):
+    centres, frames = spaced(100)
+    clean = (scale * np.rint(noise(frames, sigma=3) + gaussians(frames, centres, 50, WIDTH))).astype(kind)
+    spoilt = clean.copy()
+    spoilt[:bad_frames] = bad
+    found, expected = (Found(rig(polarity="positive"), each) for each in (spoilt, clean))
+    assert found.heights[-70:] == pytest.approx(expected.heights[-70:], abs=3 * scale)
+    pieces = Found(rig(polarity="positive"), iter(np.array_split(spoilt, 77)))
+    assert np.array_equal(pieces.heights, found.heights)
+
+
+@pytest.mark.parametrize("level", [None, 0, 30_000])
+@pytest.mark.parametrize("widths", [12, 300])
+def test_a_flat_stretch_is_blind_and_leaves_no_trace(level, widths):
+    centres, frames = spaced(200)
+    signal = np.rint(1000 + noise(frames, sigma=3) + gaussians(frames, centres, 50, WIDTH))
+    start, end = frames // 2, frames // 2 + widths * WIDTH
+    signal[start:end] = signal[start] if level is None else level
+    found = Found(rig(polarity="positive", clip_counts=(-30_000, 30_000)), signal)
+    assert found.frames[found.flags == 0] == pytest.approx(
+        centres[(centres < start) | (centres > end)], abs=3
+    )
+    totals = found.front_end.totals()
+    assert totals.blind == pytest.approx(end - start, abs=2 * WIDTH)
+    assert bool(totals.railed) == (level == 30_000)
+
+
+@pytest.mark.parametrize("period", [7, 512, 4099, 50_000])
+def test_a_stuck_buffer_is_blind_and_its_pulses_are_flagged(period):
+    centres, frames = spaced(600)
+    signal = np.rint(noise(frames, sigma=3) + gaussians(frames, centres, 50, WIDTH)).astype(np.int16)
+    signal[100_000:250_000] = np.resize(signal[100_000 - period : 100_000], (150_000, 1))
+    found = Found(rig(polarity="positive"), signal)
+    assert found.front_end.totals().stuck == pytest.approx(133_000, abs=18_000)
+    is_repeated = found.flags & Flag.REPEATED > 0
+    assert is_repeated[(found.frames > 135_000) & (found.frames < 250_000)].all()
+    assert not is_repeated[(found.frames < 100_000) | (found.frames > 252_000)].any()
+
+
+def test_a_raised_threshold_is_blind_time():
+    centres, frames = spaced(1000, widths_apart=3)
+    burst = noise(frames, sigma=300, seed=3) * (np.abs(np.arange(frames)[:, None] / WIDTH - 1000) < 50)
+    found = Found(rig(), gaussians(frames, centres, 50, WIDTH) + noise(frames) + burst)
+    missed, totals = np.sum(found.near(centres, WIDTH / 2) == 0), found.front_end.totals()
+    assert missed > 30
+    assert totals.blind / (3 * WIDTH) == pytest.approx(missed, rel=0.2)
+
+
+def test_spikes_and_flashes_to_the_rail_are_glitches():
+    centres, frames = spaced(90)
+    signal = noise(frames) + gaussians(frames, centres[::3], np.geomspace(5, 1e5, 30), WIDTH / 3)
+    signal[centres[1::3].astype(int)] += np.geomspace(60, 1e4, 30)[:, None]
+    for start in centres[2::3].astype(int):
+        signal[start : start + 2 * WIDTH] = 2e4
+    found = Found(rig(polarity="positive"), signal.clip(max=2e4))
+    assert (found.flags & Flag.GLITCH > 0).tolist() == [False, True, True] * 30

@@ -7,6 +7,7 @@ from edge.contracts.settings import read_settings
 from edge.node.status import describe_status, node_status
 from edge.pulses.pipeline import Pipeline
 from edge.quantify.coincidence import arrivals
+from edge.quantify.quality import crowded_probes
 from edge.quantify.statistics import Statistics
 from edge.records.reader import Records
 from edge.updates.install import install_model
@@ -85,7 +86,8 @@ def test_what_cannot_be_told_from_the_watched_class_stands_in_for_it(tmp_path):
     assert any("has no class 'karenia'" in event["message"] for event in node_status(node)["events"])
     rejection = variant().manifest.rejection.model_copy(update={"log2_height": (30, 31)})
     install_model(node, variant(rejection=rejection))
-    assert beads(node, 20_000) == ["karenia", "unknown"]
+    # That the beads are now unknown is no evidence that they have gone.
+    assert beads(node, 20_000) == ["karenia", "unknown", BEAD]
 
 
 def test_an_alert_that_is_taken_out_of_the_settings_no_longer_shows(tmp_path):
@@ -93,6 +95,8 @@ def test_an_alert_that_is_taken_out_of_the_settings_no_longer_shows(tmp_path):
     assert beads(node, 20_000) == ["total"]
     (node / "node.toml").write_text("")
     assert beads(node, 20_000) == []
+    with Records(node) as records:
+        assert [entry.raised for entry in records.alerts()] == [True, False]
 
 
 def test_without_a_flow_an_alert_must_be_on_a_rate(tmp_path):
@@ -146,7 +150,7 @@ def share_of_probes_crowded(samples):
     for block in np.array_split(samples, 400):
         front_end.push(block)
         if levels := front_end.probe():
-            crowded.append(levels.crowded)
+            crowded.append(crowded_probes([levels], None, seawater()))
     return np.mean(crowded)
 
 

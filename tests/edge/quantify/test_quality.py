@@ -8,13 +8,13 @@ import pytest
 from edge.acquire.source import Gap
 from edge.contracts.intervals import Fault, Qartod
 from edge.contracts.manifest import Correction
-from edge.contracts.settings import QualitySettings
 from edge.node.status import describe_status, node_status
 from edge.pulses.classifier import Classifier
 from edge.pulses.front_end import Levels
-from edge.quantify.quality import Reference, Verdict, judge, learn
+from edge.quantify.pulse_profile import PulseSample
+from edge.quantify.quality import Observations, Reference, judge_channels
 from edge.quantify.shares import estimate_shares
-from edge.quantify.statistics import FIRST_CLASS_ROW, Statistics
+from edge.quantify.statistics import Statistics
 from edge.quantify.whole import measure_whole
 from edge.records.reader import Records
 from tests.bundles import variant
@@ -144,7 +144,7 @@ def test_a_misfit_of_the_shares_is_a_warning_too(node, monkeypatch):
     assert (interval.warnings, interval.flags["multi_variate"]) == (("misfit",), Qartod.SUSPECT)
 
 
-def test_a_misfit_stays_in_its_sum_and_is_not_learnt_as_clean(tmp_path):
+def test_a_misfit_stays_in_its_sum_and_does_not_hold_up_the_other_tests(tmp_path):
     # A model by which either bead is mistaken for the other half of the time cannot explain just one.
     classes = variant().manifest.classes
     beads = [classes.index(name) for name in BEADS["mixture"]]
@@ -156,7 +156,7 @@ def test_a_misfit_stays_in_its_sum_and_is_not_learnt_as_clean(tmp_path):
     samples = [water(5, rate_per_s=100, mixture={name: 1}).samples for name in BEADS["mixture"]]
     parts = run_node(node, samples)
     assert [each.warnings for each in parts] == [("misfit",)] * 2
-    assert parts[1].flags["attenuated_signal"] == Qartod.NOT_EVALUATED
+    assert parts[1].flags["attenuated_signal"] == Qartod.PASS
     assert [each.warnings for each in intervals_of(node, period="day")] == [("misfit",)]
     recording = Replay(seawater(), samples)
     recording.frames = 10 * RATE_HZ
@@ -174,26 +174,19 @@ def test_a_dead_sensors_time_is_missing_and_dilutes_nothing(tmp_path, length_s):
         assert (dead.live_s, dead.total.concentration_per_ml, dead.flags["flat_line"]) == (0, None, 4)
 
 
-@pytest.mark.parametrize(("bins_down", "has_decayed"), [((0, 4), False), ((4, 4), True)])
-def test_one_of_two_classes_dimming_is_not_the_laser(bins_down, has_decayed):
-    def seen(bins_down):
-        statistics = Statistics(seawater(), variant().manifest)
-        for _ in range(6):
-            statistics.add_probe(Levels([0.03] * 4, [2e-4] * 4, 1e-4, 1, False, False))
-        for row, down in enumerate(bins_down, FIRST_CLASS_ROW):
-            statistics["heights"][row, 12 - down] = 200
-        return statistics
-
-    reference = learn(seen((0, 0)), Verdict(Fault(0), Fault(0)), None)
-    assert (Fault.LASER_DECAY in judge(seen(bins_down), reference, QualitySettings()).faults) == has_decayed
+@pytest.mark.parametrize(("factors", "dimmed"), [((1, 0.25), 1), ((0.25, 0.25), 0.25)])
+def test_one_of_two_classes_dimming_is_not_the_laser(factors, dimmed):
+    reference = Reference(1.0, [1.0], [0.0], {"a": [0, 200], "b": [0, 200]})
+    now = {name: [np.log(factor), 200] for name, factor in zip("ab", factors, strict=True)}
+    assert reference.dimming(now, has_strangers=False) == (pytest.approx(dimmed), None)
+    # Among strangers, a lone class may have been taken over by them.
+    assert reference.dimming({"b": now["b"]}, has_strangers=True).by_class is None
 
 
 def test_one_quiet_probe_is_no_dead_channel():
-    statistics, settings = Statistics(seawater(), None), QualitySettings()
-    reference = Reference(1.0, [1.0] * 4, [0.0] * 4)
-    statistics["frames_read"] = RATE_HZ
-    found = []
+    statistics, reference = Statistics(seawater(), None), Reference(1.0, [1.0] * 4, [0.0] * 4)
+    seen, found = Observations([], {}, 0, PulseSample(), ()), []
     for _ in range(3):
-        statistics.add_probe(Levels([0.0] * 4, [1.0, 1.0, 0.2, 1.0], 1.0, 1, False, False))
-        found.append(judge(statistics, reference, settings).dead_channels)
+        statistics.add_probe(Levels([0.0] * 4, [1.0, 1.0, 0.2, 1.0], 1.0, 1))
+        found.append(judge_channels(statistics, seen, reference).dead_channels)
     assert found == [set(), set(), {2}]

@@ -1,0 +1,78 @@
+# Notices a stuck buffer: noise that comes again, sample for sample.
+# A gear hash of the last 16 frames is kept at every STRIDE-th. Now and then STRIDE frames in a row are looked
+# up among those, so that one of them meets a kept hash whatever the period (baby steps and giant steps).
+
+from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
+from libc.string cimport memcpy
+
+from cython_ext.history cimport History, frame_at
+
+cdef enum:
+    HASHED_FRAMES = 16
+    STRIDE = 1024
+    KEPT = 512
+    INDEX_BITS = 13
+    # A longer period is a recording played in a loop, and holds enough particles to stand for its water.
+    LONGEST_PERIOD_FRAMES = 1 << 18
+    LONGEST_PERIOD_S = 4
+
+
+cdef struct Repeats:
+    bint is_stuck
+    # In frames. `period` is 0 unless one has been found.
+    int64_t period, longest_period, search_mask
+    uint64_t hash
+    uint64_t kept[KEPT]
+    int64_t kept_at[KEPT]
+    # By a hash's top bits: where in `kept` it was last put.
+    uint16_t index[1 << INDEX_BITS]
+
+
+cdef inline void expect_rate(Repeats* self, double sample_rate_hz) noexcept nogil:
+    self.longest_period = <int64_t>min(LONGEST_PERIOD_S * sample_rate_hz, <double>LONGEST_PERIOD_FRAMES)
+    self.search_mask = 2 * STRIDE - 1
+    while self.search_mask < min(sample_rate_hz / 6, 64.0 * STRIDE - 1):
+        self.search_mask += self.search_mask + 1
+
+
+cdef inline void follow_repeats(Repeats* self, History history, int64_t frame, int64_t end) noexcept nogil:
+    cdef uint32_t word, bits
+    cdef int channel
+    cdef int64_t searched
+    while frame < end:
+        searched = (frame & self.search_mask) - (HASHED_FRAMES - 1)
+        if not self.period and searched >= STRIDE and frame & (STRIDE - 1) >= HASHED_FRAMES:
+            frame = (frame | (STRIDE - 1)) + 1
+            continue
+        bits = 0
+        for channel in range(history.channels):
+            memcpy(&word, frame_at(history, frame) + channel, sizeof(word))
+            bits += word
+        self.hash = (self.hash << 4) + (bits * <uint64_t>0x9E3779B97F4A7C15ULL >> 29)
+        if self.period:
+            check_period(self, frame)
+        elif 0 <= searched < STRIDE:
+            look_up(self, frame)
+        if frame & (STRIDE - 1) == HASHED_FRAMES - 1:
+            keep(self, frame)
+        frame += 1
+
+
+cdef inline void keep(Repeats* self, int64_t frame) noexcept nogil:
+    cdef int slot = frame // STRIDE % KEPT
+    self.kept[slot], self.kept_at[slot] = self.hash, frame
+    self.index[self.hash >> (64 - INDEX_BITS)] = slot
+
+
+cdef inline void look_up(Repeats* self, int64_t frame) noexcept nogil:
+    cdef int slot = self.index[self.hash >> (64 - INDEX_BITS)]
+    if self.kept[slot] == self.hash and frame - self.kept_at[slot] <= self.longest_period + STRIDE:
+        self.period = frame - self.kept_at[slot]
+
+
+cdef inline void check_period(Repeats* self, int64_t frame) noexcept nogil:
+    """A period is believed once a second stretch bears it out, and for as long as each further one does."""
+    cdef int64_t before = frame - self.period
+    if before & (STRIDE - 1) == HASHED_FRAMES - 1:
+        self.is_stuck = self.kept[before // STRIDE % KEPT] == self.hash
+        self.period *= self.is_stuck

@@ -1,0 +1,136 @@
+"""A bounded sample of an interval's pulses, and its widths, heights and channel ratios by label."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge.contracts.manifest import INPUT_CODES_PER_UNIT, Manifest
+from edge.contracts.particles import UNKNOWN, Particles
+
+Vector = NDArray[np.float64]
+
+# The key of all particles together, which is no class's name or label's number.
+ALL_PARTICLES = ""
+FEWEST_PULSES = 12
+_PULSES_PER_SLICE = 256
+_LEAST_SHARE = 1e-3
+# A factor on the width. The recordings that a model is trained on differ by less.
+_UNLIKE_TRAINING = 1.15
+
+
+class Profile(NamedTuple):
+    """Of some pulses, in logarithms."""
+
+    pulses: int
+    # The lower quartile of the width, then the median of each channel's share of the area; and their scatter.
+    # Overlaps and large particles only ever widen a pulse, so that quartile follows the flow best.
+    centre: Vector
+    scatter: Vector
+    median_width: float
+    upper_height: float
+
+    def error(self, other_pulses: float = math.inf) -> Vector:
+        """Of the centre, or its difference from another's. A quantile's is about 1.3 times a mean's."""
+        return 1.3 * self.scatter * math.sqrt(1 / self.pulses + 1 / other_pulses) + 1e-3
+
+
+class Slice(NamedTuple):
+    """The time from one probe to the next."""
+
+    live_frames: int
+    particles: int
+    sampled: int
+
+
+class PulseSample:
+    """The first pulses of each slice of an interval."""
+
+    def __init__(self) -> None:
+        self.slices = [Slice(0, 0, 0)]
+        # A row for each pulse, in logarithms: its height, its width and each channel's share of its area.
+        self._features: list[Vector] = []
+        self._labels: list[NDArray[np.int16]] = []
+        self._profiles: dict[str, Profile] | None = None
+
+    def __len__(self) -> int:
+        return sum(each.sampled for each in self.slices)
+
+    def add(self, pulses: Particles, rows: NDArray[np.intp], heights: NDArray[np.float32]) -> None:
+        """`heights` are the pulses' in the trigger's signal, in the instrument's unit."""
+        _, particles, sampled = self.slices[-1]
+        taken = rows[: _PULSES_PER_SLICE - sampled]
+        self.slices[-1] = Slice(0, particles + len(rows), sampled + len(taken))
+        if len(taken):
+            areas = np.abs(pulses.areas[taken].astype(float))
+            shares = np.maximum(areas / (areas.sum(axis=1, keepdims=True) + 1e-300), _LEAST_SHARE)
+            self._features.append(
+                np.log(np.column_stack([np.maximum(heights[taken], 1e-30), pulses.width_s[taken], shares]))
+            )
+            self._labels.append(pulses.label[taken])
+            self._profiles = None
+
+    def end_slice(self, live_frames: int) -> None:
+        """`live_frames` are counted from the start of the interval."""
+        own = live_frames - sum(each.live_frames for each in self.slices)
+        self.slices[-1:] = self.slices[-1]._replace(live_frames=own), Slice(0, 0, 0)
+
+    def widths(self) -> tuple[Vector, NDArray[np.int16]]:
+        """Their logarithms, and the labels."""
+        return np.concatenate([each[:, 1] for each in self._features]), np.concatenate(self._labels)
+
+    def share_narrower(self, width_s: float) -> float:
+        if not len(self):
+            return 0.0
+        _, particles, sampled = np.transpose(self.slices)
+        weights = np.repeat(particles / np.maximum(sampled, 1), sampled)
+        return float(np.average(self.widths()[0] < math.log(width_s), weights=weights))
+
+    @property
+    def profiles(self) -> dict[str, Profile]:
+        """Of all particles if there are two, and by its number of each label that has enough."""
+        if self._profiles is None:
+            self._profiles = {}
+            if len(self) > 1:
+                features, labels = np.concatenate(self._features), np.concatenate(self._labels)
+                self._profiles[ALL_PARTICLES] = _profile(features)
+                for label, count in zip(*np.unique(labels, return_counts=True), strict=True):
+                    if count >= FEWEST_PULSES and (label >= 0 or label == UNKNOWN):
+                        self._profiles[str(label)] = _profile(features[labels == label])
+        return self._profiles
+
+
+def _profile(features: Vector) -> Profile:
+    last = len(features) - 1
+    low, median, high = np.sort(features, axis=0)[[round(last * share) for share in (0.25, 0.5, 0.75)]]
+    scatter = (high[1:] - low[1:]) / 1.349
+    return Profile(len(features), np.append(low[1], median[2:]), scatter, median[1], float(high[0]))
+
+
+def agreed_shift(shifts: Sequence[Vector], errors: Sequence[Vector]) -> Vector:
+    """The labels' median shift where that is beyond chance and none falls short of a third of it; else 0."""
+    median = np.median(shifts, axis=0)
+    is_real = np.abs(median) * math.sqrt(len(shifts)) > 5 * np.median(errors, axis=0)
+    is_shared = (np.sign(median) * shifts + errors > np.abs(median) / 3).all(axis=0)
+    return np.asarray(median * (is_real & is_shared))
+
+
+def speed_against_model(profiles: dict[str, Profile], manifest: Manifest) -> float:
+    """The flow over that in training, if the labels agree that it is well off. Otherwise 1."""
+    encoding, shifts, errors = manifest.encoding, [], []
+    for label, regions in enumerate(manifest.rejection.regions):
+        # The width is a region's second feature, and its rows are triangular, so two give its centre.
+        codes = [
+            (by_height * offset / weight - own_offset) / own_weight
+            for (offset, weight), (own_offset, by_height, own_weight), *_ in regions
+            if weight * own_weight
+        ]
+        if codes and (now := profiles.get(str(label))):
+            scale = encoding.summary_scale[1] / INPUT_CODES_PER_UNIT
+            trained = math.log(2) * (encoding.summary_centre[1] + scale * np.array([min(codes), max(codes)]))
+            shifts.append(now.median_width - np.clip([now.median_width], *trained))
+            errors.append(now.error()[:1])
+    shift = agreed_shift(shifts, errors)[0] if shifts else 0
+    return math.exp(-shift) if abs(shift) > math.log(_UNLIKE_TRAINING) else 1

@@ -1,0 +1,262 @@
+"""An interval's pulses against those of sound intervals: width, shape, channel ratios and the unknown share.
+
+The water changes these too. What tells a fault is that it moves every kind of particle alike, whereas a bloom
+adds a kind and leaves the others where they were.
+"""
+
+import math
+from dataclasses import dataclass, field
+from enum import IntEnum
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+
+from edge.contracts.intervals import Fault
+from edge.quantify.abundance import Abundances
+from edge.quantify.coincidence import rate_between_pauses
+from edge.quantify.pulse_profile import ALL_PARTICLES, FEWEST_PULSES, PulseSample, Vector, agreed_shift
+from edge.quantify.quality import FEWEST_PARTICLES, Dimming, Observations
+from edge.quantify.statistics import BINS_PER_OCTAVE, FIRST_CLASS_ROW, Statistics
+
+_ENOUGH_PULSES, _AGREEING_LABELS = 300, 3
+# Factors on the width beyond which the flow has changed: as several labels agree, as one or two say, and as a
+# slice of the interval says by itself, with labels and without.
+_AGREED_WIDTH, _LONE_WIDTH, _SLICE_WIDTH, _UNLABELLED_WIDTH = 1.08, 1.15, 1.25, 1.4
+# No particle crosses the beam in less than this share of the usual time.
+_TOO_NARROW = 0.55
+# Factors on a channel's share of the light: as several labels agree, in all pulses, and if unplugged.
+_AGREED_GAIN, _LONE_GAIN, _UNPLUGGED = 1.08, 1.3, 0.1
+# Of the change in the channels' shares, the most that a fault may leave unexplained.
+_MOST_UNEXPLAINED = 0.3
+# A fault leaves the rate within this factor. Beyond it, a bloom of strangers may have swamped every label.
+_SAME_RATE = 1.5
+_MOST_CHANGE_OF_SHAPE = 0.35
+_MOST_MISSED_SHARE = 0.08
+# The threshold wavers by less than this against the pulses.
+_LEAST_RISE_OF_THRESHOLD = 1.15
+# The unknown particles have risen if their share and their rate both have, by this share of all particles.
+_UNKNOWN_RISE = 0.05
+# A fault or a stranger spoils so many labels for each pulse that it has rejected.
+_SPOILT_PER_REJECTED = 4
+_MEMORY_S = 3600
+
+
+class Fit(IntEnum):
+    """How much of the water the model explains."""
+
+    NONE = 0
+    PART = 1
+    WHOLE = 2
+
+
+class Change(NamedTuple):
+    faults: Fault = Fault(0)
+    # The flow over the usual one, if the widths differ by more than chance.
+    speed: float = 1.0
+    # Shares of the labels that may be wrong, and of the particles that may have been missed.
+    mislabelled: float = 0.0
+    missed: float = 0.0
+    false_pulses: float = 0.0
+    # A pulse that is narrower is no particle.
+    least_width_s: float = 0.0
+    unplugged: frozenset[int] = frozenset()
+
+    def joined(self, other: "Change") -> "Change":
+        return self._replace(
+            faults=self.faults | other.faults,
+            speed=other.speed if self.speed == 1 else self.speed,
+            mislabelled=max(self.mislabelled, other.mislabelled),
+            false_pulses=self.false_pulses + other.false_pulses,
+        )
+
+
+@dataclass
+class UsualPulses:
+    """Under one model and one stated flow. It is plain data, which the node stores."""
+
+    # When they were first seen: a `Fit`, and their skewness and kurtosis.
+    fit: int
+    shape: list[float]
+    # These follow the water.
+    per_s: float
+    unknown_share: float
+    unknown_per_s: float
+    # By label: the pulses so far, and then the centre of their profile, which stays once there are enough.
+    centres: dict[str, list[float]] = field(default_factory=dict)
+    # By class: the threshold at the time, and then its share below each half octave above that.
+    dim_shares: dict[str, list[float]] = field(default_factory=dict)
+
+    @classmethod
+    def first(cls, statistics: Statistics, seen: Observations, found: Abundances, fit: Fit) -> "UsualPulses":
+        return cls(int(fit), list(seen.probes[-1].usual_shape), *_water(statistics, found))
+
+    def learn(self, statistics: Statistics, seen: Observations, found: Abundances) -> None:
+        for name, profile in seen.sample.profiles.items():
+            known, *before = self.centres.get(name, [0, *profile.centre])
+            if known < _ENOUGH_PULSES:
+                mean = np.average([before, profile.centre], axis=0, weights=[known, profile.pulses])
+                self.centres[name] = [known + profile.pulses, *mean.tolist()]
+        threshold = statistics.instrument.trigger.threshold_over(seen.noise)
+        heights, names = statistics["heights"], statistics.manifest.classes if statistics.manifest else ()
+        for name, row in zip(
+            [ALL_PARTICLES, *names], [heights.sum(axis=0), *heights[FIRST_CLASS_ROW:]], strict=True
+        ):
+            if name not in self.dim_shares and row.sum() >= (FEWEST_PARTICLES if name else 1):
+                self.dim_shares[name] = [threshold, *np.round(row.cumsum() / row.sum(), 3).tolist()]
+        # The unknown particles are followed down at once and up slowly, so that no bloom creeps up unseen.
+        per_s, share, unknown_per_s = _water(statistics, found)
+        quickly = -math.expm1(-statistics["pulses"] / FEWEST_PARTICLES) / 2
+        slowly = min(statistics.duration_s / _MEMORY_S, quickly)
+        weight = slowly if share > self.unknown_share and unknown_per_s > self.unknown_per_s else quickly
+        self.per_s += quickly * (per_s - self.per_s)
+        self.unknown_share += weight * (share - self.unknown_share)
+        self.unknown_per_s += weight * (unknown_per_s - self.unknown_per_s)
+
+    def compare(
+        self, statistics: Statistics, seen: Observations, found: Abundances, dimming: Dimming
+    ) -> Change:
+        per_s, mislabelled = _water(statistics, found)[0], self._newly_mislabelled(found)
+        rate, labels_fail = per_s / self.per_s, found.misfit or not statistics.manifest
+        change = Change(least_width_s=_TOO_NARROW * math.exp(self.centres[ALL_PARTICLES][1]))
+        if len(seen.sample) >= FEWEST_PULSES:
+            change = self._compare_profiles(statistics, seen.sample, rate, labels_fail, change)
+        faults, missed = change.faults, 0.0
+        if mislabelled:
+            reshaped = np.abs(np.subtract(seen.probes[-1].usual_shape, self.shape)).max()
+            if not faults and reshaped > _MOST_CHANGE_OF_SHAPE and 1 / _SAME_RATE < rate < _SAME_RATE:
+                faults = Fault.PULSE_SHAPE
+            faults |= Fault.UNKNOWN_RISE
+            # If it is a fault, it may also be why there are fewer pulses.
+            missed = max(1 - rate, 0)
+        if Fault.FLOW_CHANGE in faults and change.speed < 1:
+            # Wider pulses hide more of their neighbours than the correction knows.
+            width_s = statistics.instrument.trigger.pulse_width_s or 0
+            missed = max(missed, -math.expm1(per_s * width_s * (1 - 1 / change.speed)))
+        if self._is_intermittent(statistics, seen.sample, per_s):
+            faults, missed = faults | Fault.BLOCKAGE, 1 - rate
+        threshold = statistics.instrument.trigger.threshold_over(seen.high_noise)
+        lost = [_share_below(each, threshold / (dimming.by_class or 1)) for each in self.dim_shares.values()]
+        # With no labels to go by, dimmer pulses count if as many are missing as that would explain.
+        overall = _share_below(self.dim_shares[ALL_PARTICLES], threshold / (dimming.overall or 1))
+        if (mislabelled or not statistics.manifest) and rate < 1 - overall / 2:
+            lost.append(overall)
+        faults |= Fault.DIM_MISSED.when(max(lost) > _MOST_MISSED_SHARE)
+        return change._replace(faults=faults, mislabelled=mislabelled, missed=missed)
+
+    def unlabelled_excess(self, statistics: Statistics, found: Abundances) -> float:
+        """The pulses beyond the usual rate that no label vouches for."""
+        per_s, unknown_share, _ = _water(statistics, found)
+        is_vouched = found.shares and found.shares.corrected and not found.shares.misfit
+        share = min(1 - self.per_s / per_s, _SPOILT_PER_REJECTED * unknown_share if is_vouched else 1)
+        return max(share, 0) * float(statistics["pulses"])
+
+    def _newly_mislabelled(self, found: Abundances) -> float:
+        """The share of the labels that a rise in what the model cannot explain puts in doubt."""
+        shares, rate = found.shares, found.total.rate_per_s
+        if not shares or not rate or not found.misfit:
+            return 0.0
+        if self.fit == Fit.WHOLE:
+            return 1.0 if shares.misfit else min(_SPOILT_PER_REJECTED * found.unexplained, 1)
+        surely = found.unexplained - 1.5 * (shares.unknown_share - shares.unknown_share_low)
+        usual = max(self.unknown_share, self.unknown_per_s / max(rate.value, 1e-30))
+        return min(_SPOILT_PER_REJECTED * (found.unexplained - usual), 1) * (surely > usual + _UNKNOWN_RISE)
+
+    def _is_intermittent(self, statistics: Statistics, sample: PulseSample, per_s: float) -> bool:
+        """Whether particles come at their usual rate, but between pauses too short to show singly."""
+        within, error = rate_between_pauses(statistics)
+        frames, particles, _ = np.transpose(sample.slices)
+        # A rate that differs from slice to slice also puts more particles close together.
+        uneven = (particles * (particles - 1) / np.maximum(frames, 1))[frames > 0].sum() / max(
+            particles.sum(), 1
+        )
+        even = max(uneven * statistics.instrument.sample_rate_hz, per_s)
+        return bool(per_s < 0.85 * self.per_s and 1.15 * even < within - 3 * error < self.per_s)
+
+    def _compare_profiles(
+        self, statistics: Statistics, sample: PulseSample, rate: float, labels_fail: bool, change: Change
+    ) -> Change:
+        """`rate` is over the usual one. `labels_fail` if there is no model, or it does not fit."""
+        known = {
+            name: (now, self.centres[name]) for name, now in sample.profiles.items() if name in self.centres
+        }
+        shifts = {name: now.centre - before[1:] for name, (now, before) in known.items()}
+        errors = {name: now.error(before[0]) for name, (now, before) in known.items()}
+        overall, error = shifts.pop(ALL_PARTICLES), errors.pop(ALL_PARTICLES)
+        agreed = agreed_shift([*shifts.values()], [*errors.values()]) if shifts else 0 * overall
+        is_labelled, is_widely_agreed = bool(statistics.manifest), len(shifts) >= _AGREEING_LABELS
+
+        faults, speed = Fault(0), self._speed_by_slices(statistics, sample)
+        if speed != 1 or abs(agreed[0]) > math.log(_AGREED_WIDTH if is_widely_agreed else _LONE_WIDTH):
+            faults |= Fault.FLOW_CHANGE
+        if speed == 1:
+            speed = math.exp(
+                -overall[0] if not is_labelled and abs(overall[0]) > 3 * error[0] else -agreed[0]
+            )
+
+        cause, unplugged = (
+            Fault(0),
+            np.flatnonzero(labels_fail & (overall[1:] < math.log(_UNPLUGGED))).tolist(),
+        )
+        if labels_fail and is_labelled and 1 / _SAME_RATE < rate < _SAME_RATE:
+            cause = _channel_fault(np.array(self.centres[ALL_PARTICLES][2:]), overall[1:], error[1:])
+        if unplugged and cause != Fault.CHANNEL_ORDER:
+            cause, change = Fault.DEAD_CHANNEL, change._replace(unplugged=frozenset(unplugged))
+        if is_widely_agreed and rate < _SAME_RATE and np.abs(agreed[1:]).max() > math.log(_AGREED_GAIN):
+            cause = cause or Fault.CHANNEL_GAIN
+        return change._replace(faults=faults | cause, speed=speed)
+
+    def _speed_by_slices(self, statistics: Statistics, sample: PulseSample) -> float:
+        """The mean over time, since a slow stretch brings few pulses. It is 1 if no slice stands out."""
+        widths, labels = sample.widths()
+        widened = widths - self.centres[ALL_PARTICLES][1]
+        for name in self.centres.keys() - {ALL_PARTICLES}:
+            widened[labels == int(name)] = widths[labels == int(name)] - self.centres[name][1]
+        limit = math.log(_SLICE_WIDTH if statistics.manifest else _UNLABELLED_WIDTH)
+        usual_per_frame, excess = self.per_s / statistics.instrument.sample_rate_hz, 0.0
+        frames = particles = first = end = 0
+        for each in sample.slices:
+            frames, particles, end = frames + each.live_frames, particles + each.particles, end + each.sampled
+            if end - first < FEWEST_PULSES:
+                continue
+            ranked = np.sort(widened[first:end])
+            quartile = ranked[len(ranked) // 4]
+            # However many large particles a bloom adds, the narrow ones keep coming at their own rate.
+            narrowest = ranked[int(min(usual_per_frame * frames / particles, 1) * len(ranked) / 4)]
+            # Glitches are narrow too, but leave the particles as wide as they were.
+            if narrowest > limit or (quartile < -limit and ranked[-len(ranked) // 8] < 0):
+                excess += frames * math.expm1(-quartile)
+            frames, particles, first = 0, 0, end
+        speed = 1 + excess / max(sum(each.live_frames for each in sample.slices), 1)
+        # Pulses come in proportion to the speed, so their mean width is one over its mean in time.
+        return min(speed, 1 / float(np.exp(widened).mean())) if speed < 1 else speed
+
+
+def _water(statistics: Statistics, found: Abundances) -> tuple[float, float, float]:
+    """Particles per second; the share of them that is unknown; and their rate."""
+    per_s = found.total.rate_per_s.value if found.total.rate_per_s else 0
+    share = found.unknown.share.value if found.unknown and found.unknown.share else 0
+    return per_s or 1 / statistics.live_s, share, share * per_s
+
+
+def _share_below(dim_shares: list[float], threshold: float) -> float:
+    first_threshold, *shares = dim_shares
+    if not first_threshold or threshold < _LEAST_RISE_OF_THRESHOLD * first_threshold:
+        return 0.0
+    bins = BINS_PER_OCTAVE * math.log2(threshold / first_threshold)
+    return float(np.interp(bins, np.arange(len(shares) + 1), [0, *shares]))
+
+
+def _channel_fault(usual: Vector, shift: Vector, error: Vector) -> Fault:
+    """Whether the channels' shares are the usual ones in another order, or with one of them scaled."""
+    channels, size = np.arange(len(usual)), np.linalg.norm(shift)
+    if size < max(math.log(_LONE_GAIN), 3 * np.linalg.norm(error)):
+        return Fault(0)
+    orders = [np.roll(channels, by) for by in channels[1:]]
+    orders += [
+        np.select([channels == a, channels == b], [b, a], channels) for a, b in combinations(channels, 2)
+    ]
+    if min(np.linalg.norm(usual + shift - usual[order]) for order in orders) < _MOST_UNEXPLAINED * size:
+        return Fault.CHANNEL_ORDER
+    *others, odd = np.sort(np.abs(shift - np.median(shift)))
+    return Fault.CHANNEL_GAIN if np.linalg.norm(others) < _MOST_UNEXPLAINED * odd else Fault(0)
