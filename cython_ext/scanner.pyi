@@ -4,19 +4,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cython_ext.dead_time import DeadTime
 from cython_ext.encode import Encoder
 from cython_ext.keeper import Holder
 
 class Scanner:
-    blind_frames: int
-    flat_frames: int
-    railed_frames: int
-    stuck_frames: int
-    live_frames: int
-    pulses_while_blind: int
+    dead_time: DeadTime
     reversals: int
-    is_counted: bool
-    is_dead: bool
     usual_shape: tuple[float, float]
     position: int
     noise_counts: float

@@ -3,8 +3,7 @@
     history -> lowpass -> trigger -> encode, with background following behind the trigger
 
 Work advances in tiles of half a pulse, counted from the start of the stream or the last gap, so the
-result does not depend on how the stream is cut into blocks. Each tile is live or blind: blind if it is flat,
-repeats an earlier one, lies in a disturbance, or meets a threshold that has not yet come down from one.
+result does not depend on how the stream is cut into blocks.
 """
 
 cimport cython
@@ -14,14 +13,14 @@ from libc.stdint cimport int64_t
 
 from cython_ext.background cimport SHORTEST_SURVEY_WIDTHS, SURVEY_WIDTHS, Background
 from cython_ext.baseline cimport Baseline, predict
+from cython_ext.dead_time cimport DeadTime
 from cython_ext.encode cimport Cut, Encoder
 from cython_ext.flags cimport GLITCH, REPEATED, TOO_LONG
 from cython_ext.history cimport INT16, INT32, History, frame_at, kind_named, trigger_sample
 from cython_ext.keeper cimport Holder, Keeper
 from cython_ext.lowpass cimport LowPass, frame_of
-from cython_ext.noise cimport NOISE_MEMORY_TILES, RECENT_TILES, assume, refresh
+from cython_ext.noise cimport NOISE_MEMORY_TILES, RECENT_TILES, Noise, assume, refresh
 from cython_ext.probe cimport measure_noise, roughness
-from cython_ext.repeats cimport Repeats, expect_rate, follow_repeats
 from cython_ext.survey cimport Grain, grain_of
 from cython_ext.trigger cimport RING_CELLS, RING_MASK, Pulse, Trigger
 
@@ -35,12 +34,8 @@ cdef enum:
     # The history reaches across a short gap. After a stale one the background is measured anew.
     SHORT_GAP_WIDTHS = 16
     STALE_GAP_WIDTHS = 500
-    # Noise does not stand still for so many frames. After so many widths of it, the background is stale.
-    SHORTEST_FLAT_FRAMES = 32
-    STALE_FLAT_WIDTHS = 64
-    LONGER_THAN_ANY_LULL = 8
-    # Noise that has doubled and stays so for this long is the instrument's, and no longer a disturbance.
-    LASTING_WIDTHS = 500
+    # It is also measured anew after a dead stretch of this length.
+    STALE_DEAD_WIDTHS = 64
 
 cdef enum Pass:
     MAPPING, REHEARSING, RECORDING
@@ -54,27 +49,18 @@ cdef class Scanner:
     cdef LowPass lowpass
     cdef Trigger trigger
     cdef Background background
-    cdef Repeats repeats
+    cdef readonly DeadTime dead_time
     cdef Grain grain
-    # Frames in which no pulse could be found, and those of them that were flat, at a rail too, or repeats.
-    cdef readonly int64_t blind_frames, flat_frames, railed_frames, stuck_frames
-    # The clock of the frames that were searched, and pulses that were found while it stood still.
-    cdef readonly int64_t live_frames, pulses_while_blind
-    # The frames for which the signal has been flat, flat or stuck, and noisier than `settled_sigma` allows.
-    cdef int64_t flat_run, dead_run, raised_run
-    cdef int64_t flat_until, longest_lull
-    cdef float settled_sigma, least_peak
-    cdef bint has_noise, is_recovering
+    cdef float least_peak
     # Hears of each step in the background: its live frame, and its counts in the pulses' direction.
     cdef object on_step
     cdef int chunk_frames, tile_frames
     cdef double width_frames
-    cdef float least_step
 
     cdef Pass stage
     # While this is positive, frames and gaps are collected for a warm-up rather than scanned.
     cdef int64_t frames_to_learn_from, warm_up_frames
-    cdef bint ever_warmed_up, may_be_silent, is_silent
+    cdef bint ever_warmed_up, may_be_silent
     cdef int64_t follows_gap_at
     cdef int gaps
     cdef int64_t gap_start[WARM_UP_GAPS]
@@ -111,12 +97,11 @@ cdef class Scanner:
         self.tile_frames = self.lowpass.tile_cells * self.lowpass.cell_frames
         self.trigger = Trigger(self.lowpass.width, polarity, threshold_sigma, release_sigma, too_long_widths)
         self.background = Background(self.lowpass, self.trigger)
+        self.dead_time = DeadTime(self.lowpass, self.trigger, encoder, sample_rate_hz)
         encoder.reserve(self.background.look_back_frames)
         self._thresholds = self.thresholds = np.zeros(encoder.capacity, np.float32)
         self._live_centres = self.live_centres = np.zeros(encoder.capacity)
-        self.longest_lull = self.warm_up_frames
         self.least_peak, self.on_step = least_peak, on_step
-        expect_rate(&self.repeats, sample_rate_hz)
         self.stage = RECORDING
         self.may_be_silent = True
         self.frames_to_learn_from = <int64_t>(SURVEY_WIDTHS * width_frames)
@@ -143,14 +128,6 @@ cdef class Scanner:
     @property
     def reversals(self):
         return self.trigger.reversals
-
-    @property
-    def is_counted(self):
-        return self.grain.is_counted
-
-    @property
-    def is_dead(self):
-        return self.dead_run > 0
 
     @property
     def usual_shape(self):
@@ -186,9 +163,11 @@ cdef class Scanner:
         if self.frames_to_learn_from > 0 or start < self.lowpass.first_frame:
             return None
         for channel in range(self.history.channels):
-            level[channel] = self.history.origin[channel] + (
-                frame_at(self.history, end - 1)[channel] if self.flat_run else self.baseline.state[0][channel]
-            )
+            # The background does not follow a dead signal, which may be at a rail.
+            value = self.baseline.state[0][channel]
+            if self.dead_time.flat_run:
+                value = frame_at(self.history, end - 1)[channel]
+            level[channel] = self.history.origin[channel] + value
         measure_noise(self.history, self.encoder.weights, self.trigger.polarity, start, end, &noise[0])
         return roughness(self.history, self.encoder.weights, start, cells, cell_frames)
 
@@ -211,7 +190,7 @@ cdef class Scanner:
 
     cdef int take(self, const char* samples, int kind, Py_ssize_t sample_bytes, Py_ssize_t frames) except -1 nogil:
         cdef Py_ssize_t count
-        self.least_step = kind == INT16 or kind == INT32
+        self.dead_time.least_step = kind == INT16 or kind == INT32
         while frames:
             # Chunks end at fixed frames, so that the origin moves at the same ones however blocks are cut.
             count = min(self.chunk_frames - self.history.end % self.chunk_frames, frames)
@@ -263,7 +242,7 @@ cdef class Scanner:
         self.forget()
         if lost_frames > STALE_GAP_WIDTHS * self.width_frames:
             self.frames_to_learn_from = <int64_t>(SURVEY_WIDTHS * self.width_frames)
-            self.settled_sigma = 0
+            self.dead_time.settled_sigma = 0
         return 0
 
     cdef int advance(self) except -1 nogil:
@@ -273,42 +252,35 @@ cdef class Scanner:
             if self.lowpass.cursor + self.tile_frames > self.history.end:
                 self.forget()
                 break
-            if self.is_silent and not self.is_constant(self.lowpass.cursor, self.tile_frames):
+            if self.dead_time.is_silent and not self.dead_time.is_constant(self.lowpass.cursor, self.tile_frames):
                 # Back a little, to take in the foot of a pulse that has no noise around it.
-                self.settled_sigma = 0
+                self.dead_time.settled_sigma = 0
                 self.start_afresh(max(self.lowpass.cursor - <int64_t>self.width_frames, self.lowpass.first_frame))
                 continue
-            dead_run = self.dead_run
+            dead_run = self.dead_time.dead_run
             self.scan_until(self.lowpass.cursor + self.tile_frames)
             is_between_pulses = self.trigger.sign == 0 or self.trigger.settling
-            if self.dead_run or self.is_silent:
+            if self.dead_time.dead_run:
                 continue
-            if dead_run > STALE_FLAT_WIDTHS * self.width_frames or is_between_pulses and self.background.is_suspect():
+            if dead_run > STALE_DEAD_WIDTHS * self.width_frames or is_between_pulses and self.background.is_suspect():
                 self.start_afresh(self.lowpass.cursor)
         return 0
 
     cdef void start_afresh(self, int64_t frame) noexcept nogil:
         self.history.forget_before(frame)
         self.frames_to_learn_from = <int64_t>(SURVEY_WIDTHS * self.width_frames)
-        self.may_be_silent = self.is_silent = False
-        self.dead_run = 0
-
-    cdef bint is_constant(self, int64_t start, int64_t frames) noexcept nogil:
-        """Whether the trigger's signal in these frames repeats that in the one before them."""
-        cdef int64_t frame = max(start - 1, self.history.start)
-        cdef float first = trigger_sample(self.history, self.encoder.weights, frame)
-        for frame in range(start, start + frames):
-            if trigger_sample(self.history, self.encoder.weights, frame) != first:
-                return False
-        return True
+        self.may_be_silent = self.dead_time.is_silent = False
+        self.dead_time.dead_run = 0
 
     cdef int warm_up_if_ready(self) except -1 nogil:
         cdef int64_t start, silence = <int64_t>(SHORTEST_SURVEY_WIDTHS * self.width_frames)
         while self.history.end - self.history.start >= self.warm_up_frames:
             start = self.history.start
             # Digital silence teaches nothing about the signal that follows it.
-            self.is_silent = self.may_be_silent and not self.gaps and self.is_constant(start + 1, silence)
-            self.warm_up(start + (silence if self.is_silent else self.warm_up_frames))
+            self.dead_time.is_silent = (
+                self.may_be_silent and not self.gaps and self.dead_time.is_constant(start + 1, silence)
+            )
+            self.warm_up(start + (silence if self.dead_time.is_silent else self.warm_up_frames))
             if self.ever_warmed_up:
                 self.frames_to_learn_from = 0
                 return True
@@ -335,18 +307,11 @@ cdef class Scanner:
         self.baseline.forget_tones()
         self.scan_opening(MAPPING, end)
         if self.lowpass.cell - self.background.first_held_cell < 2 * self.lowpass.width:
-            self.blind_frames += live
+            self.dead_time.blind_frames += live
             self.gaps = 0
             self.resume(end)
             return 0
-        self.grain = grain_of(self.history, self.encoder.weights, start, end, end - start - live, self.least_step)
-        self.has_noise |= self.grain.is_noisy
-        self.trigger.noise.resolution_floor = self.resolution_floor(0)
-        self.background.may_crowd, self.trigger.noise.skew_tiles = not self.grain.step, 0
-        self.trigger.noise.largest_count = 3e38
-        # A pulse of a few cells is as rough as a count, and must not be taken for one.
-        if self.grain.is_counted or self.lowpass.taps <= 2:
-            self.trigger.noise.largest_count = max(self.grain.step, self.least_step) / self.lowpass.cell_frames
+        self.examine_grain(start, end, end - start - live)
         self.background.survey_opening()
         rough_sigma = self.trigger.noise.sigma
         for rehearsal in range(4):
@@ -362,14 +327,27 @@ cdef class Scanner:
         self.background.return_to_opening(start)
         self.frames_to_learn_from -= live
         self.ever_warmed_up = True
-        self.settled_sigma, self.trigger.reversals = self.settled_sigma or self.trigger.noise.sigma, reversals
+        self.dead_time.settled_sigma = self.dead_time.settled_sigma or self.trigger.noise.sigma
+        self.trigger.reversals = reversals
         self.scan_opening(RECORDING, end)
         self.background.confirm_if_unchanged()
         return 0
 
+    cdef void examine_grain(self, int64_t start, int64_t end, int64_t padded) noexcept nogil:
+        """A signal that has had noise and now has none is flat, and has not become one of counts."""
+        cdef Noise* noise = &self.trigger.noise
+        self.grain = grain_of(self.history, self.encoder.weights, start, end, padded, self.dead_time.least_step)
+        self.dead_time.has_noise |= self.grain.is_noisy
+        self.dead_time.is_counted = self.grain.is_counted and not self.dead_time.has_noise
+        self.background.may_crowd = self.dead_time.has_noise or not self.grain.step
+        noise.resolution_floor, noise.skew_tiles, noise.largest_count = self.resolution_floor(0), 0, 3e38
+        # A pulse of a few cells is as rough as a count, and must not be taken for one.
+        if self.dead_time.is_counted or self.lowpass.taps <= 2:
+            noise.largest_count = max(self.grain.step, self.dead_time.least_step) / self.lowpass.cell_frames
+
     cdef inline float resolution_floor(self, float level) noexcept nogil:
         """A quiet level may move by a whole step. A count is one sample among all that the filter averages."""
-        if not self.grain.is_counted:
+        if not self.dead_time.is_counted:
             return self.grain.step / 4
         return min(max(self.grain.step / self.smoothed_frames(), 2 * level), self.grain.step) / 4
 
@@ -379,7 +357,7 @@ cdef class Scanner:
     cdef int scan_opening(self, Pass stage, int64_t end) except -1 nogil:
         cdef int gap
         self.stage = stage
-        self.flat_run = 0
+        self.dead_time.flat_run = 0
         self.background.first_held_cell = self.lowpass.cell
         self.resume(self.history.start)
         for gap in range(self.gaps):
@@ -405,92 +383,25 @@ cdef class Scanner:
         self.trigger.interrupt()
         if is_gap and self.stage == RECORDING:
             # A pulse that sets in while the filter refills is taken for one that began in the gap.
-            self.blind_frames += min(end - self.lowpass.cursor + refilling, end - self.lowpass.first_frame)
+            self.dead_time.blind_frames += min(end - self.lowpass.cursor + refilling, end - self.lowpass.first_frame)
         return self.hand_over()
 
     cdef int scan_until(self, int64_t end) except -1 nogil:
-        cdef bint is_dead
+        cdef bint can_teach
         while self.lowpass.cursor + self.tile_frames <= end:
-            is_dead = self.stage != MAPPING and self.next_tile_is_dead()
+            can_teach = self.stage != MAPPING and self.dead_time.look_ahead(self.stage == RECORDING)
             self.scan_cells(self.lowpass.tile_cells)
             if self.stage == RECORDING:
-                self.count_blind(is_dead)
-            if self.grain.is_counted and self.stage != MAPPING:
-                self.trigger.noise.resolution_floor = self.resolution_floor(self.lowpass.expected - self.grain.zero)
-            # A dead signal says nothing of the background that will follow it.
-            if self.stage != MAPPING and not (is_dead or self.is_still()):
+                self.dead_time.count_tile()
+            if can_teach:
+                if self.dead_time.is_counted:
+                    self.trigger.noise.resolution_floor = self.resolution_floor(self.lowpass.expected - self.grain.zero)
                 self.background.follow()
             if fabsf(self.background.step) > self.trigger.threshold and self.stage == RECORDING:
                 with gil:
-                    self.on_step(self.live_frames, self.background.step * (self.trigger.polarity or 1))
+                    self.on_step(self.dead_time.live_frames, self.background.step * (self.trigger.polarity or 1))
             self.background.step = self.trigger.wasted_cells = 0
         return 0
-
-    cdef inline bint next_tile_is_dead(self) noexcept nogil:
-        cdef int64_t start = self.lowpass.cursor, frames = self.tile_frames
-        cdef bint is_flat = False, is_in_pulse = self.trigger.sign and not self.trigger.settling
-        # Noise of under half a step may stand still by chance. Counts do, but not for far longer than ever.
-        cdef bint must_move = self.has_noise and (
-            self.flat_run or 3 * self.trigger.noise.variance * self.smoothed_frames() > self.least_step
-        )
-        cdef bint is_sparse = self.grain.is_counted and not must_move
-        cdef int64_t shortest = LONGER_THAN_ANY_LULL * self.longest_lull if is_sparse else SHORTEST_FLAT_FRAMES
-        if (must_move or is_sparse or self.is_silent) and self.is_constant(start, frames):
-            self.flat_run += frames
-            self.flat_until = start + frames if must_move else 0
-            # A bright particle is flat at the rails too.
-            is_flat = self.is_silent or self.flat_run >= shortest and (self.dead_run or not is_in_pulse)
-        else:
-            if is_sparse:
-                self.longest_lull = max(self.longest_lull, min(self.flat_run, shortest))
-            self.flat_run = 0
-        if self.stage != RECORDING:
-            return is_flat
-        if must_move and not self.flat_run:
-            follow_repeats(&self.repeats, self.history, start, start + frames)
-        else:
-            self.repeats.period = self.repeats.is_stuck = 0
-        if is_flat:
-            if not self.dead_run and not self.trigger.settling:
-                # It was as dead before that was certain.
-                self.go_blind(self.flat_run - frames)
-                self.flat_frames += self.flat_run - frames
-            self.flat_frames += frames
-            self.railed_frames += frames * self.is_railed(start)
-        self.stuck_frames += frames * self.repeats.is_stuck
-        self.dead_run = self.dead_run + frames if is_flat or self.repeats.is_stuck else 0
-        return self.dead_run > 0
-
-    cdef inline bint is_still(self) noexcept nogil:
-        return self.flat_until == self.lowpass.cursor and self.flat_run >= SHORTEST_FLAT_FRAMES
-
-    cdef inline void go_blind(self, int64_t frames) noexcept nogil:
-        self.blind_frames += frames
-        self.live_frames -= frames
-
-    cdef bint is_railed(self, int64_t frame) noexcept nogil:
-        cdef int channel
-        cdef double value
-        for channel in range(self.history.channels):
-            value = self.history.origin[channel] + frame_at(self.history, frame)[channel]
-            if not self.encoder.clip_low < value < self.encoder.clip_high:
-                return True
-        return False
-
-    cdef inline void count_blind(self, bint is_dead) noexcept nogil:
-        cdef float sigma = self.trigger.noise.sigma
-        cdef int64_t frames = self.trigger.wasted_cells * self.lowpass.cell_frames
-        self.is_recovering = self.has_noise and sigma > 2 * self.settled_sigma
-        self.raised_run = self.raised_run + self.tile_frames if self.is_recovering else 0
-        if self.raised_run > LASTING_WIDTHS * self.width_frames:
-            self.settled_sigma = sigma
-        elif not self.is_recovering:
-            self.settled_sigma += (sigma - self.settled_sigma) * (<float>0.5 / NOISE_MEMORY_TILES)
-        if is_dead or self.is_recovering:
-            frames = self.tile_frames
-        elif self.trigger.settling:
-            frames += self.tile_frames
-        self.go_blind(frames)
 
     cdef bint is_glitch(self, const Pulse* pulse, int64_t start, int64_t end) noexcept nogil:
         """No particle's light is all in a sample or two, or leaps to a flat top."""
@@ -501,7 +412,7 @@ cdef class Scanner:
         for frame in range(start + 1, end):
             value = pulse.sign * (trigger_sample(self.history, self.encoder.weights, frame) - first)
             top, leap, before = max(top, value), max(leap, fabsf(value - before)), value
-        if frames < 3 or pulse.flags & TOO_LONG or not self.has_noise:
+        if frames < 3 or pulse.flags & TOO_LONG or not self.dead_time.has_noise:
             return False
         if pulse.is_narrow:
             return top - noise > min(<float>0.7 * frames, <float>4) * pulse.peak
@@ -514,7 +425,7 @@ cdef class Scanner:
             return 0
         self.trigger.scan(count)
         if self.stage == RECORDING:
-            self.live_frames += count * self.lowpass.cell_frames
+            self.dead_time.live_frames += count * self.lowpass.cell_frames
         return self.hand_over() if self.trigger.pulse_count else 0
 
     cdef int hand_over(self) except -1 nogil:
@@ -530,13 +441,14 @@ cdef class Scanner:
             cut.end = max(<int64_t>frame_of(self.lowpass, pulse.end), cut.start + 1)
             cut.centre = max(frame_of(self.lowpass, pulse.centre), earliest)
             cut.sign = pulse.sign
-            cut.flags = pulse.flags | REPEATED * self.repeats.is_stuck
+            cut.flags = pulse.flags | REPEATED * self.dead_time.repeats.is_stuck
             if pulse.peak < self.least_peak:
                 continue
-            if (pulse.is_narrow or self.flat_until > cut.start) and self.is_glitch(pulse, cut.start, cut.end):
-                cut.flags |= GLITCH
-            self.pulses_while_blind += (self.is_recovering or self.dead_run > 0) and not cut.flags & (GLITCH | TOO_LONG)
-            self._live_centres[self.encoder.count] = self.live_frames - (latest - cut.centre)
+            if pulse.is_narrow or self.dead_time.flat_until > cut.start:
+                cut.flags |= GLITCH * self.is_glitch(pulse, cut.start, cut.end)
+            if (self.dead_time.is_recovering or self.dead_time.dead_run) and not cut.flags & (GLITCH | TOO_LONG):
+                self.dead_time.pulses_while_blind += 1
+            self._live_centres[self.encoder.count] = self.dead_time.live_frames - (latest - cut.centre)
             predict(self.baseline, cut.start, self.baseline.groups, cut.level_before)
             predict(self.baseline, cut.end, self.baseline.groups, cut.level_after)
             if self.keeper is not None:

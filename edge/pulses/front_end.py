@@ -156,7 +156,7 @@ class FrontEnd:
     @property
     def frames_blind(self) -> int:
         """Frames read in which no pulse could have been found, as during a bubble."""
-        return self._scanner.blind_frames if self._scanner else 0
+        return self._scanner.dead_time.blind_frames if self._scanner else 0
 
     @property
     def noise(self) -> float | None:
@@ -165,12 +165,17 @@ class FrontEnd:
         return sigma_counts * self.instrument.units_per_count or None
 
     def totals(self) -> Totals:
-        if not (scanner := self._scanner):
+        if not self._scanner:
             return Totals(self.frames_read)
-        frames = (scanner.blind_frames, scanner.flat_frames, scanner.railed_frames, scanner.stuck_frames)
-        return Totals(
-            self.frames_read, scanner.live_frames, *frames, scanner.pulses_while_blind, scanner.reversals
+        dead = self._scanner.dead_time
+        frames = (
+            dead.live_frames,
+            dead.blind_frames,
+            dead.flat_frames,
+            dead.railed_frames,
+            dead.stuck_frames,
         )
+        return Totals(self.frames_read, *frames, dead.pulses_while_blind, self._scanner.reversals)
 
     def probe(self, with_spectrum: bool = True) -> Levels | None:
         """None for cut windows, while the trigger warms up, and just after a gap."""
@@ -183,7 +188,7 @@ class FrontEnd:
             return None
         sigma, (smoothed, unsmoothed) = scanner.noise_counts, scanner.recent_cells()
         tonal, is_slow, skewness = 0.0, False, None
-        if sigma > scanner.least_noise_counts and not scanner.is_dead:
+        if sigma > scanner.least_noise_counts and not scanner.dead_time.dead_run:
             is_smooth = sigma > _SMOOTHNESS * roughness
             if with_spectrum or is_smooth:
                 tonal = texture.tonal_share(smoothed, unsmoothed, instrument.trigger.threshold_sigma * sigma)
@@ -199,8 +204,8 @@ class FrontEnd:
             sigma * scale,
             scanner.polarity,
             railed=bool(counts[0].min() <= low or counts[0].max() >= high),
-            dead=scanner.is_dead,
-            counted=scanner.is_counted,
+            dead=scanner.dead_time.dead_run > 0,
+            counted=scanner.dead_time.is_counted,
             tonal_share=tonal,
             slow=is_slow,
             skewness=skewness,
