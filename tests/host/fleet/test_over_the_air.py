@@ -288,7 +288,8 @@ def test_the_link_alone_comes_back_from_a_name_that_the_broker_refuses(north, ta
         link_once(north)
     else:
         with linking(north):
-            eventually(lambda: not read_standing(north, "configuration").awaits_link)
+            # For a moment between ledger and files, the settings are neither awaited nor proven.
+            eventually(lambda: read_standing(north, "configuration").state == "proven")
     assert (read_settings(north).name, read_standing(north, "configuration").state) == (None, "proven")
 
 
