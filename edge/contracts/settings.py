@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from edge.contracts.documents import Document, read_toml, validate
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument, Name
-from edge.contracts.links import LinkSettings
+from edge.contracts.links import LinkSettings, MqttLink
 from edge.contracts.sidecar import SampleFormat
 from edge.contracts.wet_end import WetEndSettings
 from edge.contracts.wiring import AdcSettings
@@ -160,10 +160,17 @@ class NodeSettings(Document):
         return self.name or node.resolve().name
 
     def links_for(self, to: str | None) -> tuple[LinkSettings, ...]:
-        """All of them, or the one that `edge link --to` names, whether or not it is among them."""
+        """Those to run: all, or the one that `edge link --to` names, whether or not it is among them.
+
+        Only the first to each broker, as two would be one client to it and end each other's connection.
+        """
+        firsts: dict[object, LinkSettings] = {}
+        for at, link in enumerate(self.links):
+            if to in (None, link.to):
+                firsts.setdefault(link.broker if isinstance(link, MqttLink) else at, link)
+        known = tuple(firsts.values())
         if to is None:
-            return self.links
-        known = tuple(link for link in self.links if link.to == to)
+            return known
         return known or validate(NodeSettings, {"links": [{"to": to}]}, "--to").links
 
 

@@ -223,7 +223,7 @@ class _Link:
         credit = place.waveforms.available(1000 * self._settings.waveforms_kb_per_day, at_first=0.1)
         after = max(place.last_waveform, outbox.first_waveform() - 1)
         waiting = outbox.ends["waveform"] - after
-        if credit <= 0 or waiting <= 0:
+        if credit < 1 or waiting <= 0:
             return None
         # Spread evenly over those that wait, and chosen unseen, so that the sample stays a fair one.
         stride = math.ceil(waiting / math.ceil(credit / place.waveform_bytes))

@@ -10,6 +10,8 @@ from edge.contracts.files import write_atomically
 from edge.links.receipts import Sent
 
 _DAY_S = 86_400
+# More than any line carries in a day, and still finite.
+_NO_LIMIT_BYTES = 1e15
 
 
 class Allowance(BaseModel):
@@ -20,7 +22,7 @@ class Allowance(BaseModel):
 
     def available(self, per_day: float, at_first: float = 1) -> float:
         """`at_first` is the share of a day's worth that a new link begins with."""
-        now = time.time()
+        now, per_day = time.time(), min(per_day, _NO_LIMIT_BYTES)
         days = at_first if self.credited_at is None else max(now - self.credited_at, 0) / _DAY_S
         self.credit, self.credited_at = min(self.credit + days * per_day, per_day), now
         return self.credit

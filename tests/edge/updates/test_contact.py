@@ -126,6 +126,7 @@ def test_a_link_that_takes_no_updates_ends_no_wait(node):
         {"links": None},
         {"links": '[{to = "iridium:///dev/ttyUSB0"}]'},
         links(1, more=", updates_mb_per_day = 0"),
+        {"links": '[{to = "mqtt://127.0.0.1:1", updates_mb_per_day = 0}, {to = "mqtt://127.0.0.1:1"}]'},
         {"name": None},
     ],
 )

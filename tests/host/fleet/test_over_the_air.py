@@ -143,6 +143,22 @@ def test_a_changed_link_is_taken_up_and_proves_itself(north, broker, target):
         eventually(lambda: not read_standing(north, "configuration").awaits_link)
 
 
+@pytest.mark.parametrize(
+    "more",
+    [
+        'heartbeat_s = 0.2\n[[links]]\nto = "{address}/"',
+        "waveforms_kb_per_day = 1e308",
+        "waveforms_kb_per_day = 5e-324",
+    ],
+)
+def test_links_that_connect_take_updates_however_odd_they_are(template_buoy, broker, target, tmp_path, more):
+    north = moored(template_buoy, tmp_path / "north", broker, more.format(address=broker.address))
+    trust_owner(north, keys.owner_public_key())
+    assert len(link_once(north)) == 1
+    host("configure", "--to", target, "--set", "intervals.length_s=7")
+    assert answered(north).outcome
+
+
 def test_what_the_owner_did_not_sign_for_this_node_is_refused_unfetched(north, broker, fetched):
     old, key, offer = installed_model_id(north), owner_private_key(), offer_of(north)
     cases = {
