@@ -236,7 +236,9 @@ class Buoy:
         run, _ = self._anchored(batch, row, row.frame)
         fields = (run, row.frame, row.name, row.raised, row.message)
         self._execute("INSERT INTO alerts VALUES (NULL, ?, ?, ?, ?, ?)", fields)
-        settings = self._execute("SELECT settings FROM runs ORDER BY id DESC LIMIT 1").fetchone()[0]
+        # Of its own database, as the runs of one that was set aside may have come since.
+        latest = "SELECT max(run) FROM source_runs WHERE uuid = (SELECT uuid FROM source_runs WHERE run = ?)"
+        settings = self._execute(f"SELECT settings FROM runs WHERE id = ({latest})", (run,)).fetchone()[0]
         if not batch.aside and any(alert.name == row.name for alert in _reported(settings).alerts):
             self._set_alerts(self._alerts() | {row.name: {"raised": row.raised}})
         return True

@@ -29,7 +29,7 @@ from tests.fleet import collecting, count, deliver, link_once, messages_of, reas
 from tests.host.publish.nodes import prolong
 from tests.mosquitto import eventually
 from tests.scheduled import Buoy, duty_of
-from tests.waters import intervals_of, run_node, water
+from tests.waters import intervals_of, new_node, run_node, water
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
@@ -196,6 +196,17 @@ def test_all_that_can_be_read_of_a_damaged_database_comes_ashore(buoy, store, na
     assert len(ashore := rows_of(store / "north")) == 100 - lost > 50
     assert ashore.items() <= sound.items()
     assert (aside / "records.sqlite").read_bytes() == content
+
+
+def test_an_alert_stands_although_an_earlier_database_without_it_came_late(buoy, store, tmp_path):
+    run_node(earlier := new_node(tmp_path / "earlier"), [water(0.1).samples])
+    runs, *rest = messages_of(buoy)
+    late = [
+        (name, json.dumps(json.loads(text) | {"aside": True}).encode()) for name, text in messages_of(earlier)
+    ]
+    assert not deliver(store, [runs, *late, *rest])["set_aside"]
+    with Records(store / "north") as records:
+        assert len(records.raised_alerts()) == 1
 
 
 def test_salvage_waits_for_room_and_for_the_run_that_goes_on(buoy, tmp_path, monkeypatch):
