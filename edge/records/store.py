@@ -4,6 +4,7 @@ import json
 import secrets
 import shutil
 import sqlite3
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -17,6 +18,7 @@ from edge.records.schema import DamagedRecords, create_database, explained, log_
 from edge.records.tables import Tables
 
 DAMAGED_FOLDER = "damaged"
+_BOARD_SERIAL = Path("/proc/device-tree/serial-number")
 _BUSY_MS = 1000
 _PRAGMAS = (
     "synchronous = FULL",
@@ -29,9 +31,15 @@ _PRAGMAS = (
 
 
 def folder_stamp(node: Path) -> str | None:
-    """Differs between a folder and its copies, as no tool can copy the time of a file's last change."""
+    """Differs between a folder and its copies.
+
+    Only an image of the whole card keeps the time of a file's last change, and there the board tells.
+    """
+    board = ""
     with suppress(OSError):
-        return f"{(node / INSTRUMENT_FILE).stat().st_ctime_ns:x}"
+        board = f"-{zlib.crc32(_BOARD_SERIAL.read_bytes()):x}"
+    with suppress(OSError):
+        return f"{(node / INSTRUMENT_FILE).stat().st_ctime_ns:x}{board}"
     return None
 
 

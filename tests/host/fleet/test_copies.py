@@ -209,6 +209,18 @@ def test_an_alert_stands_although_an_earlier_database_without_it_came_late(buoy,
         assert len(records.raised_alerts()) == 1
 
 
+def test_an_image_of_the_card_in_another_board_is_another_client(north, broker, tmp_path, monkeypatch):
+    monkeypatch.setattr("edge.records.store._BOARD_SERIAL", serial := tmp_path / "serial-number")
+    clients, connection = [], mqtt.Connection
+    monkeypatch.setattr(
+        mqtt, "Connection", lambda *given, **named: clients.append(given[3]) or connection(*given, **named)
+    )
+    for board in (b"10000000aaaaaaaa\0", b"10000000aaaaaaaa\0", b"10000000bbbbbbbb\0"):
+        serial.write_bytes(board)
+        link_once(north)
+    assert clients[0] == clients[1] != clients[2]
+
+
 def test_salvage_waits_for_room_and_for_the_run_that_goes_on(buoy, tmp_path, monkeypatch):
     monkeypatch.setattr(databases, "_SALVAGE_AGAIN_S", 0)
     with small_disk(tmp_path / "card", 4) as card:
