@@ -121,6 +121,7 @@ class _Link:
                 self.complain(f"{connection.broker}: connected")
             self._token, self._heartbeat_at = secrets.token_hex(4), 0
             self._offers_from = math.inf
+            self._settled.clear()
             self._serve()
             connection.publish(status, offline, retain=True)
             connection.settle()
@@ -151,7 +152,10 @@ class _Link:
 
     def _send_next(self) -> bool:
         """The most urgent message that waits, if there is one."""
-        names = [name for name in self._databases.names() if name not in self._settled]
+        listed = self._databases.names()
+        # A folder that was deleted may leave its name to another.
+        self._settled.intersection_update(listed)
+        names = [name for name in listed if name not in self._settled]
         waiting: list[tuple[str, Outbox, Stream]] = []
         self._looked_at, self._saw_all = [], self._databases.are_all_listed
         with ExitStack() as stack:

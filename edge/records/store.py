@@ -7,7 +7,6 @@ import sqlite3
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +93,9 @@ class Store:
     def set_aside(self) -> Path:
         """Move the database into a node folder of its own, from which what is sound can be exported."""
         node = self.path.parent
-        aside = next(folder for n in count(1) if not (folder := node / DAMAGED_FOLDER / str(n)).exists())
+        # Links take the numbers for the order, so none that a deletion has freed is used before a higher.
+        used = (int(each.name) for each in node.glob(f"{DAMAGED_FOLDER}/*") if each.name.isdecimal())
+        aside = node / DAMAGED_FOLDER / str(max(used, default=0) + 1)
         aside.mkdir(parents=True)
         # The log goes first: left behind by a power cut, it would be played into the next database.
         for name in (f"{DATABASE_FILE}-wal", f"{DATABASE_FILE}-shm", DATABASE_FILE):

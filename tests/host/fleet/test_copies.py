@@ -18,6 +18,7 @@ from edge.links.incoming import Answer, UpdateReport
 from edge.links.messages import in_parts, topic
 from edge.records.reader import Records
 from edge.records.schema import PAGE_BYTES
+from edge.records.store import Store
 from edge.records.summaries import read_alerts
 from host.fleet import collector, parts, progress
 from host.fleet.collector import collect
@@ -25,7 +26,7 @@ from host.fleet.intake import Intake
 from host.fleet.iridium import collect_payloads
 from hw_sim.testing import Modem
 from tests.disks import fill, small_disk
-from tests.fleet import collecting, count, deliver, link_once, messages_of, reasons, rows_of, sql
+from tests.fleet import collecting, count, deliver, link_once, linking, messages_of, reasons, rows_of, sql
 from tests.host.publish.nodes import prolong
 from tests.mosquitto import eventually
 from tests.scheduled import Buoy, duty_of
@@ -219,6 +220,31 @@ def test_an_image_of_the_card_in_another_board_is_another_client(north, broker, 
         serial.write_bytes(board)
         link_once(north)
     assert clients[0] == clients[1] != clients[2]
+
+
+def test_a_folder_that_was_set_aside_and_deleted_does_not_hide_the_next_of_its_name(
+    north, broker, store, tmp_path, monkeypatch
+):
+    looks, names = [], databases.Databases.names
+    monkeypatch.setattr(databases.Databases, "names", lambda self: looks.append(names(self)) or looks[-1])
+    monkeypatch.setattr(mqtt, "POLL_S", 0.05)
+    (north / "damaged").mkdir()
+    with collecting(store, broker), linking(north):
+        for number in (1, 2):
+            run_node(earlier := new_node(tmp_path / "earlier"), [water(0.1).samples])
+            earlier.rename(north / "damaged/1")
+            eventually(lambda number=number: count(store / "north") == 8 + number, 30)
+            # Long enough for the receipt that settles it.
+            looks.clear()
+            eventually(lambda: len(looks) > 20)
+            (north / "damaged/1").rename(tmp_path / f"deleted-{number}")
+            eventually(lambda: ["."] in looks)
+
+
+def test_the_latest_database_to_be_set_aside_comes_last(buoy):
+    for name in ("2", "notes"):
+        (buoy / "damaged" / name).mkdir(parents=True)
+    assert Store(buoy).set_aside() == buoy / "damaged/3"
 
 
 def test_salvage_waits_for_room_and_for_the_run_that_goes_on(buoy, tmp_path, monkeypatch):
