@@ -33,6 +33,7 @@ cdef class Background:
     cdef void return_to_opening(self, int64_t frame) noexcept nogil
     cdef void move_origin(self, int channel, float moved) noexcept nogil
     cdef void follow(self) noexcept nogil
+    cdef bint is_white(self) noexcept nogil
     cdef bint is_suspect(self) noexcept nogil
     cdef void confirm_if_unchanged(self) noexcept nogil
     cdef int64_t frames_needed(self) noexcept nogil

@@ -81,6 +81,10 @@ cdef class Background:
         elif self.cells_unsure >= SURVEY_WIDTHS * self.lowpass.width:
             survey_again(self)
 
+    cdef bint is_white(self) noexcept nogil:
+        """Whether the samples' own scatter bears out the noise."""
+        return sqrtf(self.trigger.noise.variance) < 2 * recent_white_noise(self)
+
     cdef bint is_suspect(self) noexcept nogil:
         """Whether to start afresh. A threshold once pushed above a busy stream's pulses is held up by them."""
         cdef float sigma = self.trigger.noise.sigma

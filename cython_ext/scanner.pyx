@@ -36,6 +36,8 @@ cdef enum:
     STALE_GAP_WIDTHS = 500
     # It is also measured anew after a dead stretch of this length.
     STALE_DEAD_WIDTHS = 64
+    # White noise that has risen for this long, as with daylight, is no disturbance to wait out.
+    WHITE_NOISE_WIDTHS = 128
 
 cdef enum Pass:
     MAPPING, REHEARSING, RECORDING
@@ -262,6 +264,8 @@ cdef class Scanner:
             is_between_pulses = self.trigger.sign == 0 or self.trigger.settling
             if self.dead_time.dead_run:
                 continue
+            if self.dead_time.raised_run > WHITE_NOISE_WIDTHS * self.width_frames and self.background.is_white():
+                self.dead_time.settled_sigma = self.trigger.noise.sigma
             if dead_run > STALE_DEAD_WIDTHS * self.width_frames or is_between_pulses and self.background.is_suspect():
                 self.start_afresh(self.lowpass.cursor)
         return 0

@@ -1,3 +1,3 @@
 """The node: acquires samples, finds and classifies pulses, and records them."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -162,7 +162,7 @@ class Interval:
     unknown: Abundance | None
     # False if the model ships no correction, so that its shares are those of its labels.
     shares_corrected: bool
-    # Pulses merged: rates and concentrations are at least what they say.
+    # Pulses merged or particles went unseen, so rates and concentrations have no upper limit.
     lower_bound: bool
     health: Health
     # By QARTOD test: gap, gross_range, flat_line, attenuated_signal, spike, multi_variate; and aggregate.

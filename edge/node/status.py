@@ -101,7 +101,7 @@ def _describe_event(time_utc: str, run: int | None, kind: str, message: str, rep
 def _describe_interval(interval: dict[str, Any]) -> list[str]:
     total, health = interval["total"], interval["health"]
     quantity, title = ("concentration_per_ml", "per mL") if interval["flow"] else ("rate_per_s", "per s")
-    if total["rate_per_s"] is None:
+    if total["rate_per_s"] is None and not interval["duration_s"]:
         quantity, title = "share", "share"
     kinds = [*interval["classes"].items(), ("unknown", interval["unknown"]), ("total", total)]
     rows = [[name, f"{kind['count']:,}", *_cells(kind[quantity])] for name, kind in kinds if kind]

@@ -66,9 +66,9 @@ class Vigil:
         last = memory.get(self._outage_key, {})
         monitor.standing, outages.is_dark = Fault(last.get("standing", 0)), last.get("is_dark", False)
         monitor.new_water_s = last.get("new_water_s", 0)
-        # A file is a sample of its own, and so is a node's next run unless that is the next cycle.
+        # A file is a sample of its own.
         outages.is_blocked = self._is_live and last.get("is_blocked", False)
-        outages.usual_s = last.get("usual_s") if self._is_live and self._settings.schedule else None
+        outages.usual_s = last.get("usual_s") if self._is_live else None
 
     def take_news(self) -> dict[str, Any]:
         """What must be committed with the intervals closed so far, for `recall` to carry on from them."""

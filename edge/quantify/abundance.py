@@ -98,10 +98,11 @@ def estimate_abundances(statistics: Statistics, is_stream: bool, merged: bool) -
         elif shares.corrected:
             # Too few are rejected to fail the fit, yet their like may pass for a class.
             passing = _PASSING_PER_REJECTED * share.low[-2]
-            share.low[:-2], limit = np.maximum(share.low[:-2] - passing, 0), limit + passing
+            share.low[:-2] = np.maximum(share.low[:-2] - passing, 0)
+            limit[:-2] += passing
         doubt = float(statistics["doubted_labels"] / max(statistics["pulses"], 1))
         share.low[:-1], share.high[:-1] = np.clip([share.low[:-1] - doubt, share.high[:-1] + doubt], 0, 1)
-        limit = np.minimum(limit + doubt, 1)
+        limit[:-2] = np.minimum(limit[:-2] + doubt, 1)
     columns: dict[str, list[object]] = {"count": counts.astype(int).tolist()}
     places = range(len(counts))
     if shares:
@@ -153,7 +154,7 @@ def _in_open_water(share: _Band, limit: Vector, shares: Shares, unexplained: flo
     high[:-2] = np.minimum(high[:-2] + np.minimum(_REJECTED_PER_LABELLED * high[:-2], unexplained), 1)
     # With next to nothing labelled, it may as well be the instrument that is not the model's.
     high[:-2] = np.maximum(high[:-2], unexplained * (unexplained > _ALL_BUT_WHOLLY))
-    return _Band(share.value, low, high), np.minimum(limit + passing, 1)
+    return _Band(share.value, low, high), np.append(limit[:-2] + passing, limit[-2:])
 
 
 def _share_band(shares: Shares | None) -> tuple[_Band, Vector]:

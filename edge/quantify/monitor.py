@@ -36,6 +36,7 @@ _MOST_FALSE_SHARE, _MOST_FALSE = 0.05, 5
 _NARROWEST_PULSE = 0.12
 # Some of a fault's pulses pass for particles. A reversal that follows one passes for its undershoot.
 _FALSE_PER_ODD, _FALSE_PER_REVERSAL = 1.5, 4
+_STEADY_TONE, _MOST_NEAR_A_TONE = 1.3, 0.05
 NEW_WATER_S = 6 * 3600
 
 
@@ -91,7 +92,7 @@ class Monitor:
             statistics["frames_blind"] = statistics["frames_read"]
         # Once there is a reference, slow swings show as noise, and daylight is told from them.
         is_swinging = not self.reference and sum(each.slow for each in probes) > max(len(probes) / 4, 1)
-        has_tone = is_swinging or quality.has_tone(probes)
+        has_tone = (is_swinging or quality.has_tone(probes)) and not self._is_clear_of_tone(statistics, seen)
         # A signal that is disturbed in other ways may look like a crowd by chance.
         is_broken = any(seen.dead_frames.get(cause) for cause in (Fault.DEAD_SENSOR, Fault.STUCK_BUFFER))
         if not (has_tone or is_broken or _has_reversals(statistics, seen)):
@@ -100,12 +101,22 @@ class Monitor:
             )
         return verdict._replace(faults=verdict.faults | Fault.INTERFERENCE.when(has_tone))
 
+    def _is_clear_of_tone(self, statistics: Statistics, seen: Observations) -> bool:
+        """A steady tone that was always there does no harm if the particles stand well above it."""
+        if reference := self.reference:
+            return reference.has_tone and seen.high_noise < _STEADY_TONE * reference.trigger_noise
+        is_steady = seen.high_noise < _STEADY_TONE * min(each.trigger_noise for each in seen.probes)
+        is_clear = quality.share_near_threshold(statistics) < _MOST_NEAR_A_TONE
+        return is_steady and is_clear and len(seen.sample) >= FEWEST_PULSES
+
     def _remember(self, statistics: Statistics, seen: Observations, faults: Fault) -> None:
         if seen.brightness:
             outages = Fault(sum(cause for cause, frames in seen.dead_frames.items() if frames))
             self.standing = faults & _STANDING & (self.standing | ~outages)
-        is_new_water = faults & ~(HARMLESS | Fault.STRAY_LIGHT) == Fault.UNKNOWN_RISE
-        self.new_water_s = self.new_water_s + statistics.duration_s if is_new_water else 0
+        if faults & ~(HARMLESS | Fault.STRAY_LIGHT) == Fault.UNKNOWN_RISE:
+            self.new_water_s += statistics.duration_s
+        elif Fault.UNKNOWN_RISE not in faults:
+            self.new_water_s = 0
 
     def accept_new_water(self) -> None:
         """A rise in unknown particles that lasts, with no sign of a fault, is the water now."""
@@ -118,7 +129,8 @@ class Monitor:
         if reference := self.reference:
             dimming = reference.dimming(seen.brightness, found.misfit)
             change = usual.compare(statistics, seen, found, dimming) if usual else Change()
-            return quality.judge_levels(statistics, seen, reference, dimming, self.settings), change
+            was_dim = bool(self.standing & (Fault.FOULING | Fault.LASER_DECAY))
+            return quality.judge_levels(statistics, seen, reference, dimming, self.settings, was_dim), change
         # The first interval has only its own quietest moment to go by.
         quiet = min(seen.probes, key=lambda each: each.trigger_noise)
         noisy = [each.trigger_noise > quality.MOST_NOISE_FACTOR * quiet.trigger_noise for each in seen.probes]

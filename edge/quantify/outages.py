@@ -31,6 +31,9 @@ _STEP_DELAY_WIDTHS, _MOST_STEPS = 48, 4096
 # Water that clears does so gradually, and its last pulses are as high and as wide as the earlier ones.
 _REMEMBERED, _LAST = 256, 16
 _FADED_SPACING, _FADED_HEIGHT, _FADED_WIDTH = 2.5, 0.4, 1.3
+# Under a light that fades slowly they are like those just before, but not like the run's first.
+_FAR_DIMMER = 0.15
+_COLLAPSE, _EMPTY_MEMORY_S = 200, 6 * 3600
 
 
 class Outage(NamedTuple):
@@ -47,9 +50,10 @@ class Outages:
         # What outlasts a run: whether the laser was out, and the spacing that the next run should expect.
         self.is_dark, self.is_blocked = False, False
         self.usual_s: float | None = None
-        # A column for each recent particle: time, height and width. The first stands for the run's start.
+        # A column for each recent particle, and first the run's start: time, height over threshold, width.
         self._pulses = np.zeros((3, 1))
         self._decided, self._noise = 0, math.inf
+        self._empty_at, self._first_height = -math.inf, 0.0
         self._longest_usual = _LONGEST_USUAL_S * self._rate_hz
         self._steps: list[tuple[float, float]] = []
         self._found: list[Outage] = []
@@ -78,11 +82,15 @@ class Outages:
         found = self._explained([*self._found, *self._among(self._decided, last), *ongoing], probes)
         if closed:
             self._found = []
+            count = np.count_nonzero(self._pulses[0] > start)
+            if not found and count < min(_FEWEST_PER_INTERVAL, (end - start) / self._rate_hz / 2):
+                self._empty_at = end
             causes = [each.cause for each in found if each.end == end]
             noises = [levels.trigger_noise for frame, levels in probes if frame < self._pulses[0, -1]]
             self._noise = min(noises, default=self._noise)
             self.is_dark, self.is_blocked = Fault.LASER_DECAY in causes, Fault.BLOCKAGE in causes
             if last >= _TRUSTED_NEIGHBOURS:
+                self._first_height = self._first_height or float(np.median(self._pulses[1, 1:]))
                 self.usual_s = None if self._has_faded(last) else self._usual(last) / self._rate_hz
         return [each._replace(start=max(each.start, start)) for each in found if each.end > start]
 
@@ -109,7 +117,8 @@ class Outages:
         after = times.take(rows + 1 + _NEIGHBOURS, mode="clip") - times[rows + 1]
         mean_before = before / np.clip(rows, 1, _NEIGHBOURS)
         mean_after = after / np.clip(len(times) - 2 - rows, 1, _NEIGHBOURS)
-        is_long = spacings > _SILENT_AFTER_STEP * np.minimum(mean_before, mean_after)
+        shortest = np.minimum(np.minimum(mean_before, mean_after), (self.usual_s or math.inf) * self._rate_hz)
+        is_long = spacings > _SILENT_AFTER_STEP * shortest
         stepped = np.searchsorted(times, [frame + self._width for frame, _ in self._steps], "right") - 1
         suspects = {*rows[is_long].tolist(), *stepped[(first <= stepped) & (stepped < until)].tolist()}
         return [each for row in sorted(suspects) for each in self._within_spacing(row, times[row + 1])]
@@ -125,7 +134,7 @@ class Outages:
         )
         if steps and steps[0][0] - start < _SILENT_AFTER_STEP * usual < end - steps[0][0]:
             return [Outage(steps[0][0], end, _cause(steps[0][1]), True)]
-        is_sparse = is_open and usual > self._longest_usual
+        is_sparse = is_open and (usual > self._longest_usual or self._was_empty(row))
         if end - start > _SILENT * usual and not is_sparse and not self._has_faded(row):
             return [Outage(start + usual, end, Fault.BLOCKAGE, False)]
         # The light came back about a spacing before the first particle that it showed.
@@ -137,22 +146,33 @@ class Outages:
 
     def _usual(self, row: int) -> float:
         """The mean spacing beside the one after this particle, on its sparser side, from their medians."""
-        times = self._pulses[0]
+        times, carried = self._pulses[0], (self.usual_s or math.inf) * self._rate_hz
         sides = [np.diff(times[max(row - _NEIGHBOURS, 0) : row + 1]), np.diff(times[row + 1 :][:_NEIGHBOURS])]
-        if (count := max(map(len, sides))) >= _FEWEST_NEIGHBOURS:
-            median = max(*(float(np.median(side)) for side in sides if len(side)), self._width)
-            # The median of a few may be far too short.
-            return median / math.log(2) * max(_TRUSTED_NEIGHBOURS / count, 1)
-        return self.usual_s * self._rate_hz * _SILENT_SINCE_LAST_RUN / _SILENT if self.usual_s else math.inf
+        if (count := max(map(len, sides))) < _FEWEST_NEIGHBOURS:
+            return carried * _SILENT_SINCE_LAST_RUN / _SILENT
+        means = [max(float(np.median(side)), self._width) / math.log(2) for side in sides if len(side)]
+        dense = min(carried, means[0] if len(sides[0]) >= _TRUSTED_NEIGHBOURS else math.inf)
+        collapse = _SILENT if self.is_blocked or self.is_dark else _COLLAPSE
+        if max(means) > collapse * dense and not self._was_empty(row):
+            # Water does not thin so far at once, so what still comes is stray.
+            return dense
+        # The median of a few may be far too short.
+        return max(means) * max(_TRUSTED_NEIGHBOURS / count, 1)
+
+    def _was_empty(self, row: int) -> bool:
+        """Whether this water has lately been all but empty, as it may then be again when a bloom ends."""
+        return bool(self._pulses[0, row] - self._empty_at < _EMPTY_MEMORY_S * self._rate_hz)
 
     def _has_faded(self, row: int) -> bool:
         pulses = self._pulses[:, max(row - _REMEMBERED, 1) : row + 1]
-        if pulses.shape[1] < 3 * _LAST:
+        if pulses.shape[1] < 3 * _LAST or self.is_blocked or self.is_dark:
             return False
         earlier, last = pulses[:, :-_LAST], pulses[:, -_LAST:]
         height, width = np.median(last[1:], axis=1) / np.median(earlier[1:], axis=1)
-        is_sparser = np.diff(last[0]).mean() > _FADED_SPACING * np.diff(earlier[0]).mean()
-        return bool(is_sparser and height > _FADED_HEIGHT and width < _FADED_WIDTH)
+        spacings = np.diff(last[0]) / max(np.diff(earlier[0]).mean(), 1)
+        is_sparser = spacings.mean() > _FADED_SPACING and spacings.max() < _COLLAPSE / 2
+        is_bright = height > _FADED_HEIGHT and np.median(last[1]) > _FAR_DIMMER * self._first_height
+        return bool(is_sparser and is_bright and width < _FADED_WIDTH)
 
 
 def _cause(step: float) -> Fault:

@@ -17,6 +17,7 @@ ALL_PARTICLES = ""
 FEWEST_PULSES = 12
 _PULSES_PER_SLICE = 256
 _LEAST_SHARE = 1e-3
+_FEWEST_FOR_A_PERIOD, _ALIKE = 100, 1.04
 # A factor on the width. The recordings that a model is trained on differ by less.
 _UNLIKE_TRAINING = 1.15
 
@@ -31,6 +32,8 @@ class Profile(NamedTuple):
     scatter: Vector
     median_width: float
     upper_height: float
+    # The interquartile range of the height.
+    height_range: float
 
     def error(self, other_pulses: float = math.inf) -> Vector:
         """Of the centre, or its difference from another's. A quantile's is about 1.3 times a mean's."""
@@ -50,6 +53,7 @@ class PulseSample:
 
     def __init__(self) -> None:
         self.slices = [Slice(0, 0, 0)]
+        self._times_s: list[Vector] = []
         # A row for each pulse, in logarithms: its height, its width and each channel's share of its area.
         self._features: list[Vector] = []
         self._labels: list[NDArray[np.int16]] = []
@@ -70,16 +74,31 @@ class PulseSample:
                 np.log(np.column_stack([np.maximum(heights[taken], 1e-30), pulses.width_s[taken], shares]))
             )
             self._labels.append(pulses.label[taken])
+            self._times_s.append(pulses.position[taken])
             self._profiles = None
 
     def end_slice(self, live_frames: int) -> None:
-        """`live_frames` are counted from the start of the interval."""
-        own = live_frames - sum(each.live_frames for each in self.slices)
-        self.slices[-1:] = self.slices[-1]._replace(live_frames=own), Slice(0, 0, 0)
+        self.slices[-1:] = self.slices[-1]._replace(live_frames=live_frames), Slice(0, 0, 0)
+
+    def carried_over(self) -> "PulseSample":
+        """What the next interval starts with. In sparse water pulses are gathered until they are enough."""
+        if len(self) >= FEWEST_PULSES:
+            return PulseSample()
+        self.slices = [Slice(*map(sum, zip(*self.slices, strict=True))), Slice(0, 0, 0)]
+        return self
 
     def widths(self) -> tuple[Vector, NDArray[np.int16]]:
         """Their logarithms, and the labels."""
         return np.concatenate([each[:, 1] for each in self._features]), np.concatenate(self._labels)
+
+    def share_periodic(self) -> float:
+        """The largest share of the spacings that are alike. Of random arrivals' it is a percent or two."""
+        if len(self) < _FEWEST_FOR_A_PERIOD:
+            return 0.0
+        spacings = np.sort(np.diff(np.concatenate(self._times_s)))
+        return float(
+            (np.searchsorted(spacings, _ALIKE * spacings) - np.arange(len(spacings))).max() / len(self)
+        )
 
     def share_narrower(self, width_s: float) -> float:
         if not len(self):
@@ -106,7 +125,9 @@ def _profile(features: Vector) -> Profile:
     last = len(features) - 1
     low, median, high = np.sort(features, axis=0)[[round(last * share) for share in (0.25, 0.5, 0.75)]]
     scatter = (high[1:] - low[1:]) / 1.349
-    return Profile(len(features), np.append(low[1], median[2:]), scatter, median[1], float(high[0]))
+    return Profile(
+        len(features), np.append(low[1], median[2:]), scatter, median[1], float(high[0]), high[0] - low[0]
+    )
 
 
 def agreed_shift(shifts: Sequence[Vector], errors: Sequence[Vector]) -> Vector:

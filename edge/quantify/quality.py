@@ -23,7 +23,7 @@ FEWEST_PARTICLES = 50
 FEWEST_PROBES = 3
 # The standard error of the logarithm of an upper quartile of heights, from one particle.
 _CLASS_SCATTER, _MIXTURE_SCATTER = 1.0, 2.0
-_MOST_DIMMED = 0.7
+_MOST_DIMMED, _FAR_DIMMER = 0.7, 0.4
 # Of the brightest channel's light. Even a crossed analyser passes more.
 _DEAD_CHANNEL_LIGHT = 1e-3
 # Of a channel's noise when it was clean. A detector without power leaves only the converter's.
@@ -32,6 +32,7 @@ _DEAD_CHANNEL_NOISE = 0.3
 _DRIFT_SIGMAS, _DRIFT_BAND_HZ = 20, 100_000
 # Of the power between pulses. A weaker tone raises the threshold by little.
 _MOST_TONAL_SHARE = 0.25
+_NEAR_THRESHOLD_BINS = 3
 # A crowd's skewness, and how far it lifts the background, in the trigger's noise.
 _LEAST_CROWD_SKEWNESS, _LEAST_CROWD_LIFT, _SURE_CROWD_LIFT = 0.1, 0.5, 3
 
@@ -108,6 +109,8 @@ class Reference:
     baseline: list[float]
     # Of each class when it was first plentiful, and of all particles.
     brightness: Brightness = field(default_factory=dict)
+    # Whether it had a tone that was doing no harm, or may have.
+    has_tone: bool = True
 
     def rise(self, probes: Sequence[Levels]) -> Vector:
         """How far the channels' mean background has moved at each probe, in the pulses' direction."""
@@ -129,6 +132,9 @@ class Reference:
             by_class = self._factor(now, classes, _MIXTURE_SCATTER if has_strangers else _CLASS_SCATTER)
         if ALL_PARTICLES in shared:
             overall = self._factor(now, {ALL_PARTICLES}, _MIXTURE_SCATTER)
+        if has_strangers and by_class == 1 and overall and overall < _FAR_DIMMER:
+            # The classes' own particles have left their labels to strangers, alike in any light.
+            by_class = None
         return Dimming(by_class, overall)
 
     def _factor(self, now: Brightness, names: set[str], scatter: float) -> float:
@@ -170,6 +176,12 @@ def judge_windows(statistics: Statistics) -> Verdict:
 
 def has_tone(probes: Sequence[Levels]) -> bool:
     return sum(each.tonal_share > _MOST_TONAL_SHARE for each in probes) >= max(len(probes) / 10, 2)
+
+
+def share_near_threshold(statistics: Statistics) -> float:
+    """Of the particles. Where there are many, others are likely to lie below it."""
+    heights = statistics["heights"].sum(axis=0)
+    return float(heights[:_NEAR_THRESHOLD_BINS].sum() / max(heights.sum(), 1))
 
 
 def crowded_probes(probes: Sequence[Levels], reference: Reference | None, instrument: Instrument) -> int:
@@ -217,19 +229,20 @@ def judge_levels(
     reference: Reference,
     dimming: Dimming,
     settings: QualitySettings,
+    was_dim: bool = False,
 ) -> Verdict:
     rise = reference.rise(seen.probes)
     least_rise = settings.background_change or reference.drift(statistics.instrument)
-    # Without labels, dimmer pulses may just be smaller particles, unless the background has moved too.
-    dimmed = dimming.by_class or (dimming.overall if abs(rise.mean()) > least_rise else None)
+    # Without labels, dimmer pulses may just be smaller particles, unless something else says otherwise.
+    dimmed = dimming.by_class or (dimming.overall if was_dim or abs(rise.mean()) > least_rise else None)
     faults = Fault(0)
     if dimmed and dimmed < settings.dimmed_to:
         # Fouling may have come or gone part of the way through, and scatters little at first.
         faults |= Fault.FOULING if rise.max() > least_rise / 2 else Fault.LASER_DECAY
     elif rise.mean() > least_rise:
         faults |= Fault.STRAY_LIGHT
-    elif rise.mean() < -least_rise and dimmed is None:
-        # With pulses as bright as ever, it would be nightfall.
+    elif rise.mean() < -least_rise and not statistics["pulses"]:
+        # With pulses, it would be nightfall.
         faults |= Fault.LASER_DECAY
     if seen.high_noise > MOST_NOISE_FACTOR * reference.trigger_noise:
         # Light brings its own shot noise.
@@ -241,7 +254,7 @@ def judge_levels(
 def learn(statistics: Statistics, seen: Observations, reference: Reference | None) -> Reference:
     """The reference after a sound interval. It only gains, so that slow decay is not learnt as normal."""
     noise = np.sqrt(statistics.mean("channel_variance")).tolist()
-    now = Reference(seen.noise, noise, statistics.mean("baseline").tolist())
+    now = Reference(seen.noise, noise, statistics.mean("baseline").tolist(), {}, has_tone(seen.probes))
     before = reference or now
     # The first interval may have been in daylight or noise.
     is_darker = before.rise(seen.probes).mean() < -now.drift(statistics.instrument)

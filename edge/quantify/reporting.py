@@ -73,13 +73,14 @@ class Reporter:
         self._weights = front_end.trigger_weights()
         front_end.on_step = outages.add_step
         self._model: Bundle | None = None
-        self._number = self._start = 0
+        self._number = self._start = self._probed_at = 0
         self._before, self._previous_s = Totals(), -math.inf
         # Batches are far cheaper to add up together, so they wait, with their thresholds and live frames.
         self._waiting: list[tuple[Particles, NDArray[np.float32], NDArray[np.float64]]] = []
         self._waiting_pulses, self._added, self._one_in = 0, 0, 1
-        # Probes whose pulses may still be waiting: the pulses before each, and its live frame.
+        # Probes whose pulses may still be waiting: the pulses before each, and its slice's live frames.
         self._slice_ends: list[tuple[int, int]] = []
+        self._sample = PulseSample()
         # The latest verdict, and what it entered in the statistics.
         self._judged: tuple[Verdict, Statistics] | None = None
         self._start_afresh()
@@ -111,7 +112,7 @@ class Reporter:
     def use(self, model: Bundle | None) -> None:
         """End the interval here. The next has this model, and ends when this one would have."""
         self._close(self._front_end.position)
-        self._model = model
+        self._model, self._sample = model, PulseSample()
         self._start_afresh()
 
     def finish(self) -> None:
@@ -142,7 +143,8 @@ class Reporter:
         if levels := self._front_end.probe(with_spectrum=is_due):
             live_frame = self._front_end.totals().live
             self._probes.append((live_frame, levels))
-            self._slice_ends.append((self._front_end.found, live_frame - self._before.live))
+            self._slice_ends.append((self._front_end.found, live_frame - self._probed_at))
+            self._probed_at = live_frame
             self._judged = None
         return levels is not None
 
@@ -213,7 +215,7 @@ class Reporter:
         self._sums = Statistics(self._instrument, self._model.manifest if self._model else None)
         self._census = self._sums.new_census(self._weights)
         self._probes: Probes = []
-        self._sample = PulseSample()
+        self._sample = self._sample.carried_over()
         self._judged = None
 
     def _add_waiting(self) -> None:
@@ -235,8 +237,9 @@ class Reporter:
             frames[is_spaced] / self._instrument.sample_rate_hz, self._previous_s
         )
         rows = np.flatnonzero(pulses.flags & int(NO_PARTICLE | Flag.REPEATED) == 0)
-        heights = pulses.heights @ (self._weights * self._instrument.units_per_count)
-        self._outages.add_particles(frames[rows], heights[rows], pulses.width_s[rows])
+        counts = pulses.heights @ self._weights
+        self._outages.add_particles(frames[rows], (counts / thresholds)[rows], pulses.width_s[rows])
+        heights = counts * self._instrument.units_per_count
         for part in np.split(rows, np.searchsorted(rows, [found - first for found, _ in self._slice_ends])):
             if len(part):
                 self._end_slices(first + part[0])

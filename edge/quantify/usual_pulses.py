@@ -13,10 +13,18 @@ from typing import NamedTuple
 import numpy as np
 
 from edge.contracts.intervals import Fault
+from edge.contracts.particles import UNKNOWN
 from edge.quantify.abundance import Abundances
 from edge.quantify.coincidence import rate_between_pauses
-from edge.quantify.pulse_profile import ALL_PARTICLES, FEWEST_PULSES, PulseSample, Vector, agreed_shift
-from edge.quantify.quality import FEWEST_PARTICLES, Dimming, Observations
+from edge.quantify.pulse_profile import (
+    ALL_PARTICLES,
+    FEWEST_PULSES,
+    Profile,
+    PulseSample,
+    Vector,
+    agreed_shift,
+)
+from edge.quantify.quality import FEWEST_PARTICLES, Dimming, Observations, share_near_threshold
 from edge.quantify.statistics import BINS_PER_OCTAVE, FIRST_CLASS_ROW, Statistics
 
 _ENOUGH_PULSES, _AGREEING_LABELS = 300, 3
@@ -29,8 +37,10 @@ _TOO_NARROW = 0.55
 _AGREED_GAIN, _LONE_GAIN, _UNPLUGGED = 1.08, 1.3, 0.1
 # Of the change in the channels' shares, the most that a fault may leave unexplained.
 _MOST_UNEXPLAINED = 0.3
-# A fault leaves the rate within this factor. Beyond it, a bloom of strangers may have swamped every label.
-_SAME_RATE = 1.5
+# A fault leaves the rate, and the pulses' heights and variety, within this factor.
+_SAME_WATER = 1.5
+# The share of unknown particles from which most labels may be strangers'.
+_OPEN_WATER = 0.3
 _MOST_CHANGE_OF_SHAPE = 0.35
 _MOST_MISSED_SHARE = 0.08
 # The threshold wavers by less than this against the pulses.
@@ -40,6 +50,10 @@ _UNKNOWN_RISE = 0.05
 # A fault or a stranger spoils so many labels for each pulse that it has rejected.
 _SPOILT_PER_REJECTED = 4
 _MEMORY_S = 3600
+# The share of the particles near the threshold that natural water stays under.
+_PILED_UP = 0.25
+# The shares of equal spacings that a periodic train gives among random arrivals.
+_PERIODIC = 0.15, 0.95
 
 
 class Fit(IntEnum):
@@ -75,13 +89,17 @@ class Change(NamedTuple):
 class UsualPulses:
     """Under one model and one stated flow. It is plain data, which the node stores."""
 
-    # When they were first seen: a `Fit`, and their skewness and kurtosis.
+    # When they were first seen: a `Fit`, their rate, and whether they came at a fixed period.
     fit: int
-    shape: list[float]
+    first_per_s: float
+    is_periodic: bool
     # These follow the water.
     per_s: float
     unknown_share: float
     unknown_per_s: float
+    # Of the latest sound interval: the pulses' skewness and kurtosis, and their `_variety`.
+    shape: list[float] = field(default_factory=list)
+    variety: list[float] = field(default_factory=list)
     # By label: the pulses so far, and then the centre of their profile, which stays once there are enough.
     centres: dict[str, list[float]] = field(default_factory=dict)
     # By class: the threshold at the time, and then its share below each half octave above that.
@@ -89,14 +107,19 @@ class UsualPulses:
 
     @classmethod
     def first(cls, statistics: Statistics, seen: Observations, found: Abundances, fit: Fit) -> "UsualPulses":
-        return cls(int(fit), list(seen.probes[-1].usual_shape), *_water(statistics, found))
+        water = _water(statistics, found)
+        return cls(int(fit), water[0], seen.sample.share_periodic() > _PERIODIC[0], *water)
 
     def learn(self, statistics: Statistics, seen: Observations, found: Abundances) -> None:
-        for name, profile in seen.sample.profiles.items():
+        for name, profile in _genuine(seen.sample, found).items():
             known, *before = self.centres.get(name, [0, *profile.centre])
             if known < _ENOUGH_PULSES:
                 mean = np.average([before, profile.centre], axis=0, weights=[known, profile.pulses])
                 self.centres[name] = [known + profile.pulses, *mean.tolist()]
+        # The mixture sets the channels' shares of all pulses together, so only a jump in those says anything.
+        together = seen.sample.profiles[ALL_PARTICLES]
+        self.centres[ALL_PARTICLES][2:] = together.centre[1:].tolist()
+        self.shape, self.variety = list(seen.probes[-1].usual_shape), _variety(seen.sample)
         threshold = statistics.instrument.trigger.threshold_over(seen.noise)
         heights, names = statistics["heights"], statistics.manifest.classes if statistics.manifest else ()
         for name, row in zip(
@@ -117,14 +140,20 @@ class UsualPulses:
         self, statistics: Statistics, seen: Observations, found: Abundances, dimming: Dimming
     ) -> Change:
         per_s, mislabelled = _water(statistics, found)[0], self._newly_mislabelled(found)
-        rate, labels_fail = per_s / self.per_s, found.misfit or not statistics.manifest
-        change = Change(least_width_s=_TOO_NARROW * math.exp(self.centres[ALL_PARTICLES][1]))
+        rate, change = per_s / self.per_s, Change()
         if len(seen.sample) >= FEWEST_PULSES:
-            change = self._compare_profiles(statistics, seen.sample, rate, labels_fail, change)
+            change = self._compare_profiles(statistics, seen.sample, found, rate)
         faults, missed = change.faults, 0.0
+        # A test signal has nothing between its pulses, and pickup has the particles.
+        if (
+            rate > _SAME_WATER
+            and not self.is_periodic
+            and _PERIODIC[0] < seen.sample.share_periodic() < _PERIODIC[1]
+        ):
+            faults |= Fault.INTERFERENCE
         if mislabelled:
             reshaped = np.abs(np.subtract(seen.probes[-1].usual_shape, self.shape)).max()
-            if not faults and reshaped > _MOST_CHANGE_OF_SHAPE and 1 / _SAME_RATE < rate < _SAME_RATE:
+            if not faults and reshaped > _MOST_CHANGE_OF_SHAPE and self._is_same_water(seen.sample, rate):
                 faults = Fault.PULSE_SHAPE
             faults |= Fault.UNKNOWN_RISE
             # If it is a fault, it may also be why there are fewer pulses.
@@ -139,10 +168,15 @@ class UsualPulses:
         lost = [_share_below(each, threshold / (dimming.by_class or 1)) for each in self.dim_shares.values()]
         # With no labels to go by, dimmer pulses count if as many are missing as that would explain.
         overall = _share_below(self.dim_shares[ALL_PARTICLES], threshold / (dimming.overall or 1))
-        if (mislabelled or not statistics.manifest) and rate < 1 - overall / 2:
+        is_sudden = (mislabelled or not statistics.manifest) and rate < 1 - overall / 2
+        is_piled_up = dimming.by_class is None and share_near_threshold(statistics) > _PILED_UP
+        if is_sudden or (is_piled_up and per_s < (1 - overall / 2) * self.first_per_s):
             lost.append(overall)
         faults |= Fault.DIM_MISSED.when(max(lost) > _MOST_MISSED_SHARE)
-        return change._replace(faults=faults, mislabelled=mislabelled, missed=missed)
+        least_width_s = _TOO_NARROW * math.exp(self.centres[ALL_PARTICLES][1])
+        return change._replace(
+            faults=faults, mislabelled=mislabelled, missed=missed, least_width_s=least_width_s
+        )
 
     def unlabelled_excess(self, statistics: Statistics, found: Abundances) -> float:
         """The pulses beyond the usual rate that no label vouches for."""
@@ -156,11 +190,23 @@ class UsualPulses:
         shares, rate = found.shares, found.total.rate_per_s
         if not shares or not rate or not found.misfit:
             return 0.0
-        if self.fit == Fit.WHOLE:
-            return 1.0 if shares.misfit else min(_SPOILT_PER_REJECTED * found.unexplained, 1)
-        surely = found.unexplained - 1.5 * (shares.unknown_share - shares.unknown_share_low)
+        # When a bloom ends, the same unknown particles make a larger share.
         usual = max(self.unknown_share, self.unknown_per_s / max(rate.value, 1e-30))
+        if self.fit == Fit.WHOLE and usual < _OPEN_WATER:
+            return (
+                1.0
+                if shares.misfit
+                else min(_SPOILT_PER_REJECTED * found.unexplained, 1) * (shares.unknown_share_low > usual)
+            )
+        surely = found.unexplained - 1.5 * (shares.unknown_share - shares.unknown_share_low)
         return min(_SPOILT_PER_REJECTED * (found.unexplained - usual), 1) * (surely > usual + _UNKNOWN_RISE)
+
+    def _is_same_water(self, sample: PulseSample, rate: float) -> bool:
+        """A fault of the channels leaves the particles as many, as bright and as varied as they were."""
+        if len(sample) < FEWEST_PULSES:
+            return False
+        ratios = np.append(np.divide(_variety(sample), self.variety), rate)
+        return bool(np.abs(np.log(ratios)).max() < math.log(_SAME_WATER))
 
     def _is_intermittent(self, statistics: Statistics, sample: PulseSample, per_s: float) -> bool:
         """Whether particles come at their usual rate, but between pauses too short to show singly."""
@@ -174,45 +220,46 @@ class UsualPulses:
         return bool(per_s < 0.85 * self.per_s and 1.15 * even < within - 3 * error < self.per_s)
 
     def _compare_profiles(
-        self, statistics: Statistics, sample: PulseSample, rate: float, labels_fail: bool, change: Change
+        self, statistics: Statistics, sample: PulseSample, found: Abundances, rate: float
     ) -> Change:
-        """`rate` is over the usual one. `labels_fail` if there is no model, or it does not fit."""
-        known = {
-            name: (now, self.centres[name]) for name, now in sample.profiles.items() if name in self.centres
-        }
+        """`rate` is over the usual one."""
+        profiles = _genuine(sample, found).items()
+        known = {name: (now, self.centres[name]) for name, now in profiles if name in self.centres}
         shifts = {name: now.centre - before[1:] for name, (now, before) in known.items()}
         errors = {name: now.error(before[0]) for name, (now, before) in known.items()}
         overall, error = shifts.pop(ALL_PARTICLES), errors.pop(ALL_PARTICLES)
         agreed = agreed_shift([*shifts.values()], [*errors.values()]) if shifts else 0 * overall
-        is_labelled, is_widely_agreed = bool(statistics.manifest), len(shifts) >= _AGREEING_LABELS
+        # Among many strangers a label is as much theirs as its class's, and changes with them.
+        is_open = max(found.unexplained, self.unknown_share) > _OPEN_WATER
+        is_widely_agreed, is_labelled = len(shifts) >= _AGREEING_LABELS, bool(statistics.manifest)
 
-        faults, speed = Fault(0), self._speed_by_slices(statistics, sample)
-        if speed != 1 or abs(agreed[0]) > math.log(_AGREED_WIDTH if is_widely_agreed else _LONE_WIDTH):
-            faults |= Fault.FLOW_CHANGE
+        if is_widely_agreed:
+            most_widened = _SLICE_WIDTH if is_open else _AGREED_WIDTH
+        else:
+            most_widened = _UNLABELLED_WIDTH if found.misfit else _LONE_WIDTH
+        speed = self._speed_by_slices(statistics, sample, is_labelled and not is_open)
+        faults = Fault.FLOW_CHANGE.when(speed != 1 or abs(agreed[0]) > math.log(most_widened))
         if speed == 1:
-            speed = math.exp(
-                -overall[0] if not is_labelled and abs(overall[0]) > 3 * error[0] else -agreed[0]
-            )
+            is_real = not is_labelled and abs(overall[0]) > 3 * error[0]
+            speed = math.exp(-overall[0] if is_real else -agreed[0])
 
-        cause, unplugged = (
-            Fault(0),
-            np.flatnonzero(labels_fail & (overall[1:] < math.log(_UNPLUGGED))).tolist(),
-        )
-        if labels_fail and is_labelled and 1 / _SAME_RATE < rate < _SAME_RATE:
+        cause, labels_fail = Fault(0), found.misfit or not is_labelled
+        if found.misfit and self._is_same_water(sample, rate):
             cause = _channel_fault(np.array(self.centres[ALL_PARTICLES][2:]), overall[1:], error[1:])
-        if unplugged and cause != Fault.CHANNEL_ORDER:
-            cause, change = Fault.DEAD_CHANNEL, change._replace(unplugged=frozenset(unplugged))
-        if is_widely_agreed and rate < _SAME_RATE and np.abs(agreed[1:]).max() > math.log(_AGREED_GAIN):
-            cause = cause or Fault.CHANNEL_GAIN
-        return change._replace(faults=faults | cause, speed=speed)
+        unplugged = np.flatnonzero(overall[1:] < math.log(_UNPLUGGED)).tolist()
+        if labels_fail and unplugged and cause != Fault.CHANNEL_ORDER:
+            return Change(faults | Fault.DEAD_CHANNEL, speed, unplugged=frozenset(unplugged))
+        if is_widely_agreed and not is_open and rate < _SAME_WATER:
+            cause = cause or Fault.CHANNEL_GAIN.when(np.abs(agreed[1:]).max() > math.log(_AGREED_GAIN))
+        return Change(faults | cause, speed)
 
-    def _speed_by_slices(self, statistics: Statistics, sample: PulseSample) -> float:
+    def _speed_by_slices(self, statistics: Statistics, sample: PulseSample, trusts_labels: bool) -> float:
         """The mean over time, since a slow stretch brings few pulses. It is 1 if no slice stands out."""
         widths, labels = sample.widths()
         widened = widths - self.centres[ALL_PARTICLES][1]
         for name in self.centres.keys() - {ALL_PARTICLES}:
             widened[labels == int(name)] = widths[labels == int(name)] - self.centres[name][1]
-        limit = math.log(_SLICE_WIDTH if statistics.manifest else _UNLABELLED_WIDTH)
+        limit = math.log(_SLICE_WIDTH if trusts_labels else _UNLABELLED_WIDTH)
         usual_per_frame, excess = self.per_s / statistics.instrument.sample_rate_hz, 0.0
         frames = particles = first = end = 0
         for each in sample.slices:
@@ -237,6 +284,25 @@ def _water(statistics: Statistics, found: Abundances) -> tuple[float, float, flo
     per_s = found.total.rate_per_s.value if found.total.rate_per_s else 0
     share = found.unknown.share.value if found.unknown and found.unknown.share else 0
     return per_s or 1 / statistics.live_s, share, share * per_s
+
+
+def _genuine(sample: PulseSample, found: Abundances) -> dict[str, Profile]:
+    """The profiles, less those of labels that are mostly mistakes for other classes, or blends."""
+    shares = found.shares
+    mistaken = np.flatnonzero(2 * shares.share * shares.particles < shares.count).tolist() if shares else []
+    if not found.misfit:
+        mistaken.append(UNKNOWN)
+    return {name: each for name, each in sample.profiles.items() if not name or int(name) not in mistaken}
+
+
+def _variety(sample: PulseSample) -> list[float]:
+    """Of all pulses: the height's upper quartile, the ratio of its quartiles, and the shares' scatter."""
+    together = sample.profiles[ALL_PARTICLES]
+    return [
+        math.exp(together.upper_height),
+        math.exp(together.height_range),
+        float(together.scatter[1:].sum()) + 1e-9,
+    ]
 
 
 def _share_below(dim_shares: list[float], threshold: float) -> float:

@@ -54,7 +54,7 @@ ABUNDANCE = [COUNT, *SHARES, *RATES, *CONCENTRATIONS]
 
 # Read from an Interval.
 CONDITIONS = [
-    _column("lower_bound", bool, "pulses merged, so rates and concentrations are at least as stated"),
+    _column("lower_bound", bool, "particles went unseen, so rates and concentrations have no upper limit"),
     _column("shares_corrected", bool, "shares are corrected for the model's confusions"),
     _column("closed", bool, "the interval ran to its end"),
     _column("summary", bool, "came by satellite, so is rounded, and lacks what had no room"),

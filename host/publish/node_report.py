@@ -142,7 +142,9 @@ class _Report:
                 lambda one: one.summary
             ),
             "Cut windows span no time, so they have counts but no rates.": lambda one: not one.duration_s,
-            "Pulses merged, so the figures marked ≥ or ▲ are lower bounds.": lambda one: one.lower_bound,
+            "Particles went unseen, so the figures marked ≥ or ▲ are lower bounds.": lambda one: (
+                one.lower_bound
+            ),
         }
         for clock, text in _CLOCK_CAVEATS.items():
             tests[text] = lambda one, clock=clock: one.clock == clock  # type: ignore[misc]

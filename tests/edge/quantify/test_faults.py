@@ -123,8 +123,8 @@ def test_a_pump_that_stops_clears_no_alert_even_after_a_restart_but_water_that_c
     assert (clear.warnings, clear.total.rate_per_s.value, changes(node)[-1]) == ((), 0, ("total", False))
 
 
-def test_a_cycle_without_particles_is_held_against_the_one_before(tmp_path):
-    node = new_node(tmp_path / "node", None, SETTINGS + "[schedule]\nsample_s = 10\nevery_s = 600\n")
+def test_a_live_run_without_particles_is_held_against_the_one_before(tmp_path):
+    node = new_node(tmp_path / "node", None, SETTINGS)
     cycles = [run_node(node, [water(LENGTH_S, rate_per_s=each).samples], live=True) for each in (PER_S, 0, 5)]
     assert [interval.warnings for [interval] in cycles] == [(), ("blockage",), ()]
 
@@ -272,6 +272,65 @@ def test_new_water_that_lasts_becomes_the_usual_unless_that_could_clear_an_alert
 def test_in_natural_water_rotated_channels_are_named(tmp_path):
     _, (_, rotated) = run(tmp_path, HARBOUR | fault("rotated_channels"))
     assert "channel_order" in rotated.warnings
+
+
+def test_stray_pulses_do_not_end_an_outage(tmp_path):
+    node, (_, *trickling) = run(
+        tmp_path, {"rate_per_s": during(10, 99, PER_S, 0.2)}, 5, alert("total", 40), False
+    )
+    assert sum(each.total.count for each in trickling) > 3
+    assert all("blockage" in each.warnings for each in trickling)
+    assert changes(node) == [("total", True)]
+
+
+def test_water_that_was_empty_before_a_bloom_may_be_so_again(tmp_path):
+    node, found = run(tmp_path, {"rate_per_s": during(10, 20, 0, PER_S)}, 3, alert("total", 40), False)
+    assert (found[2].warnings, changes(node)) == ((), [("total", True), ("total", False)])
+
+
+@pytest.mark.parametrize("kind", [{}, HARBOUR], ids=["unlabelled", "natural"])
+def test_a_laser_that_fades_slowly_clears_no_alert(tmp_path, kind):
+    course = [[30, 1], [60, 0.5], [90, 0.1], [120, 0.01], [149, 0.01 * bool(kind)]]
+    node = new_node(
+        tmp_path / "node", shipped() if kind else None, "[intervals]\nlength_s = 30\n" + alert("total", 45)
+    )
+    *_, last = run_node(node, [water(180, **kind | {"laser_power": course, "rate_per_s": PER_S}).samples])
+    assert {"laser_decay", "dim_missed", "blockage"} & set(last.warnings)
+    assert changes(node) == [("total", True)]
+
+
+@pytest.mark.parametrize("first", ["phaeocystis", "silica-10um"])
+def test_natural_water_after_a_culture_is_not_blamed_on_the_instrument(tmp_path, first):
+    node, _ = run(tmp_path, {"mixture": {first: 1}}, 1)
+    at_sea = run_node(node, [water(3 * LENGTH_S, **HARBOUR | {"rate_per_s": PER_S}).samples])
+    assert {name for each in at_sea for name in each.warnings} == {"misfit", "unknown_rise"}
+
+
+def test_a_node_that_starts_in_a_bloom_sees_it_end(tmp_path):
+    bloom = HARBOUR | {"rate_per_s": 30, "added_per_s": {"phaeocystis": [[15, 150], [25, 0]]}}
+    node, (*_, after) = run(tmp_path, bloom, 5, alert("phaeocystis", 20))
+    assert (after.warnings, changes(node)) == (("misfit",), [("phaeocystis", True), ("phaeocystis", False)])
+
+
+def test_in_sparse_water_pulses_are_gathered_until_they_lift_a_warning(tmp_path):
+    sparse = {"flow_speed": during(10, 20, 1, 0.4), "rate_per_s": [[18, 20], [20, 0.6]]}
+    _, (_, slow, next_one, *_, last) = run(tmp_path, sparse, 8, labelled=False)
+    assert (slow.warnings, next_one.warnings, last.warnings) == (("flow_change",), ("flow_change",), ())
+
+
+def test_hum_that_the_particles_stand_well_above_is_no_fault(tmp_path):
+    bright = {"mixture": {"polystyrene-10um": 1}} | fault("tone", volts=3 * NOISE_V, hz=420, from_s=0)
+    assert [each.warnings for each in run(tmp_path, bright)[1]] == [(), ()]
+
+
+def test_a_periodic_train_among_the_particles_is_no_bloom(tmp_path):
+    node, samples = (
+        new_node(tmp_path / "node", None, SETTINGS + alert("total", 20)),
+        water(20, rate_per_s=10).samples,
+    )
+    samples = samples + gaussians(len(samples), np.arange(LENGTH_S * RATE_HZ, len(samples), 600), 100, 48)
+    _, faulty = run_node(node, [samples])
+    assert (faulty.warnings, faulty.total.rate_per_s.low < 12, changes(node)) == (("interference",), True, [])
 
 
 def test_a_square_wave_is_no_bloom(tmp_path):
