@@ -34,7 +34,9 @@ _DRIFT_SIGMAS, _DRIFT_BAND_HZ = 20, 100_000
 _MOST_TONAL_SHARE = 0.25
 _NEAR_THRESHOLD_BINS = 3
 # A crowd's skewness, and how far it lifts the background, in the trigger's noise.
-_LEAST_CROWD_SKEWNESS, _LEAST_CROWD_LIFT, _SURE_CROWD_LIFT = 0.1, 0.5, 3
+_LEAST_CROWD_SKEWNESS, _LEAST_CROWD_LIFT, _SURE_CROWD_LIFT = 0.15, 0.5, 3
+# Times the noise without it. Less may be noise that a filter has smoothed.
+_LEAST_CROWD_NOISE = 3
 
 _OPTICS = Fault.FOULING | Fault.LASER_DECAY | Fault.STRAY_LIGHT
 _SUSPECT_IF = {
@@ -191,8 +193,14 @@ def crowded_probes(probes: Sequence[Levels], reference: Reference | None, instru
     """
     lifts: list[float] = []
     skews: list[float] = []
+    quiet = min((each.trigger_noise for each in probes if each.skewness is None), default=0)
+    least_noise = _LEAST_CROWD_NOISE * (reference.trigger_noise if reference else quiet)
     for each in probes:
-        if each.skewness is not None and each.tonal_share <= _MOST_TONAL_SHARE:
+        if (
+            each.skewness is not None
+            and each.tonal_share <= _MOST_TONAL_SHARE
+            and each.trigger_noise > least_noise
+        ):
             rise = reference.rise([each])[0] * len(instrument.trigger_channels) if reference else math.nan
             if not rise < _LEAST_CROWD_LIFT * each.trigger_noise:
                 lifts.append(rise / each.trigger_noise)

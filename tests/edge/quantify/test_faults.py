@@ -9,11 +9,13 @@ import pytest
 from edge.contracts.instrument import Instrument
 from edge.contracts.intervals import Qartod
 from edge.node.status import node_status
+from edge.pulses.front_end import Levels
+from edge.quantify.quality import crowded_probes
 from edge.records.reader import Records
 from host.training.models import load_model
 from tests import campaign
 from tests.signals import gaussians, noise
-from tests.waters import BEAM_ML_PER_S, HARBOUR, RATE_HZ, intervals_of, new_node, run_node, water
+from tests.waters import BEAM_ML_PER_S, HARBOUR, RATE_HZ, intervals_of, new_node, run_node, seawater, water
 
 LENGTH_S, PER_S = 10, 80
 SETTINGS = f"[intervals]\nlength_s = {LENGTH_S}\n"
@@ -156,6 +158,12 @@ def test_noise_that_a_filter_has_smoothed_is_no_crowd_and_no_fault(tmp_path):
     signal = np.tile(smooth + gaussians(len(smooth), centres, 200, 48), 4)
     [interval] = run_node(new_node(tmp_path / "node", None, SETTINGS), [signal])
     assert (interval.warnings, interval.total.rate_per_s.value) == ((), pytest.approx(30, rel=0.05))
+
+
+def test_smoothed_noise_that_leans_by_chance_is_no_crowd():
+    leaning, plain = Levels([0.0], [1.0], 1.2, 1, skewness=0.4), Levels([0.0], [1.0], 1.0, 1)
+    assert crowded_probes([leaning] * 2 + [plain] * 10, None, seawater()) == 0
+    assert crowded_probes([leaning._replace(trigger_noise=50)] * 2 + [plain] * 10, None, seawater()) == 2
 
 
 def test_noise_in_part_of_the_first_interval_shows_against_the_rest(tmp_path):
