@@ -77,9 +77,12 @@ class Change(NamedTuple):
     unplugged: frozenset[int] = frozenset()
 
     def joined(self, other: "Change") -> "Change":
+        """Either's speed may be the true one, so the limits are to hold both."""
+        slowest, _, fastest = sorted((1, self.speed, other.speed))
         return self._replace(
             faults=self.faults | other.faults,
-            speed=other.speed if self.speed == 1 else self.speed,
+            speed=fastest if fastest > 1 else slowest,
+            missed=max(self.missed, 1 - slowest if fastest > 1 else 0),
             mislabelled=max(self.mislabelled, other.mislabelled),
             false_pulses=self.false_pulses + other.false_pulses,
         )
@@ -151,6 +154,8 @@ class UsualPulses:
             and _PERIODIC[0] < seen.sample.share_periodic() < _PERIODIC[1]
         ):
             faults |= Fault.INTERFERENCE
+            # No label vouches for them: a buffer that sticks too briefly to show copies real particles.
+            change = change._replace(false_pulses=(1 - 1 / rate) * float(statistics["pulses"]))
         if mislabelled:
             reshaped = np.abs(np.subtract(seen.probes[-1].usual_shape, self.shape)).max()
             if not faults and reshaped > _MOST_CHANGE_OF_SHAPE and self._is_same_water(seen.sample, rate):

@@ -180,6 +180,12 @@ def test_a_flow_that_was_always_slower_than_in_training_is_a_misfit(tmp_path):
     assert restored.warnings == ()
 
 
+def test_a_flow_that_was_too_fast_from_the_start_is_not_the_measure_when_it_slows(tmp_path):
+    _, (_, slowing) = run(tmp_path, {"flow_speed": during(0, 17, 1, 1.9)} | HARBOUR)
+    assert "flow_change" in slowing.warnings
+    assert slowing.total.concentration_per_ml.low < 1.1 * PER_S / BEAM_ML_PER_S
+
+
 def test_without_labels_a_slow_pump_is_named_or_widens_the_limits(tmp_path):
     for speed, warnings in ((0.5, ("flow_change",)), (0.8, ())):
         _, (_, slow) = run(tmp_path / str(speed), {"flow_speed": during(10, 99, 1, speed)}, labelled=False)
@@ -339,6 +345,18 @@ def test_a_periodic_train_among_the_particles_is_no_bloom(tmp_path):
     samples = samples + gaussians(len(samples), np.arange(LENGTH_S * RATE_HZ, len(samples), 600), 100, 48)
     _, faulty = run_node(node, [samples])
     assert (faulty.warnings, faulty.total.rate_per_s.low < 12, changes(node)) == (("interference",), True, [])
+
+
+def test_copies_of_a_known_particle_are_no_bloom_though_their_labels_are_good(tmp_path):
+    node = new_node(tmp_path / "node", shipped(), SETTINGS + alert("total", 20))
+    sound = water(20, rate_per_s=10).samples
+    bead = water(10, rate_per_s=5, mixture={"polystyrene-10um": 1}, evenly_spaced=True).samples
+    centre = 600 + np.argmax(bead[600:-600].sum(axis=1))
+    copy = bead[centre - 300 : centre + 300] - np.median(bead, axis=0)
+    copies = np.tile(copy, (len(sound) // 600, 1)) * (np.arange(len(sound)) >= LENGTH_S * RATE_HZ)[:, None]
+    _, faulty = run_node(node, [np.rint(sound + copies).astype(sound.dtype)])
+    assert "interference" in faulty.warnings
+    assert (faulty.total.rate_per_s.low < 12, changes(node)) == (True, [])
 
 
 def test_a_square_wave_is_no_bloom(tmp_path):
