@@ -21,6 +21,8 @@ cdef class DeadTime:
     cdef readonly int64_t flat_run, dead_run, raised_run
     # The end of the last flat tile in a noisy signal, and the longest flat run in one of sparse counts.
     cdef int64_t flat_until, longest_lull
+    # The frame up to which repeats are looked for.
+    cdef int64_t searching_until
     cdef float settled_sigma
     # The signal has had noise; is of sparse counts; or has been flat from its start.
     cdef readonly bint has_noise, is_counted, is_silent

@@ -54,7 +54,12 @@ cdef class DeadTime:
             self.flat_run = 0
         if not is_recording:
             return not is_still
-        if must_move and not self.flat_run:
+        # A period that the low-pass filter cancels takes the noise away before it is found, so the search goes on.
+        if must_move or self.repeats.period:
+            self.searching_until = start + 2 * self.repeats.search_mask
+        if not must_move and start < self.searching_until and self.is_constant(start, frames):
+            self.searching_until = 0
+        if start < self.searching_until and not self.flat_run:
             follow_repeats(&self.repeats, self.history, start, start + frames)
         else:
             self.repeats.period = self.repeats.is_stuck = 0

@@ -402,7 +402,7 @@ def test_a_flat_stretch_is_blind_and_leaves_no_trace(level, widths):
     assert bool(totals.railed) == (level == 30_000)
 
 
-@pytest.mark.parametrize("period", [7, 512, 4099, 50_000])
+@pytest.mark.parametrize("period", [2, 4, 7, 512, 4099, 50_000])
 def test_a_stuck_buffer_is_blind_and_its_pulses_are_flagged(period):
     centres, frames = spaced(600)
     signal = np.rint(noise(frames, sigma=3) + gaussians(frames, centres, 50, WIDTH)).astype(np.int16)
