@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import get_args
 from unittest import mock
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from edge.contracts.instrument import Flow, load_instrument
 from edge.records.reader import Records
 from host.training.models import load_model
+from hw_sim.signal.faults import Kind
 from hw_sim.testing import Simulation
 from tests.waters import HARBOUR, new_node, run_node
 
@@ -20,28 +22,7 @@ INTERVALS = 5
 ML_PER_S = 0.005
 # These say that the water or the daylight has changed. Any other warning blames the instrument.
 NOT_BLAME = {"misfit", "unknown_rise", "stray_light", "merged_pulses"}
-FAULTS = (
-    *(
-        "rotated_channels",
-        "swapped_channels",
-        "channel_gain",
-        "unplugged_channel",
-        "tone",
-        "noise",
-        "glitches",
-    ),
-    *(
-        "echo",
-        "rail",
-        "stuck_buffer",
-        "laser_out",
-        "laser_flicker",
-        "laser_dim",
-        "fouling",
-        "blockage",
-        "flow",
-    ),
-)
+FAULTS = (*get_args(Kind), "laser_out", "laser_flicker", "laser_dim", "fouling", "blockage", "flow")
 HEALTHY = ("steady", "bloom", "bloom_ends", "untrained_bloom", "new_mixture", "daylight", "nightfall")
 
 
