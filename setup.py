@@ -1,4 +1,4 @@
-"""Compiler settings for the Cython modules. Everything else is in pyproject.toml."""
+"""The packages, and compiler settings for the Cython modules. Everything else is in pyproject.toml."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ import sysconfig
 from pathlib import Path
 
 from Cython.Build import cythonize
-from setuptools import Extension, setup
+from setuptools import Extension, find_namespace_packages, setup
 
 # Memoryviews joined the limited API in 3.11, so one wheel serves that and every later Python.
 LIMITED_API = sys.version_info >= (3, 11)
@@ -51,6 +51,11 @@ extensions = [
 ]
 
 setup(
+    packages=[
+        *find_namespace_packages(include=["cython_ext", "edge*", "hw_sim*", "host*"], exclude=["*.native"]),
+        "polarpulse_models",
+    ],
+    package_dir={"polarpulse_models": "models"},
     ext_modules=cythonize(
         extensions,
         build_dir="build/cython",

@@ -22,11 +22,11 @@ from edge.records.reader import Records
 from host.deploy.blank import require_quiet_on_noise
 from host.deploy.copies import node_folder
 from host.deploy.targets import send_update
-from host.labdata.recordings import open_lab_recording
-from host.publish.export import period_of, site_of
-from host.publish.interval_tables import interval_tables
-from host.publish.span import Moment, Span, Survey
-from host.publish.tables import node_tables, recording_tables
+from host.export.formats import period_of, site_of
+from host.export.interval_tables import interval_tables
+from host.export.particle_tables import node_tables, recording_tables
+from host.readers.recordings import open_lab_recording
+from host.store.selection import DatasetInfo, Moment, RecordFilter
 from host.training.dataset import encode_data
 from host.training.evaluation import evaluate
 from host.training.models import load_classifier, load_model
@@ -87,7 +87,7 @@ def read_particles(
 ) -> pd.DataFrame:
     """A node's particles, as from `host export`."""
     with Records(node_folder(node)) as records:
-        return _frame(node_tables(records, Span.of(start, end, run)))
+        return _frame(node_tables(records, RecordFilter.of(start, end, run)))
 
 
 def read_intervals(
@@ -100,7 +100,7 @@ def read_intervals(
 ) -> pd.DataFrame:
     """A row per class and per "interval", "hour" or "day", as from `host export --per`."""
     with Records(node_folder(node)) as records:
-        survey = Survey(records, Span.of(start, end, run))
+        survey = DatasetInfo(records, RecordFilter.of(start, end, run))
         return _frame(interval_tables(survey, period_of(per), site_of(records.node)))
 
 
@@ -116,10 +116,10 @@ def open_dataset(
     """What `host export` writes to NetCDF, in memory, and indexed by the names of classes and channels."""
     import xarray
 
-    from host.publish.netcdf import write_netcdf
+    from host.export.netcdf import write_netcdf
 
     with Records(node_folder(node)) as records, TemporaryDirectory() as folder:
-        survey, path = Survey(records, Span.of(start, end, run)), Path(folder, "intervals.nc")
+        survey, path = DatasetInfo(records, RecordFilter.of(start, end, run)), Path(folder, "intervals.nc")
         write_netcdf(survey, period_of(per), site_of(records.node, site), path)
         dataset = xarray.load_dataset(path)
     for label in {"class_name", "taxon_name", "channel_name"}.intersection(dataset.coords):

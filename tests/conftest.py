@@ -27,7 +27,7 @@ for _library in ("OMP_NUM", "OPENBLAS_NUM", "TF_NUM_INTRAOP", "TF_NUM_INTEROP"):
 # Simulated chips convert by the wall clock, as real ones do, so a stall of the machine can starve one test.
 _BY_THE_CLOCK = (
     *("tests/edge/acquire/test_spi", "tests/edge/acquire/test_field_reports", "tests/edge/cli/"),
-    *("tests/edge/node/test_cycle", "tests/edge/test_attached_node", "tests/hw_sim/devices/"),
+    *("tests/edge/runtime/test_cycle", "tests/edge/test_attached_node", "tests/hw_sim/devices/"),
 )
 
 

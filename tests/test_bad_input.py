@@ -7,9 +7,9 @@ import pytest
 import soundfile
 
 from edge.contracts.instrument import load_instrument
-from tests.bundles import SEAWATER_MODEL, variant
-from tests.commands import refusal, run
-from tests.signals import seawater_counts
+from tests.support.bundles import SEAWATER_MODEL, variant
+from tests.support.commands import refusal, run
+from tests.support.signals import seawater_counts
 
 
 @pytest.fixture(scope="module")

@@ -16,16 +16,16 @@ from edge.contracts.documents import MAX_DEPTH, parse_json, parse_toml
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import load_instrument
 from edge.contracts.sidecar import read_sidecar
-from edge.node.folder import create_node
 from edge.pulses.classifier import Classifier
-from edge.updates import wire
+from edge.runtime.folder import create_node
+from edge.updates import rpc_framing as wire
 from edge.updates.install import apply_update
-from host.labdata import sheet
-from host.labdata.description import describe_lab_recording
-from host.training.anatomy import describe_any_model
-from host.training.baselines import BASELINES, read_baselines
-from tests.bundles import variant
+from host.readers import sheet
+from host.readers.description import describe_lab_recording
+from host.training.model_summary import describe_any_model
+from host.training.reference_quantifiers import BASELINES, read_baselines
 from tests.edge.updates.bench import configure
+from tests.support.bundles import variant
 
 ZEROS = bytes(40 << 20)
 

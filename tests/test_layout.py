@@ -11,10 +11,10 @@ from typer.main import get_command
 from edge.cli.main import app as edge_app
 from host.cli.main import app as host_app
 from hw_sim.cli.main import app as simulator_app
-from tests.commands import run
-from tests.programs import need
-from tests.signals import seawater_counts
-from tests.vector_code import scalar_modules
+from tests.support.commands import run
+from tests.support.programs import need
+from tests.support.signals import seawater_counts
+from tests.support.vector_code import scalar_modules
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "docs" / "reference.md"

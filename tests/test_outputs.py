@@ -12,13 +12,13 @@ from edge.cli.main import app as edge_app
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import write_atomically
 from edge.contracts.sidecar import SIGNAL_SUFFIXES, TABLE_SUFFIXES, Sidecar, write_sidecar
-from edge.node.folder import create_node
+from edge.runtime.folder import create_node
 from edge.updates.install import install_model
 from host.cli.main import app as host_app
-from host.labdata.recordings import SUFFIXES
+from host.readers.recordings import SUFFIXES
 from hw_sim.cli.main import app as simulator_app
-from tests.bundles import variant
-from tests.waters import new_node, run_node, water
+from tests.support.bundles import variant
+from tests.support.simulated_water import new_node, run_node, water
 
 COMMANDS = {
     "host": get_command(host_app),

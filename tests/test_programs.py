@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.programs import ALL_INSTALLED, need
+from tests.support.programs import ALL_INSTALLED, need
 
 
 @pytest.mark.parametrize(("setting", "outcome"), [("", pytest.skip), ("1", pytest.fail)])

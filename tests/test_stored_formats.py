@@ -14,8 +14,8 @@ from edge.contracts.bundle import read_bundle
 from edge.pulses.classifier import Classifier
 from edge.records.migrations import SCHEMA_VERSION
 from edge.records.reader import Records
-from tests.commands import run, run_json
-from tests.signals import seawater_counts
+from tests.support.commands import run, run_json
+from tests.support.signals import seawater_counts
 
 FIXTURES = Path(__file__).with_name("fixtures")
 

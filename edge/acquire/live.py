@@ -27,7 +27,7 @@ class LiveSource(ABC):
     """Acquisition starts when the first item is asked for, so a slow start-up overruns nothing."""
 
     live = True
-    cut = False
+    segmented = False
     frames: int | None = None
 
     def __init__(

@@ -8,8 +8,8 @@ from contextlib import suppress
 import numpy as np
 
 from cython_ext.pipe_pump import pump
+from edge.acquire.effective_instrument import amend
 from edge.acquire.live import ANCHOR_INTERVAL_S, LiveSource
-from edge.acquire.resolve import amend
 from edge.acquire.samples import declared_origin, rails_of, require_scale
 from edge.acquire.source import Source
 from edge.contracts.errors import PolarpulseError

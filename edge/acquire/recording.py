@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from cython_ext.history import LARGEST_SAMPLE
-from edge.acquire.headers import locate_samples
-from edge.acquire.resolve import channel_order, resolve_instrument
+from edge.acquire.effective_instrument import channel_order, resolve_instrument
+from edge.acquire.file_array import RowReader, StoredArray
+from edge.acquire.file_formats import locate_samples
 from edge.acquire.samples import are_like_volts, require_scale
 from edge.acquire.source import Gap, Item, Source, Windows
-from edge.acquire.stored import RowReader, StoredArray
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from edge.contracts.sidecar import LAB_KEYS, SampleFormat, Sidecar, read_sidecar, sidecar_path
@@ -56,8 +56,8 @@ class _Recording:
         )
         self.origin = sidecar.origin
         self.name = str(path)
-        self.cut = len(array.shape) == 3
-        row_frames = array.shape[1] if self.cut else 1
+        self.segmented = len(array.shape) == 3
+        row_frames = array.shape[1] if self.segmented else 1
         self.frames: int | None = array.shape[0] * row_frames
         self._array, self._gaps = array, sidecar.gaps
         order = channel_order(instrument, sidecar.channels, sidecar_path(path))
@@ -65,7 +65,7 @@ class _Recording:
         self._reader = RowReader(array, self._file, max(1, block_frames // row_frames), order)
 
     def items(self, wait_s: float) -> Iterator[Item | None]:
-        if self.cut:
+        if self.segmented:
             return self._windows()
         return self._stream() if self._gaps else self._reader.blocks(self._array.shape[0])
 
@@ -91,7 +91,7 @@ class _Recording:
             if not finite.all():
                 index = tuple(np.argwhere(~finite)[0])
                 row = done + index[0]
-                place = f"window {row}, frame {index[1]}" if self.cut else f"frame {row}"
+                place = f"window {row}, frame {index[1]}" if self.segmented else f"frame {row}"
                 raise PolarpulseError(
                     f"{self.name}: {_in_words(block[index])} at {place} of channel "
                     f"'{self.instrument.channels[index[-1]]}'; remove or replace samples that are not finite"

@@ -67,7 +67,7 @@ class Source(Protocol):
     # Whether samples arrive as they happen, from a pipe or a device.
     live: bool
     # Whether the items are `Windows` rather than a stream.
-    cut: bool
+    segmented: bool
     # Frames that will be delivered, if known.
     frames: int | None
 

@@ -14,9 +14,9 @@ from edge.acquire.adc_health import BusHealth
 from edge.acquire.bus import AdcFault, Bus, bus_fault, open_spi
 from edge.acquire.chips import driver_for
 from edge.acquire.chips.plan import Verdict
+from edge.acquire.effective_instrument import amend
 from edge.acquire.gpio import open_lines
 from edge.acquire.live import ANCHOR_INTERVAL_S, LiveSource
-from edge.acquire.resolve import amend
 from edge.acquire.samples import declared_origin
 from edge.acquire.source import Notice, Source
 from edge.contracts.errors import PolarpulseError

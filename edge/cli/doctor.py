@@ -7,9 +7,9 @@ from typing import Any
 
 import typer
 
+from edge.bench.findings import Finding
 from edge.cli.options import NodeArgument, SecondsOption, SourceOption
 from edge.console import JsonFlag, report
-from edge.node.findings import Finding
 
 DEFAULT_SECONDS = 3.0
 
@@ -26,7 +26,7 @@ def doctor(
 
     Example: edge doctor buoy
     """
-    from edge.node.doctor import Doctor
+    from edge.bench.doctor import Doctor
 
     examination, findings = Doctor(node, source, seconds or DEFAULT_SECONDS), []
     for finding in examination.examine():

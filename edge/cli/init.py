@@ -33,7 +33,7 @@ def init(
     from edge.contracts.links import OWNER_KEY_FILE
     from edge.contracts.outputs import require_own
     from edge.contracts.settings import SETTINGS_FILE, read_node_instrument
-    from edge.node.folder import create_node
+    from edge.runtime.folder import create_node
     from edge.updates.signing import trust_owner
     from edge.updates.signing_keys import owner_public_key, parse_public_key
 

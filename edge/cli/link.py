@@ -30,7 +30,7 @@ def link(
     from edge.acquire.signals import stopping_on_signals
     from edge.contracts.settings import require_own_node
     from edge.links.service import serve_links
-    from edge.node.folder import is_running, locked
+    from edge.runtime.folder import is_running, locked
 
     require_own_node(node)
     stop = threading.Event()

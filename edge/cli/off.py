@@ -14,8 +14,8 @@ def off(node: NodeArgument, as_json: JsonFlag = False) -> None:
 
     Example: edge off buoy
     """
-    from edge.acquire.wet_end_off import switch_off
-    from edge.node.folder import is_running
+    from edge.runtime.folder import is_running
+    from edge.wet_end.switch_off import switch_off
 
     # If the lock cannot be read, the kernel still refuses the lines that a running node holds.
     with suppress(OSError):
@@ -24,7 +24,7 @@ def off(node: NodeArgument, as_json: JsonFlag = False) -> None:
             return
     done = switch_off(node)
     # Loaded last: nothing in the records may stand between a kill and the laser.
-    from edge.node.restarts import note_exit
+    from edge.runtime.restart_reason import note_exit
 
     note_exit(node)
     if done.problems:

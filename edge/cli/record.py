@@ -24,10 +24,10 @@ def record(
 
     Example: edge record buoy --out data --label dunaliella --seconds 60
     """
+    from edge.bench import record as recording
+    from edge.bench.session import Watch, opened_stream
+    from edge.bench.signal_checks import check_signal
     from edge.contracts.settings import read_settings
-    from edge.node import record as recording
-    from edge.node.signal_checks import check_signal
-    from edge.node.watch import Watch, opened_stream
 
     settings, folder = read_settings(node), recording.class_folder(out, label)
     with opened_stream(node, settings, source) as (opened, _dark):

@@ -21,23 +21,23 @@ def run(
     from edge.acquire.signals import stopping_on_signals
     from edge.contracts.settings import read_settings, require_own_node
     from edge.contracts.sidecar import read_sidecar
-    from edge.node.folder import locked
-    from edge.node.run import Node
-    from edge.node.service import Service
-    from edge.node.sources import open_source
+    from edge.runtime.daemon import NodeDaemon
+    from edge.runtime.folder import locked
+    from edge.runtime.run import AcquisitionRun
+    from edge.runtime.sources import open_source
     from edge.updates.switch import settle
 
     require_own_node(node)
     if source is None or source == "-":
         with locked(node):
-            service = Service(node, source)
+            service = NodeDaemon(node, source)
             with stopping_on_signals(service.stop):
                 summary = service.run(seconds)
     else:
         settle(node)
         settings = read_settings(node)
         with locked(node), closing(open_source(node, settings, source)) as recording:
-            replay = Node(node, settings, recording)
+            replay = AcquisitionRun(node, settings, recording)
             with stopping_on_signals(replay.stop):
                 summary = replay.run(seconds, read_sidecar(Path(source)).start_utc)
     if summary.unknown > summary.particles / 2:

@@ -18,10 +18,10 @@ def scope(
 
     Example: edge scope buoy
     """
+    from edge.bench.scope import labelling_watch, readings
+    from edge.bench.session import opened_stream
     from edge.cli.scope_view import LINE_INTERVAL_S, draw_screen, print_lines
     from edge.contracts.settings import read_settings
-    from edge.node.scope import labelling_watch, readings
-    from edge.node.watch import opened_stream
 
     settings = read_settings(node)
     with opened_stream(node, settings, source) as (opened, _dark):

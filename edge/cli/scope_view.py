@@ -9,10 +9,10 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from edge.bench.scope import Reading, readings
+from edge.bench.session import Watch
 from edge.console import note
-from edge.node.levels import ChannelLevel, rails_in_units
-from edge.node.scope import Reading, readings
-from edge.node.watch import Watch
+from edge.pulses.levels import ChannelLevel, rails_in_units
 
 SCREEN_INTERVAL_S = 0.25
 LINE_INTERVAL_S = 1.0

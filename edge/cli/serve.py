@@ -16,7 +16,7 @@ def serve() -> None:
 
     # Sampling comes first.
     os.nice(10)
-    from edge.updates.serving import serve_requests
+    from edge.updates.rpc_server import serve_requests
 
     def wait_anew(_: float) -> None:
         signal.alarm(PATIENCE_S)

@@ -20,7 +20,7 @@ def status(
     Example: edge status buoy
     """
     from edge.contracts.settings import require_own_node
-    from edge.node.status import describe_status, node_status
+    from edge.runtime.status import describe_status, node_status
 
     require_own_node(node)
     result = node_status(node, events)

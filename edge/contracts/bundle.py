@@ -13,7 +13,7 @@ from edge.contracts.archives import TooLargeError, unzip
 from edge.contracts.documents import parse_json, validate
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument, unit_factor
-from edge.contracts.manifest import FORMAT_VERSION, Heading, Manifest
+from edge.contracts.manifest import FORMAT_VERSION, BaseManifest, Manifest
 from edge.contracts.optics import Optics, contradict
 
 SUFFIX = ".pulsemodel"
@@ -27,7 +27,7 @@ _MODEL_OF_KIND = {
     "defocus": "a detector of defocused particles, for `host defocus`",
 }
 
-M = TypeVar("M", bound=Heading)
+M = TypeVar("M", bound=BaseManifest)
 # A model whose range of heights starts and ends below these has not seen counts.
 _LOG2_VOLTS = (-6, 6)
 
@@ -91,7 +91,7 @@ def _difference(trained: Instrument, offered: Instrument) -> tuple[str, str] | N
     return None
 
 
-def pack_bundle(manifest: Heading, members: Mapping[str, bytes]) -> bytes:
+def pack_bundle(manifest: BaseManifest, members: Mapping[str, bytes]) -> bytes:
     """The same manifest and members always give the same bytes."""
     hashes = {name: hashlib.sha256(content).hexdigest() for name, content in sorted(members.items())}
     listing = manifest.model_copy(update={"members": hashes}).model_dump_json(indent=1).encode()

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from edge.contracts.documents import Document
+from edge.contracts.documents import StrictModel
 from edge.contracts.optics import Stokes
 
 VERSION = 1
@@ -17,7 +17,7 @@ VERSION = 1
 _LARGEST_FACTOR = 1e4
 
 
-class Arm(Document):
+class Arm(StrictModel):
     """The detectors at one scattering angle. Lists are in the order of `channels`."""
 
     channels: tuple[str, ...] = Field(min_length=1)
@@ -43,7 +43,7 @@ class Arm(Document):
         return self
 
 
-class Beads(Document):
+class Beads(StrictModel):
     """The standard that fixed the arms' scales, and the optics that Mie theory needs beyond `[optics]`."""
 
     name: str
@@ -57,7 +57,7 @@ class Beads(Document):
     height_spread: NonNegativeFloat
 
 
-class Calibration(Document):
+class Calibration(StrictModel):
     version: Literal[1] = 1
     # A hash of the rest. Left out, it is worked out.
     id: str = ""

@@ -28,7 +28,7 @@ _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep, which is the limit"
 _UNREADABLE = "\N{REPLACEMENT CHARACTER}"
 
 
-class Document(BaseModel):
+class StrictModel(BaseModel):
     """An immutable table of settings. A key that nothing reads is an error, so typos fail at once."""
 
     model_config = ConfigDict(
@@ -61,7 +61,7 @@ def _stop_at_first_error(schema: Any) -> None:
             _stop_at_first_error(part)
 
 
-D = TypeVar("D", bound=Document)
+D = TypeVar("D", bound=StrictModel)
 
 
 def validate(kind: type[D], table: Any, source: object) -> D:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from edge.contracts.calibration import Calibration
-from edge.contracts.documents import Document, read_toml
+from edge.contracts.documents import StrictModel, read_toml
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.optics import Optics
 
@@ -20,7 +20,7 @@ _VOLTS_PER_UNIT = {"V": 1.0, "mV": 1e-3, "uV": 1e-6, "µV": 1e-6}
 Name = Annotated[str, Field(min_length=1, max_length=100)]
 
 
-class Trigger(Document):
+class Trigger(StrictModel):
     pulse_width_s: float | None = Field(default=None, gt=0)
     channels: tuple[Name, ...] | None = Field(default=None, min_length=1)
     polarity: Literal["auto", "positive", "negative"] = "auto"
@@ -48,7 +48,7 @@ class Trigger(Document):
         return self
 
 
-class Flow(Document):
+class Flow(StrictModel):
     """How fast the sample passes the detectors. Without it there are rates, but no concentrations."""
 
     # Whether every particle is led through the middle of the beam, as by a sheath or a nozzle.
@@ -69,7 +69,7 @@ class Flow(Document):
         return self
 
 
-class Instrument(Document):
+class Instrument(StrictModel):
     name: Name
     sample_rate_hz: float = Field(gt=0)
     channels: tuple[Name, ...] = Field(min_length=1, max_length=MAX_CHANNELS)

@@ -19,7 +19,7 @@ class Qartod(IntEnum):
     MISSING = 9
 
 
-class Fault(IntFlag):
+class QcFlag(IntFlag):
     """Reasons to doubt an interval. The records hold these bits, so they never change."""
 
     SAMPLES_LOST = 1
@@ -43,8 +43,8 @@ class Fault(IntFlag):
     DIM_MISSED = 1 << 18
     UNKNOWN_RISE = 1 << 19
 
-    def when(self, condition: object) -> "Fault":
-        return self if condition else Fault(0)
+    def when(self, condition: object) -> "QcFlag":
+        return self if condition else QcFlag(0)
 
 
 # By the name that an interval's `warnings` use.
@@ -89,7 +89,7 @@ class Estimate:
     high: float | None
 
 
-def figure(value: float) -> str:
+def format_number(value: float) -> str:
     """A rate or a concentration, for people to read."""
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 

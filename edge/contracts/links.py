@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
-from edge.contracts.documents import Document
+from edge.contracts.documents import StrictModel
 from edge.contracts.serial_links import IridiumSettings, NmeaSettings
 
 # node.toml is stored in the records and exported, so what is secret lives apart.
@@ -19,7 +19,7 @@ LINKS_FOLDER = "links"
 _PORTS = {"mqtt": 1883, "mqtts": 8883}
 
 
-class Secrets(Document):
+class Secrets(StrictModel):
     # By default the node's name, or "shore" on the host.
     mqtt_username: str | None = None
     mqtt_password: str | None = Field(default=None, repr=False)
@@ -61,7 +61,7 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-class MqttLink(Document):
+class MqttLink(StrictModel):
     to: str
     allow_plain: bool = False
     heartbeat_s: float = Field(default=300.0, ge=0.1, le=86_400)
@@ -89,7 +89,7 @@ _KINDS: dict[str, type[Link]] = {
 
 
 def _of_its_kind(table: Any) -> Any:
-    if isinstance(table, Document):
+    if isinstance(table, StrictModel):
         return table
     scheme = str(table.get("to")).partition("://")[0] if isinstance(table, dict) else ""
     if scheme not in _KINDS:

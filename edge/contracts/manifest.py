@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from edge.contracts.documents import Document
+from edge.contracts.documents import StrictModel
 from edge.contracts.instrument import Instrument, Name
 from edge.contracts.particles import RESERVED_LABELS
 from edge.contracts.sidecar import Origin
@@ -22,7 +22,7 @@ INPUT_CODES_PER_UNIT = 127
 _LIKE_LENGTH = 1.1
 
 
-class Framing(Document):
+class Framing(StrictModel):
     """Which stretch of a pulse the network sees, and in how many bins."""
 
     bins: int = Field(default=32, ge=1, le=MAX_BINS)
@@ -45,7 +45,7 @@ class Framing(Document):
         return shortest / _LIKE_LENGTH, longest * _LIKE_LENGTH
 
 
-class Encoding(Document):
+class Encoding(StrictModel):
     version: Literal[1] = 1
     framing: Framing
     # Per summary value: the value that is coded as 0, and the distance from it that is coded as 127.
@@ -57,7 +57,7 @@ class Encoding(Document):
 Region = tuple[tuple[float, ...], ...]
 
 
-class Rejection(Document):
+class Rejection(StrictModel):
     # The summary's log2 of height. Outside this range a pulse is like none that the model was shown.
     log2_height: tuple[float, float]
     # Per top class: the logits that follow the summary's codes in a pulse's features...
@@ -80,7 +80,7 @@ class Rejection(Document):
             raise ValueError(f"each class must have regions of {len(triangle)} features")
 
 
-class Response(Document):
+class Response(StrictModel):
     """How the isolated pulses of one true class come out: label by label, and within a label by grade."""
 
     # What is missing from 1 is the chance of rejection.
@@ -95,7 +95,7 @@ class Response(Document):
     coincident_share: float = Field(default=0.0, ge=0, le=1)
 
 
-class Correction(Document):
+class ConfusionModel(StrictModel):
     # A pulse's grade is how many of these exceed the steps by which its top logit leads the next.
     margin_steps: tuple[Annotated[int, Field(ge=1, le=255)], ...] = Field(max_length=MAX_MARGINS)
     # Per class.
@@ -113,7 +113,7 @@ class Correction(Document):
             raise ValueError("a class's chances must add up to less than 1")
 
 
-class Heading(Document):
+class BaseManifest(StrictModel):
     """How the manifest of every kind of bundle begins. Each kind narrows `kind` to its own."""
 
     format_version: Literal[1] = 1
@@ -125,7 +125,7 @@ class Heading(Document):
         members: dict[str, str] = Field(default_factory=dict)
 
 
-class Manifest(Heading):
+class Manifest(BaseManifest):
     kind: Literal["pulse"] = "pulse"
     instrument: Instrument
     encoding: Encoding
@@ -133,7 +133,7 @@ class Manifest(Heading):
     # Of those classes that classes.toml names.
     taxa: dict[Name, Taxon] = Field(default_factory=dict)
     rejection: Rejection
-    correction: Correction | None = None
+    correction: ConfusionModel | None = None
     origin: Origin
     # For people to read. The node acts on neither.
     training: dict[str, Any] = Field(default_factory=dict)
@@ -143,7 +143,7 @@ class Manifest(Heading):
 
     @model_validator(mode="after")
     def _check_consistent(self) -> "Manifest":
-        values = summary_length(len(self.instrument.channels))
+        values = feature_count(len(self.instrument.channels))
         if not len(self.encoding.summary_centre) == len(self.encoding.summary_scale) == values:
             raise ValueError(f"the encoding must scale {values} summary values")
         if len({*self.classes, *RESERVED_LABELS.values()}) != len(self.classes) + len(RESERVED_LABELS):
@@ -154,6 +154,6 @@ class Manifest(Heading):
         return self
 
 
-def summary_length(channels: int) -> int:
+def feature_count(channels: int) -> int:
     """log2 height, log2 width, then each channel's log2 share of height and root share of area."""
     return 2 + 2 * channels

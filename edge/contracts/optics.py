@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from edge.contracts.documents import Document
+from edge.contracts.documents import StrictModel
 
 
 def _check_polarisation(state: object) -> object:
@@ -34,7 +34,7 @@ def analyser_row(state: Polarisation) -> Stokes:
     return (passed * i, passed * q, passed * u, passed * v)
 
 
-class Optics(Document):
+class Optics(StrictModel):
     """Lists have one entry per channel. Whatever is left out is unknown."""
 
     wavelength_nm: float | None = Field(default=None, gt=0)

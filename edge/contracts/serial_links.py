@@ -2,10 +2,10 @@
 
 from pydantic import Field, field_validator
 
-from edge.contracts.documents import Document
+from edge.contracts.documents import StrictModel
 
 
-class _SerialLink(Document):
+class _SerialLink(StrictModel):
     to: str
 
     @field_validator("to")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import Field, field_validator, model_validator
 
-from edge.contracts.documents import Document, read_toml, validate
+from edge.contracts.documents import StrictModel, read_toml, validate
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument, Name
 from edge.contracts.links import LinkSettings, MqttLink
@@ -25,18 +25,18 @@ TOTAL = "total"
 NODE_NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$"
 
 
-class SourceSettings(Document):
+class SourceSettings(StrictModel):
     sample_format: SampleFormat = "int16"
     block_frames: int = Field(default=16_384, ge=1, le=1 << 20)
 
 
-class ModelSettings(Document):
+class ModelSettings(StrictModel):
     allow_simulated: bool = False
     max_latency_s: float = Field(default=0.02, gt=0, le=10)
     cpu_share: float = Field(default=0.8, gt=0, le=1)
 
 
-class StorageSettings(Document):
+class StorageSettings(StrictModel):
     commit_interval_s: float = Field(default=5.0, gt=0, le=600)
     # By default, a share of the disk.
     quota_mb: float | None = Field(default=None, ge=32)
@@ -45,7 +45,7 @@ class StorageSettings(Document):
     waveforms_mb: float = Field(default=200.0, ge=0)
 
 
-class Schedule(Document):
+class Schedule(StrictModel):
     sample_s: float = Field(gt=0)
     every_s: float = Field(gt=0, le=86_400)
 
@@ -56,11 +56,11 @@ class Schedule(Document):
         return self
 
 
-class IntervalSettings(Document):
+class IntervalSettings(StrictModel):
     length_s: float = Field(default=60.0, ge=0.1, le=3600)
 
 
-class QualitySettings(Document):
+class QualitySettings(StrictModel):
     serviced: str = ""
     dimmed_to: float = Field(default=0.75, gt=0, lt=1)
     # In the instrument's unit. By default it follows from the channels' noise.
@@ -72,7 +72,7 @@ class QualitySettings(Document):
         return value.isoformat() if isinstance(value, date) else value
 
 
-class Alert(Document):
+class Alert(StrictModel):
     # A class, "unknown" or "total".
     watch: Name
     above_per_ml: float | None = Field(default=None, gt=0)
@@ -99,7 +99,7 @@ class Alert(Document):
         return f"{self.watch} above {self.level:,.10g} {self.unit}"
 
 
-class Site(Document):
+class Site(StrictModel):
     """Where the node is and whose data these are, for exports. Whatever is left out is unknown."""
 
     name: str | None = None
@@ -124,7 +124,7 @@ class Site(Document):
         return self
 
 
-class NodeSettings(Document):
+class NodeSettings(StrictModel):
     # What the node is called ashore. It is also a host name and a part of topics and paths.
     name: str | None = Field(default=None, pattern=NODE_NAME)
     adc: AdcSettings | None = None

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from edge.contracts.calibration import Calibration
-from edge.contracts.documents import Document, read_json
+from edge.contracts.documents import StrictModel, read_json
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import write_atomically
 from edge.contracts.optics import Optics
@@ -28,7 +28,7 @@ SIGNAL_SUFFIXES = (
 _NAMES_BYTES = 1 << 18
 
 
-class Sidecar(Document):
+class Sidecar(StrictModel):
     sample_rate_hz: float | None = Field(default=None, gt=0)
     # Of a raw file. The other formats state their own.
     sample_format: SampleFormat | None = None

@@ -2,12 +2,12 @@
 
 from pydantic import Field, field_validator
 
-from edge.contracts.documents import Document
+from edge.contracts.documents import StrictModel
 
 TAXA_FILE = "classes.toml"
 
 
-class Taxon(Document):
+class Taxon(StrictModel):
     # CF wants the name exactly as the register spells it: no author, and no "sp." after a genus.
     name: str = Field(min_length=1, max_length=200)
     # Its number in the World Register of Marine Species.

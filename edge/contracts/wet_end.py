@@ -2,7 +2,7 @@
 
 from pydantic import Field, NonNegativeInt, model_validator
 
-from edge.contracts.documents import Document
+from edge.contracts.documents import StrictModel
 from edge.contracts.wiring import GpioChip
 
 # For the detectors to settle, and a DAQ's buffer to empty, before a dark reading.
@@ -11,7 +11,7 @@ DARK_SETTLING_S = 0.2
 _TURNS_PER_SETTING = 1.75
 
 
-class WavePlate(Document):
+class WavePlate(StrictModel):
     """A plate on a stepper motor whose driver is strapped to turn it towards larger angles."""
 
     step: NonNegativeInt

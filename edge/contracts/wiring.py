@@ -4,12 +4,12 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt
 
-from edge.contracts.documents import Document
+from edge.contracts.documents import StrictModel
 
 Chip = Literal["ad7606c", "ad7606b", "ad7606", "ads131m04", "ads131m08", "mcp3008", "mcp3208"]
 
 
-class GpioChip(Document):
+class GpioChip(StrictModel):
     """Lines are offsets on the chip, which on a Pi are the BCM numbers. One left out is not wired."""
 
     library: Literal["auto", "gpiod", "rpi"] = "auto"
@@ -25,7 +25,7 @@ class GpioSettings(GpioChip):
     drdy: NonNegativeInt | None = None
 
 
-class AdcSettings(Document):
+class AdcSettings(StrictModel):
     chip: Chip
     device: str = "/dev/spidev0.0"
     spi_hz: int = Field(gt=0)

@@ -13,7 +13,7 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.links import Link
 from edge.contracts.settings import NODE_NAME, SETTINGS_FILE, read_settings
 from edge.links.duty import Duty
-from edge.links.vitals import read_vitals
+from edge.links.mqtt.heartbeat import read_vitals
 from edge.updates.contact import LinkWait
 from edge.updates.switch import settle
 
@@ -83,7 +83,7 @@ def _changed_plan(node: Path, to: str | None, plan: Plan, stop: threading.Event,
 
 def _keep_running(duty: Duty, link: Link) -> dict[str, Any]:
     # By name, so that a node loads only the libraries of its own links.
-    module = import_module(f"edge.links.{link.to.partition(':')[0].replace('mqtts', 'mqtt')}")
+    module = import_module(f"edge.links.{link.to.partition(':')[0].replace('mqtts', 'mqtt')}.link")
     wait_s = FIRST_RESTART_S
     while True:
         try:

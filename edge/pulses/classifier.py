@@ -11,7 +11,7 @@ from cython_ext.decision import Decider
 from cython_ext.encode import quantise_summary
 from edge.contracts.bundle import INT8_MODEL, Bundle
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.manifest import INPUT_CODES_PER_UNIT, Encoding, Manifest, summary_length
+from edge.contracts.manifest import INPUT_CODES_PER_UNIT, Encoding, Manifest, feature_count
 from edge.contracts.particles import UNKNOWN, Flag
 from edge.pulses.network import Network, self_test
 
@@ -70,7 +70,7 @@ class Classifier:
         manifest, network = self.bundle.manifest, self.network
         channels = len(manifest.instrument.channels)
         sizes = [math.prod(tensor["shape"][1:]) for tensor in [*network.inputs, network.output]]
-        inputs = [manifest.encoding.framing.bins * channels, summary_length(channels)]
+        inputs = [manifest.encoding.framing.bins * channels, feature_count(channels)]
         if sizes != [*inputs[: len(network.inputs)], len(manifest.classes)]:
             raise PolarpulseError(f"{self.bundle.source}: the network's tensors do not fit its manifest")
         takes_codes = all(
@@ -92,6 +92,6 @@ def _decider(manifest: Manifest, logit_step: float) -> Decider:
         (steps_below[:, None] < np.array(margin_steps)).sum(axis=1),
         rejection.watched_logits or [()] * classes,
         rejection.regions or [()] * classes,
-        summary_length(len(manifest.instrument.channels)),
+        feature_count(len(manifest.instrument.channels)),
         UNKNOWN,
     )

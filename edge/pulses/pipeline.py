@@ -31,10 +31,10 @@ class Pipeline:
     def __init__(
         self, source: Source, on_particles: Callable[[Particles], None], thinning: Thinning | None = None
     ) -> None:
-        self.front_end = FrontEnd(source.instrument, source.name, source.cut, self._decide)
+        self.front_end = FrontEnd(source.instrument, source.name, source.segmented, self._decide)
         self.classifier: Classifier | None = None
         self.supervisor: Supervisor | None = None
-        self._cut = source.cut
+        self._segmented = source.segmented
         self._on_particles = on_particles
         self._thinning = thinning
 
@@ -91,7 +91,7 @@ class Pipeline:
         self._on_particles(
             Particles(
                 np.arange(pulses.first, pulses.first + count, dtype=np.float64)
-                if self._cut
+                if self._segmented
                 else pulses.centre_s,
                 pulses.width_s.copy(),
                 pulses.heights.copy(),

@@ -7,18 +7,18 @@ from typing import NamedTuple
 import numpy as np
 
 from edge.contracts.intervals import Abundance, Estimate
-from edge.quantify.coincidence import Arrivals, arrivals, hiding_factors
-from edge.quantify.shares import Shares, estimate_shares
-from edge.quantify.statistics import (
+from edge.quantify.coincidence import Arrivals, arrivals, coincidence_factors
+from edge.quantify.fractions import Fractions, estimate_fractions
+from edge.quantify.interval_sums import (
     EMPTY_ROW,
     FIRST_CLASS_ROW,
     UNKNOWN_ROW,
     UNLABELLED_ROW,
-    Statistics,
+    IntervalSums,
     Vector,
 )
 from edge.quantify.unmixing import Z_INTERVAL
-from edge.quantify.volume import searched_flow
+from edge.quantify.volume import effective_flow
 
 # The mean count that gives at least one particle 95% of the time.
 _SURE_OF_ONE = 3.0
@@ -42,7 +42,7 @@ class Abundances:
     total: Abundance
     classes: dict[str, Abundance]
     unknown: Abundance | None
-    shares: Shares | None
+    shares: Fractions | None
     arrivals: Arrivals
     # The unknown share, less what blends may have added; and whether that or the labels rule out that the
     # water holds only the model's classes.
@@ -74,7 +74,7 @@ class _Band(NamedTuple):
         return Estimate(value, low, None if is_lower_bound else high)
 
 
-def estimate_abundances(statistics: Statistics, is_stream: bool, merged: bool) -> Abundances:
+def estimate_abundances(statistics: IntervalSums, is_stream: bool, merged: bool) -> Abundances:
     """`merged` is whether pulses merged in any part of this time, which the sums alone may not show."""
     # Arrays in here have a value per class, then one for unknown particles, then one for all together.
     manifest, flow, live_s = statistics.manifest, statistics.instrument.flow, statistics.live_s
@@ -83,7 +83,9 @@ def estimate_abundances(statistics: Statistics, is_stream: bool, merged: bool) -
     by_label = statistics["heights"]
     heights = np.vstack([by_label[rows], by_label[EMPTY_ROW + 1 :].sum(axis=0)])
     counts = heights.sum(axis=1)
-    shares = estimate_shares(statistics.effective_tally(), manifest).with_coincident() if manifest else None
+    shares = (
+        estimate_fractions(statistics.effective_tally(), manifest).with_coincident() if manifest else None
+    )
     share, limit = _share_band(shares)
     passed = arrivals(statistics)._replace(merged=merged)
     unexplained, misfit = 0.0, False
@@ -122,7 +124,7 @@ def estimate_abundances(statistics: Statistics, is_stream: bool, merged: bool) -
         columns["rate_per_s"] = [rate.at(place, is_lower_bound) for place in places]
         if flow:
             # In a crowd the threshold rises, so that the few pulses found would seem to fill a tiny volume.
-            ml_per_s, uncertainty = searched_flow(0 * heights if passed.beyond_range else heights, flow)
+            ml_per_s, uncertainty = effective_flow(0 * heights if passed.beyond_range else heights, flow)
             # The limits hold both the stated flow and the one that the pulses' widths imply.
             slowness = 1 / (1 + float(statistics["flow_excess_frames"]) / live_frames)
             per_ml = rate.times(
@@ -144,7 +146,9 @@ def estimate_abundances(statistics: Statistics, is_stream: bool, merged: bool) -
     return Abundances(everything, classes, unknown if shares else None, shares, passed, unexplained, misfit)
 
 
-def _in_open_water(share: _Band, limit: Vector, shares: Shares, unexplained: float) -> tuple[_Band, Vector]:
+def _in_open_water(
+    share: _Band, limit: Vector, shares: Fractions, unexplained: float
+) -> tuple[_Band, Vector]:
     """Untrained particles may look exactly like a class, so its labels bound it only from above."""
     passing = 1 if shares.misfit else _PASSING_PER_REJECTED * unexplained
     low, high = share.low.copy(), share.high.copy()
@@ -157,7 +161,7 @@ def _in_open_water(share: _Band, limit: Vector, shares: Shares, unexplained: flo
     return _Band(share.value, low, high), np.append(limit[:-2] + passing, limit[-2:])
 
 
-def _share_band(shares: Shares | None) -> tuple[_Band, Vector]:
+def _share_band(shares: Fractions | None) -> tuple[_Band, Vector]:
     if shares is None:
         return _Band(*np.ones((3, 2))), np.zeros(2)
     band = _Band(
@@ -168,7 +172,7 @@ def _share_band(shares: Shares | None) -> tuple[_Band, Vector]:
     return band, np.append(shares.detection_limit, [0, 0])
 
 
-def _total_rate(statistics: Statistics, passed: Arrivals) -> _Band:
+def _total_rate(statistics: IntervalSums, passed: Arrivals) -> _Band:
     counts = statistics["heights"].sum(axis=1)
     # Unlabelled pulses are taken to be empty as often as the labelled ones were.
     empty_share = counts[EMPTY_ROW] / max(counts.sum() - counts[UNLABELLED_ROW], 1)
@@ -190,7 +194,7 @@ def _with_hidden(share: _Band, limit: Vector, heights: Vector, factor: float) ->
     """From shares of the pulses seen to shares of the particles that passed: more dim ones were hidden."""
     if factor == 1 or not share.value[:-1].any():
         return share, limit
-    counts, hidden = heights.sum(axis=1), hiding_factors(heights[-1], factor)
+    counts, hidden = heights.sum(axis=1), coincidence_factors(heights[-1], factor)
     # One particle's worth of the usual factor stands in for a class that was not seen.
     factors = (heights @ hidden + factor) / (counts + 1)
     factors = np.append(factors[:-1] / (factors[:-1] @ share.value[:-1]), 1)

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from edge.contracts.intervals import Estimate, Fault, figure
+from edge.contracts.intervals import Estimate, QcFlag, format_number
 from edge.contracts.particles import RESERVED_LABELS, UNKNOWN
 from edge.contracts.settings import TOTAL, Alert
 from edge.quantify.abundance import Abundances
 from edge.quantify.monitor import HARMLESS
 
 # With any other, a low count is no evidence that a bloom has gone.
-_CLEARING_DESPITE = HARMLESS | Fault.STRAY_LIGHT
+_CLEARING_DESPITE = HARMLESS | QcFlag.STRAY_LIGHT
 
 
 @dataclass
@@ -20,7 +20,7 @@ class AlertState:
 
 
 def follow_alert(
-    alert: Alert, state: AlertState, abundances: Abundances, faults: Fault, duration_s: float
+    alert: Alert, state: AlertState, abundances: Abundances, faults: QcFlag, duration_s: float
 ) -> str | None:
     """Take in one interval. Returns a message if that raises or clears the alert."""
     watched, estimate = _watched(alert, abundances)
@@ -37,7 +37,11 @@ def follow_alert(
     if not is_contrary or state.contrary_s < alert.for_s * (1 - 1e-4):
         return None
     state.raised, state.contrary_s = not state.raised, 0
-    bound = f"at least {figure(estimate.low)}" if state.raised else f"at most {figure(estimate.high or 0)}"
+    bound = (
+        f"at least {format_number(estimate.low)}"
+        if state.raised
+        else f"at most {format_number(estimate.high or 0)}"
+    )
     return f"{alert.name}: alert {'raised' if state.raised else 'cleared'}; {watched} {bound} {alert.unit}"
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edge.quantify.statistics import Statistics, Vector, reach_s
+from edge.quantify.interval_sums import IntervalSums, Vector, reach_s
 
 # Particles per pulse width. The correction has been tried up to 1, and falls short soon after.
 MERGING_LOAD = 0.8
@@ -38,7 +38,7 @@ class Arrivals(NamedTuple):
     beyond_range: bool
 
 
-def arrivals(statistics: Statistics) -> Arrivals:
+def arrivals(statistics: IntervalSums) -> Arrivals:
     pulses, clear, far = (float(statistics[name]) for name in ("pulses", "clear_spacings", "far_spacings"))
     reach, width_s = reach_s(statistics.instrument), statistics.instrument.trigger.pulse_width_s or 0
     crowded = float(statistics["crowded_probes"] / max(statistics["probes"], 1))
@@ -59,7 +59,7 @@ def arrivals(statistics: Statistics) -> Arrivals:
     return Arrivals(passed / pulses, min(passed**2 / variance / pulses, 1), merged or is_crowded, *crowd)
 
 
-def rate_between_pauses(statistics: Statistics) -> tuple[float, float]:
+def rate_between_pauses(statistics: IntervalSums) -> tuple[float, float]:
     """Per second, from the close spacings alone; and its standard error. Both are 0 with too few of those."""
     clear, far = float(statistics["clear_spacings"]), float(statistics["far_spacings"])
     if far < _FEWEST_TO_MERGE:
@@ -68,7 +68,7 @@ def rate_between_pauses(statistics: Statistics) -> tuple[float, float]:
     return math.log(clear / far) / reach, math.sqrt(1 / far - 1 / clear) / reach
 
 
-def echoes(statistics: Statistics) -> float:
+def echoes(statistics: IntervalSums) -> float:
     """The pulses that follow another more closely than random arrivals would: reflections and afterpulses."""
     close = float(statistics["pulses"] - statistics["clear_spacings"])
     expected = rate_between_pauses(statistics)[0] * float(statistics["shaded_s"])
@@ -78,7 +78,7 @@ def echoes(statistics: Statistics) -> float:
     return close - expected if is_real else 0.0
 
 
-def hiding_factors(heights: Vector, factor: float) -> Vector:
+def coincidence_factors(heights: Vector, factor: float) -> Vector:
     """For each bin of a histogram of all heights, the particles that passed for each one seen.
 
     Of two pulses that merge, the brighter is what is counted. A particle with a share b of all others above

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge.contracts.instrument import Instrument
-from edge.contracts.intervals import Fault
+from edge.contracts.intervals import QcFlag
 from edge.pulses.front_end import Levels
 
 Vector = NDArray[np.float64]
@@ -39,7 +39,7 @@ _COLLAPSE, _EMPTY_MEMORY_S = 200, 6 * 3600
 class Outage(NamedTuple):
     start: float
     end: float
-    cause: Fault
+    cause: QcFlag
     # Without a step, the water may really have been empty.
     is_certain: bool
 
@@ -88,7 +88,7 @@ class Outages:
             causes = [each.cause for each in found if each.end == end]
             noises = [levels.trigger_noise for frame, levels in probes if frame < self._pulses[0, -1]]
             self._noise = min(noises, default=self._noise)
-            self.is_dark, self.is_blocked = Fault.LASER_DECAY in causes, Fault.BLOCKAGE in causes
+            self.is_dark, self.is_blocked = QcFlag.LASER_DECAY in causes, QcFlag.BLOCKAGE in causes
             if last >= _TRUSTED_NEIGHBOURS:
                 self._first_height = self._first_height or float(np.median(self._pulses[1, 1:]))
                 self.usual_s = None if self._has_faded(last) else self._usual(last) / self._rate_hz
@@ -104,7 +104,7 @@ class Outages:
             )
             if all(levels.skewness is None for levels in within):
                 is_noisy = any(each.trigger_noise > 2 * before for each in within)
-                explained.append(outage._replace(cause=Fault.NOISE) if is_noisy else outage)
+                explained.append(outage._replace(cause=QcFlag.NOISE) if is_noisy else outage)
         return explained
 
     def _among(self, first: int, until: int) -> list[Outage]:
@@ -126,7 +126,7 @@ class Outages:
     def _within_spacing(self, row: int, end: float) -> list[Outage]:
         start, is_open = self._pulses[0, row], row == self._pulses.shape[1] - 1
         if is_open and not row and (self.is_dark or self.is_blocked):
-            return [Outage(start, end, Fault.LASER_DECAY if self.is_dark else Fault.BLOCKAGE, self.is_dark)]
+            return [Outage(start, end, QcFlag.LASER_DECAY if self.is_dark else QcFlag.BLOCKAGE, self.is_dark)]
         latest = end + _STEP_DELAY_WIDTHS * self._width
         steps, usual = (
             [step for step in self._steps if start - self._width <= step[0] <= latest],
@@ -136,7 +136,7 @@ class Outages:
             return [Outage(steps[0][0], end, _cause(steps[0][1]), True)]
         is_sparse = is_open and (usual > self._longest_usual or self._was_empty(row))
         if end - start > _SILENT * usual and not is_sparse and not self._has_faded(row):
-            return [Outage(start + usual, end, Fault.BLOCKAGE, False)]
+            return [Outage(start + usual, end, QcFlag.BLOCKAGE, False)]
         # The light came back about a spacing before the first particle that it showed.
         return [
             each._replace(end=until)
@@ -175,9 +175,9 @@ class Outages:
         return bool(is_sparser and is_bright and width < _FADED_WIDTH)
 
 
-def _cause(step: float) -> Fault:
+def _cause(step: float) -> QcFlag:
     """A laser takes its stray light with it. What lodges in the beam or a pore is like a lasting particle."""
-    return Fault.LASER_DECAY if step < 0 else Fault.BLOCKAGE
+    return QcFlag.LASER_DECAY if step < 0 else QcFlag.BLOCKAGE
 
 
 def _undone(steps: list[tuple[float, float]]) -> list[Outage]:

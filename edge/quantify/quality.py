@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from edge.contracts.instrument import Instrument
-from edge.contracts.intervals import Fault, Qartod
+from edge.contracts.intervals import Qartod, QcFlag
 from edge.contracts.settings import QualitySettings
 from edge.pulses.front_end import Levels
 from edge.quantify.abundance import Abundances, estimate_abundances
+from edge.quantify.interval_sums import IntervalSums, Vector
 from edge.quantify.pulse_profile import ALL_PARTICLES, PulseSample
-from edge.quantify.statistics import Statistics, Vector
 
 LEAST_LIVE_SHARE = 0.9
 MOST_SATURATED_SHARE = 0.05
@@ -38,16 +38,16 @@ _LEAST_CROWD_SKEWNESS, _LEAST_CROWD_LIFT, _SURE_CROWD_LIFT = 0.15, 0.5, 3
 # Times the noise without it. Less may be noise that a filter has smoothed.
 _LEAST_CROWD_NOISE = 3
 
-_OPTICS = Fault.FOULING | Fault.LASER_DECAY | Fault.STRAY_LIGHT
+_OPTICS = QcFlag.FOULING | QcFlag.LASER_DECAY | QcFlag.STRAY_LIGHT
 _SUSPECT_IF = {
-    "gap": Fault.SAMPLES_LOST,
-    "gross_range": Fault.SATURATION | Fault.MERGED_PULSES | Fault.FLOW_CHANGE,
-    "flat_line": Fault.DEAD_CHANNEL | Fault.DEAD_SENSOR | Fault.STUCK_BUFFER | Fault.BLOCKAGE,
-    "attenuated_signal": _OPTICS | Fault.DIM_MISSED | Fault.CHANNEL_GAIN | Fault.CHANNEL_ORDER,
-    "spike": Fault.NOISE | Fault.INTERFERENCE | Fault.GLITCHES | Fault.PULSE_SHAPE,
-    "multi_variate": Fault.MISFIT | Fault.UNKNOWN_RISE,
+    "gap": QcFlag.SAMPLES_LOST,
+    "gross_range": QcFlag.SATURATION | QcFlag.MERGED_PULSES | QcFlag.FLOW_CHANGE,
+    "flat_line": QcFlag.DEAD_CHANNEL | QcFlag.DEAD_SENSOR | QcFlag.STUCK_BUFFER | QcFlag.BLOCKAGE,
+    "attenuated_signal": _OPTICS | QcFlag.DIM_MISSED | QcFlag.CHANNEL_GAIN | QcFlag.CHANNEL_ORDER,
+    "spike": QcFlag.NOISE | QcFlag.INTERFERENCE | QcFlag.GLITCHES | QcFlag.PULSE_SHAPE,
+    "multi_variate": QcFlag.MISFIT | QcFlag.UNKNOWN_RISE,
 }
-FAILING = Fault.DEAD_CHANNEL | Fault.DEAD_SENSOR
+FAILING = QcFlag.DEAD_CHANNEL | QcFlag.DEAD_SENSOR
 _PRECEDENCE = (Qartod.MISSING, Qartod.NOT_EVALUATED, Qartod.PASS, Qartod.SUSPECT, Qartod.FAIL)
 
 
@@ -62,15 +62,15 @@ class Dimming(NamedTuple):
     overall: float | None
 
 
-class Verdict(NamedTuple):
-    faults: Fault
+class QcResult(NamedTuple):
+    faults: QcFlag
     # The faults that could have been found.
-    tested: Fault
+    tested: QcFlag
     # Indices into the instrument's channels.
     dead_channels: frozenset[int] = frozenset()
 
-    def joined(self, other: "Verdict") -> "Verdict":
-        return Verdict(
+    def joined(self, other: "QcResult") -> "QcResult":
+        return QcResult(
             self.faults | other.faults, self.tested | other.tested, self.dead_channels | other.dead_channels
         )
 
@@ -80,7 +80,7 @@ class Observations(NamedTuple):
 
     probes: Sequence[Levels]
     # The blind frames that have a known cause.
-    dead_frames: Mapping[Fault, int]
+    dead_frames: Mapping[QcFlag, int]
     # Excursions against the pulses' polarity.
     reversals: int
     sample: PulseSample
@@ -148,30 +148,32 @@ class Reference:
         return math.exp(change) if change < -3 * scatter / math.sqrt(weights.sum()) else 1.0
 
 
-def judge_time(statistics: Statistics, seen: Observations) -> Verdict:
+def judge_time(statistics: IntervalSums, seen: Observations) -> QcResult:
     """Dead time is allowed for, and named once there is much of it."""
     most = (1 - LEAST_LIVE_SHARE) * float(statistics["frames_read"] + statistics["frames_lost"])
     named = {cause: frames for cause, frames in seen.dead_frames.items() if frames > most}
-    faults = Fault(sum(named))
+    faults = QcFlag(sum(named))
     if statistics["frames_lost"] + statistics["frames_blind"] - sum(named.values()) > most:
-        faults |= Fault.SAMPLES_LOST
-    return Verdict(faults, faults | Fault.SAMPLES_LOST)
+        faults |= QcFlag.SAMPLES_LOST
+    return QcResult(faults, faults | QcFlag.SAMPLES_LOST)
 
 
-def judge_range(statistics: Statistics) -> Verdict:
+def judge_range(statistics: IntervalSums) -> QcResult:
     most = MOST_SATURATED_SHARE * statistics["pulses"]
     many = statistics["saturated"] > most + 2 * max(math.sqrt(most), 1)
-    return Verdict(Fault.SATURATION if many or statistics["railed_probes"] else Fault(0), Fault.SATURATION)
+    return QcResult(
+        QcFlag.SATURATION if many or statistics["railed_probes"] else QcFlag(0), QcFlag.SATURATION
+    )
 
 
-def judge_fit(abundances: Abundances) -> Verdict:
+def judge_fit(abundances: Abundances) -> QcResult:
     shares = abundances.shares
     if abundances.misfit or (shares and shares.corrected and shares.isolated):
-        return Verdict(Fault.MISFIT if abundances.misfit else Fault(0), Fault.MISFIT)
-    return Verdict(Fault(0), Fault(0))
+        return QcResult(QcFlag.MISFIT if abundances.misfit else QcFlag(0), QcFlag.MISFIT)
+    return QcResult(QcFlag(0), QcFlag(0))
 
 
-def judge_windows(statistics: Statistics) -> Verdict:
+def judge_windows(statistics: IntervalSums) -> QcResult:
     """Cut windows have neither time nor background."""
     return judge_range(statistics).joined(judge_fit(estimate_abundances(statistics, False, merged=False)))
 
@@ -180,7 +182,7 @@ def has_tone(probes: Sequence[Levels]) -> bool:
     return sum(each.tonal_share > _MOST_TONAL_SHARE for each in probes) >= max(len(probes) / 10, 2)
 
 
-def share_near_threshold(statistics: Statistics) -> float:
+def share_near_threshold(statistics: IntervalSums) -> float:
     """Of the particles. Where there are many, others are likely to lie below it."""
     heights = statistics["heights"].sum(axis=0)
     return float(heights[:_NEAR_THRESHOLD_BINS].sum() / max(heights.sum(), 1))
@@ -209,7 +211,7 @@ def crowded_probes(probes: Sequence[Levels], reference: Reference | None, instru
     return len(skews) if is_crowd else 0
 
 
-def judge_channels(statistics: Statistics, seen: Observations, reference: Reference | None) -> Verdict:
+def judge_channels(statistics: IntervalSums, seen: Observations, reference: Reference | None) -> QcResult:
     instrument, particles = statistics.instrument, statistics["pulses"] - statistics["too_long"]
     light = statistics["areas"]
     if instrument.calibration:
@@ -227,39 +229,39 @@ def judge_channels(statistics: Statistics, seen: Observations, reference: Refere
     else:
         # Clear water has no pulses either, but a live detector still has its noise.
         is_dead = is_silent & (is_dark | (noise > 0))
-    fault = Fault.DEAD_SENSOR if is_dead.all() else Fault.DEAD_CHANNEL if is_dead.any() else Fault(0)
-    return Verdict(fault, FAILING, frozenset(np.flatnonzero(is_dead).tolist()))
+    fault = QcFlag.DEAD_SENSOR if is_dead.all() else QcFlag.DEAD_CHANNEL if is_dead.any() else QcFlag(0)
+    return QcResult(fault, FAILING, frozenset(np.flatnonzero(is_dead).tolist()))
 
 
 def judge_levels(
-    statistics: Statistics,
+    statistics: IntervalSums,
     seen: Observations,
     reference: Reference,
     dimming: Dimming,
     settings: QualitySettings,
     was_dim: bool = False,
-) -> Verdict:
+) -> QcResult:
     rise = reference.rise(seen.probes)
     least_rise = settings.background_change or reference.drift(statistics.instrument)
     # Without labels, dimmer pulses may just be smaller particles, unless something else says otherwise.
     dimmed = dimming.by_class or (dimming.overall if was_dim or abs(rise.mean()) > least_rise else None)
-    faults = Fault(0)
+    faults = QcFlag(0)
     if dimmed and dimmed < settings.dimmed_to:
         # Fouling may have come or gone part of the way through, and scatters little at first.
-        faults |= Fault.FOULING if rise.max() > least_rise / 2 else Fault.LASER_DECAY
+        faults |= QcFlag.FOULING if rise.max() > least_rise / 2 else QcFlag.LASER_DECAY
     elif rise.mean() > least_rise:
-        faults |= Fault.STRAY_LIGHT
+        faults |= QcFlag.STRAY_LIGHT
     elif rise.mean() < -least_rise and not statistics["pulses"]:
         # With pulses, it would be nightfall.
-        faults |= Fault.LASER_DECAY
+        faults |= QcFlag.LASER_DECAY
     if seen.high_noise > MOST_NOISE_FACTOR * reference.trigger_noise:
         # Light brings its own shot noise.
         is_lit = rise[[each.trigger_noise >= seen.high_noise for each in seen.probes]].mean() > least_rise
-        faults |= (faults & Fault.FOULING or Fault.STRAY_LIGHT) if is_lit else Fault.NOISE
-    return Verdict(faults, _OPTICS | Fault.NOISE)
+        faults |= (faults & QcFlag.FOULING or QcFlag.STRAY_LIGHT) if is_lit else QcFlag.NOISE
+    return QcResult(faults, _OPTICS | QcFlag.NOISE)
 
 
-def learn(statistics: Statistics, seen: Observations, reference: Reference | None) -> Reference:
+def learn(statistics: IntervalSums, seen: Observations, reference: Reference | None) -> Reference:
     """The reference after a sound interval. It only gains, so that slow decay is not learnt as normal."""
     noise = np.sqrt(statistics.mean("channel_variance")).tolist()
     now = Reference(seen.noise, noise, statistics.mean("baseline").tolist(), {}, has_tone(seen.probes))
@@ -275,7 +277,7 @@ def learn(statistics: Statistics, seen: Observations, reference: Reference | Non
     return kept
 
 
-def qartod_flags(verdict: Verdict, has_data: bool) -> dict[str, Qartod]:
+def qartod_flags(verdict: QcResult, has_data: bool) -> dict[str, Qartod]:
     flags = {}
     for test, faults in _SUSPECT_IF.items():
         if found := verdict.faults & faults:
@@ -284,6 +286,6 @@ def qartod_flags(verdict: Verdict, has_data: bool) -> dict[str, Qartod]:
             flags[test] = Qartod.PASS if verdict.tested & faults else Qartod.NOT_EVALUATED
         else:
             flags[test] = Qartod.MISSING
-    if not has_data and not verdict.faults & ~Fault.SAMPLES_LOST:
+    if not has_data and not verdict.faults & ~QcFlag.SAMPLES_LOST:
         return flags | {"gap": Qartod.FAIL, "aggregate": Qartod.MISSING}
     return flags | {"aggregate": max(flags.values(), key=_PRECEDENCE.index)}

@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edge.contracts.intervals import Fault
+from edge.contracts.intervals import QcFlag
 from edge.contracts.particles import UNKNOWN
 from edge.quantify.abundance import Abundances
 from edge.quantify.coincidence import rate_between_pauses
+from edge.quantify.interval_sums import BINS_PER_OCTAVE, FIRST_CLASS_ROW, IntervalSums
 from edge.quantify.pulse_profile import (
     ALL_PARTICLES,
     FEWEST_PULSES,
@@ -25,7 +26,6 @@ from edge.quantify.pulse_profile import (
     agreed_shift,
 )
 from edge.quantify.quality import FEWEST_PARTICLES, Dimming, Observations, share_near_threshold
-from edge.quantify.statistics import BINS_PER_OCTAVE, FIRST_CLASS_ROW, Statistics
 
 _ENOUGH_PULSES, _AGREEING_LABELS = 300, 3
 # Factors on the width beyond which the flow has changed: as several labels agree, as one or two say, and as a
@@ -65,7 +65,7 @@ class Fit(IntEnum):
 
 
 class Change(NamedTuple):
-    faults: Fault = Fault(0)
+    faults: QcFlag = QcFlag(0)
     # The flow over the usual one, if the widths differ by more than chance.
     speed: float = 1.0
     # Shares of the labels that may be wrong, and of the particles that may have been missed.
@@ -109,11 +109,13 @@ class UsualPulses:
     dim_shares: dict[str, list[float]] = field(default_factory=dict)
 
     @classmethod
-    def first(cls, statistics: Statistics, seen: Observations, found: Abundances, fit: Fit) -> "UsualPulses":
+    def first(
+        cls, statistics: IntervalSums, seen: Observations, found: Abundances, fit: Fit
+    ) -> "UsualPulses":
         water = _water(statistics, found)
         return cls(int(fit), water[0], seen.sample.share_periodic() > _PERIODIC[0], *water)
 
-    def learn(self, statistics: Statistics, seen: Observations, found: Abundances) -> None:
+    def learn(self, statistics: IntervalSums, seen: Observations, found: Abundances) -> None:
         for name, profile in _genuine(seen.sample, found).items():
             known, *before = self.centres.get(name, [0, *profile.centre])
             if known < _ENOUGH_PULSES:
@@ -140,7 +142,7 @@ class UsualPulses:
         self.unknown_per_s += weight * (unknown_per_s - self.unknown_per_s)
 
     def compare(
-        self, statistics: Statistics, seen: Observations, found: Abundances, dimming: Dimming
+        self, statistics: IntervalSums, seen: Observations, found: Abundances, dimming: Dimming
     ) -> Change:
         per_s, mislabelled = _water(statistics, found)[0], self._newly_mislabelled(found)
         rate, change = per_s / self.per_s, Change()
@@ -153,22 +155,22 @@ class UsualPulses:
             and not self.is_periodic
             and _PERIODIC[0] < seen.sample.share_periodic() < _PERIODIC[1]
         ):
-            faults |= Fault.INTERFERENCE
+            faults |= QcFlag.INTERFERENCE
             # No label vouches for them: a buffer that sticks too briefly to show copies real particles.
             change = change._replace(false_pulses=(1 - 1 / rate) * float(statistics["pulses"]))
         if mislabelled:
             reshaped = np.abs(np.subtract(seen.probes[-1].usual_shape, self.shape)).max()
             if not faults and reshaped > _MOST_CHANGE_OF_SHAPE and self._is_same_water(seen.sample, rate):
-                faults = Fault.PULSE_SHAPE
-            faults |= Fault.UNKNOWN_RISE
+                faults = QcFlag.PULSE_SHAPE
+            faults |= QcFlag.UNKNOWN_RISE
             # If it is a fault, it may also be why there are fewer pulses.
             missed = max(1 - rate, 0)
-        if Fault.FLOW_CHANGE in faults and change.speed < 1:
+        if QcFlag.FLOW_CHANGE in faults and change.speed < 1:
             # Wider pulses hide more of their neighbours than the correction knows.
             width_s = statistics.instrument.trigger.pulse_width_s or 0
             missed = max(missed, -math.expm1(per_s * width_s * (1 - 1 / change.speed)))
         if self._is_intermittent(statistics, seen.sample, per_s):
-            faults, missed = faults | Fault.BLOCKAGE, 1 - rate
+            faults, missed = faults | QcFlag.BLOCKAGE, 1 - rate
         threshold = statistics.instrument.trigger.threshold_over(seen.high_noise)
         lost = [_share_below(each, threshold / (dimming.by_class or 1)) for each in self.dim_shares.values()]
         # With no labels to go by, dimmer pulses count if as many are missing as that would explain.
@@ -177,13 +179,13 @@ class UsualPulses:
         is_piled_up = dimming.by_class is None and share_near_threshold(statistics) > _PILED_UP
         if is_sudden or (is_piled_up and per_s < (1 - overall / 2) * self.first_per_s):
             lost.append(overall)
-        faults |= Fault.DIM_MISSED.when(max(lost) > _MOST_MISSED_SHARE)
+        faults |= QcFlag.DIM_MISSED.when(max(lost) > _MOST_MISSED_SHARE)
         least_width_s = _TOO_NARROW * math.exp(self.centres[ALL_PARTICLES][1])
         return change._replace(
             faults=faults, mislabelled=mislabelled, missed=missed, least_width_s=least_width_s
         )
 
-    def unlabelled_excess(self, statistics: Statistics, found: Abundances) -> float:
+    def unlabelled_excess(self, statistics: IntervalSums, found: Abundances) -> float:
         """The pulses beyond the usual rate that no label vouches for."""
         per_s, unknown_share, _ = _water(statistics, found)
         is_vouched = found.shares and found.shares.corrected and not found.shares.misfit
@@ -213,7 +215,7 @@ class UsualPulses:
         ratios = np.append(np.divide(_variety(sample), self.variety), rate)
         return bool(np.abs(np.log(ratios)).max() < math.log(_SAME_WATER))
 
-    def _is_intermittent(self, statistics: Statistics, sample: PulseSample, per_s: float) -> bool:
+    def _is_intermittent(self, statistics: IntervalSums, sample: PulseSample, per_s: float) -> bool:
         """Whether particles come at their usual rate, but between pauses too short to show singly."""
         within, error = rate_between_pauses(statistics)
         frames, particles, _ = np.transpose(sample.slices)
@@ -225,7 +227,7 @@ class UsualPulses:
         return bool(per_s < 0.85 * self.per_s and 1.15 * even < within - 3 * error < self.per_s)
 
     def _compare_profiles(
-        self, statistics: Statistics, sample: PulseSample, found: Abundances, rate: float
+        self, statistics: IntervalSums, sample: PulseSample, found: Abundances, rate: float
     ) -> Change:
         """`rate` is over the usual one."""
         profiles = _genuine(sample, found).items()
@@ -243,22 +245,22 @@ class UsualPulses:
         else:
             most_widened = _UNLABELLED_WIDTH if found.misfit else _LONE_WIDTH
         speed = self._speed_by_slices(statistics, sample, is_labelled and not is_open)
-        faults = Fault.FLOW_CHANGE.when(speed != 1 or abs(agreed[0]) > math.log(most_widened))
+        faults = QcFlag.FLOW_CHANGE.when(speed != 1 or abs(agreed[0]) > math.log(most_widened))
         if speed == 1:
             is_real = not is_labelled and abs(overall[0]) > 3 * error[0]
             speed = math.exp(-overall[0] if is_real else -agreed[0])
 
-        cause, labels_fail = Fault(0), found.misfit or not is_labelled
+        cause, labels_fail = QcFlag(0), found.misfit or not is_labelled
         if found.misfit and self._is_same_water(sample, rate):
             cause = _channel_fault(np.array(self.centres[ALL_PARTICLES][2:]), overall[1:], error[1:])
         unplugged = np.flatnonzero(overall[1:] < math.log(_UNPLUGGED)).tolist()
-        if labels_fail and unplugged and cause != Fault.CHANNEL_ORDER:
-            return Change(faults | Fault.DEAD_CHANNEL, speed, unplugged=frozenset(unplugged))
+        if labels_fail and unplugged and cause != QcFlag.CHANNEL_ORDER:
+            return Change(faults | QcFlag.DEAD_CHANNEL, speed, unplugged=frozenset(unplugged))
         if is_widely_agreed and not is_open and rate < _SAME_WATER:
-            cause = cause or Fault.CHANNEL_GAIN.when(np.abs(agreed[1:]).max() > math.log(_AGREED_GAIN))
+            cause = cause or QcFlag.CHANNEL_GAIN.when(np.abs(agreed[1:]).max() > math.log(_AGREED_GAIN))
         return Change(faults | cause, speed)
 
-    def _speed_by_slices(self, statistics: Statistics, sample: PulseSample, trusts_labels: bool) -> float:
+    def _speed_by_slices(self, statistics: IntervalSums, sample: PulseSample, trusts_labels: bool) -> float:
         """The mean over time, since a slow stretch brings few pulses. It is 1 if no slice stands out."""
         widths, labels = sample.widths()
         widened = widths - self.centres[ALL_PARTICLES][1]
@@ -284,7 +286,7 @@ class UsualPulses:
         return min(speed, 1 / float(np.exp(widened).mean())) if speed < 1 else speed
 
 
-def _water(statistics: Statistics, found: Abundances) -> tuple[float, float, float]:
+def _water(statistics: IntervalSums, found: Abundances) -> tuple[float, float, float]:
     """Particles per second; the share of them that is unknown; and their rate."""
     per_s = found.total.rate_per_s.value if found.total.rate_per_s else 0
     share = found.unknown.share.value if found.unknown and found.unknown.share else 0
@@ -318,16 +320,16 @@ def _share_below(dim_shares: list[float], threshold: float) -> float:
     return float(np.interp(bins, np.arange(len(shares) + 1), [0, *shares]))
 
 
-def _channel_fault(usual: Vector, shift: Vector, error: Vector) -> Fault:
+def _channel_fault(usual: Vector, shift: Vector, error: Vector) -> QcFlag:
     """Whether the channels' shares are the usual ones in another order, or with one of them scaled."""
     channels, size = np.arange(len(usual)), np.linalg.norm(shift)
     if size < max(math.log(_LONE_GAIN), 3 * np.linalg.norm(error)):
-        return Fault(0)
+        return QcFlag(0)
     orders = [np.roll(channels, by) for by in channels[1:]]
     orders += [
         np.select([channels == a, channels == b], [b, a], channels) for a, b in combinations(channels, 2)
     ]
     if min(np.linalg.norm(usual + shift - usual[order]) for order in orders) < _MOST_UNEXPLAINED * size:
-        return Fault.CHANNEL_ORDER
+        return QcFlag.CHANNEL_ORDER
     *others, odd = np.sort(np.abs(shift - np.median(shift)))
-    return Fault.CHANNEL_GAIN if np.linalg.norm(others) < _MOST_UNEXPLAINED * odd else Fault(0)
+    return QcFlag.CHANNEL_GAIN if np.linalg.norm(others) < _MOST_UNEXPLAINED * odd else QcFlag(0)

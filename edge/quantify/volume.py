@@ -9,7 +9,7 @@ two agree for particles of one brightness, so their difference says how far to t
 import numpy as np
 
 from edge.contracts.instrument import Flow
-from edge.quantify.statistics import BINS_PER_OCTAVE, HEIGHT_BINS, Vector, upper_quartiles
+from edge.quantify.interval_sums import BINS_PER_OCTAVE, HEIGHT_BINS, Vector, upper_quartiles
 
 # Beams are not quite Gaussian, and a particle as large as the beam catches light further out than a speck.
 _PROFILE_UNCERTAINTY = 0.05
@@ -22,7 +22,7 @@ _LOG_HEIGHTS = (np.arange(HEIGHT_BINS) + 0.5) * np.log(2) / BINS_PER_OCTAVE
 _ONE_RADIUS = np.eye(HEIGHT_BINS)[np.searchsorted(_LOG_HEIGHTS, 1.5)]
 
 
-def searched_flow(heights: Vector, flow: Flow) -> tuple[Vector, Vector]:
+def effective_flow(heights: Vector, flow: Flow) -> tuple[Vector, Vector]:
     """For each row of a histogram of heights: millilitres a second, and their uncertainty as a share."""
     ml_per_s = flow.ml_per_min / 60
     if flow.focused:

@@ -13,7 +13,7 @@ from edge.acquire.source import Source
 from edge.contracts.bundle import Bundle
 from edge.contracts.particles import EMPTY, RESERVED_LABELS, Particles
 from edge.contracts.settings import NodeSettings, StorageSettings
-from edge.quantify.reporting import IntervalRow
+from edge.quantify.interval_builder import IntervalRow
 from edge.records.clock import TimeAnchor, boot_id
 
 ALERT_MEMORY = "alerts"
@@ -73,7 +73,7 @@ class RunEntry:
             "software": __version__,
             "source": source.name.encode(errors="replace").decode(),
             "origin": source.origin,
-            "cut": source.cut,
+            "cut": source.segmented,
             "sample_rate_hz": source.instrument.sample_rate_hz,
             "instrument": source.instrument.model_dump_json(),
             "settings": settings.model_dump_json(exclude_none=True),

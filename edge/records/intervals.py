@@ -11,11 +11,11 @@ from itertools import chain, groupby
 import numpy as np
 
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.intervals import WARNINGS, Fault, Health, Interval, Period
+from edge.contracts.intervals import WARNINGS, Health, Interval, Period, QcFlag
 from edge.contracts.manifest import Manifest
 from edge.quantify.abundance import Abundances, estimate_abundances
-from edge.quantify.quality import FAILING, Verdict, judge_fit, qartod_flags
-from edge.quantify.statistics import EMPTY_ROW, UNLABELLED_ROW, Statistics
+from edge.quantify.interval_sums import EMPTY_ROW, UNLABELLED_ROW, IntervalSums
+from edge.quantify.quality import FAILING, QcResult, judge_fit, qartod_flags
 from edge.records.averages import CLOCKS_WORST_FIRST, averaged
 from edge.records.clock import utc_from_microseconds, utc_in_microseconds
 from edge.records.reader import Records, Run
@@ -32,7 +32,7 @@ def read_intervals(
     end: datetime | None = None,
     period: Period | None = None,
     run: int | None = None,
-    without: Fault | None = None,
+    without: QcFlag | None = None,
 ) -> Iterator[Interval]:
     """The intervals whose middles lie in [start, end), in the order recorded. A time with no zone is UTC.
 
@@ -56,7 +56,7 @@ def read_intervals(
     others = within(summaries.intervals, start_us, end_us, run)
     if without:
         rows = (row for row in rows if not row["faults"] & without)
-        others = [one for one in others if not any(Fault[name.upper()] & without for name in one.warnings)]
+        others = [one for one in others if not any(QcFlag[name.upper()] & without for name in one.warnings)]
     own = (added_up(records, parts, runs, manifests) for _, parts in groupby(rows, belonging))
     if not others:
         yield from own
@@ -68,7 +68,7 @@ def read_intervals(
 def setup_of(row: sqlite3.Row, runs: Mapping[int, Run]) -> object:
     """Rows can be added up if this is equal."""
     run = runs[row["run"]]
-    return row["model"], run.instrument, run.origin, run.cut
+    return row["model"], run.instrument, run.origin, run.segmented
 
 
 def within(
@@ -131,7 +131,7 @@ def added_up(
     first = next(rows)
     run, manifest = runs[first["run"]], manifests.get(first["model"])
     instrument = run.instrument
-    statistics, verdict = Statistics(instrument, manifest), Verdict(Fault(0), Fault(0))
+    statistics, verdict = IntervalSums(instrument, manifest), QcResult(QcFlag(0), QcFlag(0))
     start_us, end_us, clocks, closed = first["start_us"], first["end_us"], set(), True
     for row in chain([first], rows):
         try:
@@ -142,13 +142,13 @@ def added_up(
                 "range without it"
             ) from None
         dead = frozenset(json.loads(row["dead_channels"]))
-        verdict = verdict.joined(Verdict(Fault(row["faults"]), Fault(row["tested"]), dead))
+        verdict = verdict.joined(QcResult(QcFlag(row["faults"]), QcFlag(row["tested"]), dead))
         start_us, end_us = min(start_us, row["start_us"]), max(end_us, row["end_us"])
         clocks.add(row["clock"])
         closed = closed and bool(row["closed"])
 
-    merged = bool(verdict.faults & Fault.MERGED_PULSES)
-    abundances = estimate_abundances(statistics, is_stream=not run.cut, merged=merged)
+    merged = bool(verdict.faults & QcFlag.MERGED_PULSES)
+    abundances = estimate_abundances(statistics, is_stream=not run.segmented, merged=merged)
     shares, rate = abundances.shares, abundances.total.rate_per_s
     # A sum may show a misfit that was too slight for any of its parts.
     verdict = verdict.joined(judge_fit(abundances))
@@ -157,7 +157,7 @@ def added_up(
         end_utc=utc_from_microseconds(end_us),
         clock=min(clocks, key=CLOCKS_WORST_FIRST.index),
         run=run.id,
-        start_s=0.0 if run.cut else first["first_frame"] / instrument.sample_rate_hz,
+        start_s=0.0 if run.segmented else first["first_frame"] / instrument.sample_rate_hz,
         closed=closed,
         instrument=instrument.name,
         channels=instrument.channels,
@@ -167,8 +167,8 @@ def added_up(
         model_origin=manifest.origin if manifest else None,
         calibration_id=instrument.calibration_id,
         flow=instrument.flow,
-        duration_s=0.0 if run.cut else statistics.duration_s,
-        live_s=0.0 if run.cut else statistics.live_s,
+        duration_s=0.0 if run.segmented else statistics.duration_s,
+        live_s=0.0 if run.segmented else statistics.live_s,
         total=abundances.total,
         classes=abundances.classes,
         unknown=abundances.unknown,
@@ -176,11 +176,11 @@ def added_up(
         lower_bound=merged or bool(rate and rate.high is None),
         health=_health(statistics, abundances, verdict),
         flags=qartod_flags(verdict, has_data=statistics.live_s > 0),
-        warnings=tuple(name for name in WARNINGS if Fault[name.upper()] & verdict.faults),
+        warnings=tuple(name for name in WARNINGS if QcFlag[name.upper()] & verdict.faults),
     )
 
 
-def _health(statistics: Statistics, abundances: Abundances, verdict: Verdict) -> Health:
+def _health(statistics: IntervalSums, abundances: Abundances, verdict: QcResult) -> Health:
     probed, pulses = statistics["probes"] > 0, max(float(statistics["pulses"]), 1)
     counts = statistics["heights"].sum(axis=1)
     classified = counts.sum() - counts[UNLABELLED_ROW] - counts[EMPTY_ROW]

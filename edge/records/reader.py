@@ -67,7 +67,7 @@ class ModelEntry:
 class Run:
     id: int
     origin: Origin
-    cut: bool
+    segmented: bool
     instrument: Instrument
 
 

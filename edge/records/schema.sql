@@ -77,7 +77,7 @@ CREATE TABLE intervals (
     faults INTEGER NOT NULL,       -- bits of edge.contracts.intervals.Fault: found, and tested for
     tested INTEGER NOT NULL,
     dead_channels TEXT NOT NULL,   -- JSON: indices
-    statistics BLOB NOT NULL,      -- edge.quantify.statistics: little-endian float64 sums, through zlib
+    statistics BLOB NOT NULL,      -- edge.quantify.interval_sums: little-endian float64 sums, through zlib
     UNIQUE (run, number)
 );
 

@@ -8,17 +8,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from edge.contracts.intervals import Health, Interval
-from edge.contracts.summaries import CLASSES_PER_SUMMARY, Legend, Summary
+from edge.contracts.satellite import CLASSES_PER_SUMMARY, SbdMetadata, SbdReport
 from edge.contracts.taxa import Taxon
 from edge.records.reader import Records
-from edge.records.summaries import ShoreRuns, read_legends, read_messages, shore_runs, utc_of
+from edge.records.satellite import ShoreRuns, read_legends, read_messages, shore_runs, utc_of
 
 NOT_TOLD = "unknown"
 # A summary's times are whole seconds, and a later fix of the clock moves a corrected time a little.
 _ROUNDING_S, _DRIFT_S = 1.0, 120.0
 
 # The messages that stand for the same intervals, each with other classes.
-Parts = list[Summary]
+Parts = list[SbdReport]
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Summaries:
 def read_summaries(records: Records, latest: bool = False) -> Summaries:
     """A summary is left out if the records have all its intervals. If they have only some, it stands in."""
     found = Summaries()
-    if not (messages := read_messages(records.node, Summary, latest)):
+    if not (messages := read_messages(records.node, SbdReport, latest)):
         return found
     runs, legends, models = shore_runs(records), read_legends(records.node), records.models()
     for parts in _apart(messages):
@@ -49,7 +49,7 @@ def read_summaries(records: Records, latest: bool = False) -> Summaries:
             model = next((model for model in models.values() if _is_of(model.model_id, one)), None)
             numbered = tuple(f"class {at + 1} of {one.model}" for at in range(one.class_count))
             named = (model.model_id, model.classes) if model else (one.model, numbered)
-            legend = Legend(NOT_TOLD, NOT_TOLD, named[0], NOT_TOLD, None, named[1])
+            legend = SbdMetadata(NOT_TOLD, NOT_TOLD, named[0], NOT_TOLD, None, named[1])
         elif legend.model_id:
             found.taxa[legend.model_id] = legend.taxa
         found.covered.update(row["id"] for row in rows)
@@ -58,11 +58,11 @@ def read_summaries(records: Records, latest: bool = False) -> Summaries:
     return found
 
 
-def _is_of(model_id: str | None, summary: Summary) -> bool:
+def _is_of(model_id: str | None, summary: SbdReport) -> bool:
     return (model_id and model_id[:8]) == summary.model
 
 
-def _apart(messages: Sequence[Summary]) -> Iterator[Parts]:
+def _apart(messages: Sequence[SbdReport]) -> Iterator[Parts]:
     """A link that lost its place, or was restored, sums the same intervals up anew, between other bounds."""
     alike: dict[object, Parts] = defaultdict(list)
     for one in messages:
@@ -84,11 +84,11 @@ def _apart(messages: Sequence[Summary]) -> Iterator[Parts]:
         yield from _best_cover(group)
 
 
-def _overlap(one: Summary, other: Summary) -> bool:
+def _overlap(one: SbdReport, other: SbdReport) -> bool:
     return one.database == other.database and one.first <= other.last and other.first <= one.last
 
 
-def _share_signal(one: Summary, other: Summary) -> bool:
+def _share_signal(one: SbdReport, other: SbdReport) -> bool:
     """The same keys are the same signal, unless one shows that it is from a restored or cloned node."""
     if not _overlap(one, other):
         return False
@@ -129,7 +129,7 @@ def _best_cover(group: list[Parts]) -> Iterator[Parts]:
             at = before[at]
 
 
-def _also_in(records: Records, summary: Summary, runs: ShoreRuns) -> tuple[int | None, list[sqlite3.Row]]:
+def _also_in(records: Records, summary: SbdReport, runs: ShoreRuns) -> tuple[int | None, list[sqlite3.Row]]:
     """The number here of its first run, and those of its intervals that came by MQTT too."""
     first, last, first_run = summary.first, summary.last, None
     found: list[sqlite3.Row] = []
@@ -153,13 +153,13 @@ def _also_in(records: Records, summary: Summary, runs: ShoreRuns) -> tuple[int |
     return first_run, found
 
 
-def _is_within(row: sqlite3.Row, summary: Summary) -> bool:
+def _is_within(row: sqlite3.Row, summary: SbdReport) -> bool:
     early_s = summary.start_s - row["start_us"] / 1e6
     late_s = row["end_us"] / 1e6 - summary.start_s - summary.span_s
     return bool(max(early_s, late_s if summary.closed else 0) <= _slack_s(row["clock"], summary.clock))
 
 
-def _as_interval(parts: Parts, legend: Legend, shore_run: int | None) -> Interval:
+def _as_interval(parts: Parts, legend: SbdMetadata, shore_run: int | None) -> Interval:
     one = parts[0]
     return Interval(
         start_utc=utc_of(one.start_s),

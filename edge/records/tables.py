@@ -9,7 +9,7 @@ import numpy as np
 
 from edge.contracts.bundle import Bundle
 from edge.contracts.particles import Particles
-from edge.quantify.reporting import IntervalRow
+from edge.quantify.interval_builder import IntervalRow
 from edge.records.clock import TimeAnchor, boot_id
 from edge.records.commit import Commit, Event, RunEntry
 from edge.records.schema import pack_block

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import Field
 
-from edge.contracts.documents import MAX_DEPTH, Document, parse_json, parse_toml, validate
+from edge.contracts.documents import MAX_DEPTH, StrictModel, parse_json, parse_toml, validate
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from edge.contracts.settings import INSTRUMENT_FILE, SETTINGS_FILE, NodeSettings, Site
@@ -23,7 +23,7 @@ _OWN_SETTINGS = (
 )
 _OWN_OF_INSTRUMENT = ("calibration", "flow")
 
-D = TypeVar("D", bound=Document)
+D = TypeVar("D", bound=StrictModel)
 Table = MutableMapping[str, Any]
 
 
@@ -61,7 +61,7 @@ class Configuration(NamedTuple):
         return self._replace(settings=document.as_string().encode())
 
 
-class Change(Document):
+class Change(StrictModel):
     """It is worked into the files on the node, since the host may not know what they hold."""
 
     # Whole files.
@@ -160,7 +160,7 @@ def _put(table: Table, key: str, value: Any) -> None:
         _put(table[first], rest, value)
 
 
-def _owner(key: str) -> type[Document]:
+def _owner(key: str) -> type[StrictModel]:
     first = key.partition(".")[0]
     return Instrument if first in Instrument.model_fields.keys() - NodeSettings.model_fields else NodeSettings
 

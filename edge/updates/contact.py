@@ -15,8 +15,8 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.links import LinkSettings
 from edge.contracts.settings import NodeSettings
 from edge.updates.configuration import Configuration
-from edge.updates.ledger import Ledger, Version, exclusively, peek_ledger, read_ledger, write_ledger
 from edge.updates.switch import fingerprint, lifelines, link_fingerprints, read_stored, store, switch
+from edge.updates.version_store import Ledger, Version, exclusively, peek_ledger, read_ledger, write_ledger
 
 # How long the node tries a link that has not connected, before it tries the fallback.
 LINK_PATIENCE_S = 3600.0

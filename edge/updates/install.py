@@ -19,11 +19,11 @@ from edge.records.retention import Limits
 from edge.updates import yardsticks
 from edge.updates.configuration import Change, Configuration
 from edge.updates.contact import Contact, OverTheAir, carry_links, take_in_edits
-from edge.updates.ledger import Ledger, Subject, Version, exclusively, read_ledger
 from edge.updates.models import commit_models, installed_model_id, model_path, read_installed_model
 from edge.updates.standing import Outcome, read_standing
 from edge.updates.switch import finish_switch, read_stored, steps_to_sound, store, switch
 from edge.updates.trial import reserve_trial
+from edge.updates.version_store import Ledger, Subject, Version, exclusively, read_ledger
 from edge.updates.watched import describe_lack, lacking_classes, require_watched_classes
 from edge.updates.workable import require_workable
 

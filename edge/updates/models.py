@@ -5,7 +5,7 @@ from pathlib import Path
 from edge.contracts.bundle import SUFFIX, Bundle, read_bundle
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import MODELS_FOLDER
-from edge.updates.ledger import STORED_NAME, Ledger, read_ledger, write_ledger
+from edge.updates.version_store import STORED_NAME, Ledger, read_ledger, write_ledger
 
 
 def model_path(node: Path, model_id: str) -> Path:

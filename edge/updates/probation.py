@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from edge.contracts.particles import UNLABELLED
 from edge.pulses.thinning import Load
 from edge.updates import trial
-from edge.updates.ledger import History
+from edge.updates.version_store import History
 from edge.updates.yardsticks import LEAST_PULSES
 
 # With no model to go back to there is more to lose, should the deaths be chance.

@@ -14,7 +14,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic import Field, ValidationError
 
-from edge.contracts.documents import Document
+from edge.contracts.documents import StrictModel
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import write_atomically
 from edge.contracts.links import LINKS_FOLDER, OWNER_KEY_FILE
@@ -27,7 +27,7 @@ _CONTEXT = b"polarpulse update 1\n"
 _SIGNATURE_BYTES = 64
 
 
-class Offer(Document):
+class Offer(StrictModel):
     node: str
     epoch: str
     counter: int = Field(ge=1)
@@ -37,7 +37,7 @@ class Offer(Document):
     sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
 
 
-class Count(Document):
+class Count(StrictModel):
     # Empty until the count is first lost, so that a node can be addressed before it was ever heard.
     epoch: str = ""
     counter: int = Field(default=0, ge=0)

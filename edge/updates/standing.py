@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Literal
 
-from edge.contracts.documents import Document
+from edge.contracts.documents import StrictModel
 from edge.updates import trial
 from edge.updates.configuration import Configuration
-from edge.updates.ledger import History, Ledger, Subject, read_ledger
+from edge.updates.version_store import History, Ledger, Subject, read_ledger
 
 
-class Standing(Document):
+class Standing(StrictModel):
     subject: Subject
     # What the node should be running. None: it has no model.
     id: str | None
@@ -30,7 +30,7 @@ class Standing(Document):
         return f"{text}; {self.rejected} was rolled back: {self.reason}" if self.rejected else text
 
 
-class Outcome(Document):
+class Outcome(StrictModel):
     """An update that took effect. One that is refused raises PolarpulseError instead."""
 
     standing: Standing

@@ -13,7 +13,7 @@ from edge.contracts.files import write_atomically
 from edge.contracts.links import LinkSettings, MqttLink
 from edge.contracts.settings import NODE_NAME, NodeSettings
 from edge.updates.configuration import FILES, Configuration
-from edge.updates.ledger import UPDATES_FOLDER, Ledger, Version, exclusively, read_ledger, write_ledger
+from edge.updates.version_store import UPDATES_FOLDER, Ledger, Version, exclusively, read_ledger, write_ledger
 
 # The ledger has a fixed size, and names the links of every version.
 MAX_LINKS = 16

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from edge.records.clock import boot_id
-from edge.updates.ledger import UPDATES_FOLDER, State, Subject, Version
+from edge.updates.version_store import UPDATES_FOLDER, State, Subject, Version
 
 # Seconds of signal that an update must get through.
 PROBATION_S = 600.0

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from edge.acquire.gpio import HEADER_LABELS
-from edge.acquire.wave_plates import plate_angles_deg
-from edge.acquire.wet_end import require_own_lines
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from edge.contracts.settings import INSTRUMENT_FILE, SETTINGS_FILE, NodeSettings
 from edge.updates.switch import MAX_LINKS
+from edge.wet_end.lines import require_own_lines
+from edge.wet_end.wave_plates import plate_angles_deg
 
 _SPI_LINES = (7, 8, 9, 10, 11)
 

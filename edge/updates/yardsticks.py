@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.manifest import summary_length
+from edge.contracts.manifest import feature_count
 from edge.contracts.particles import UNLABELLED
 from edge.contracts.settings import DATABASE_FILE
 from edge.records.schema import explained, open_database, unpack_block
@@ -31,7 +31,7 @@ def _cost_s(classifier: "Classifier") -> float:
     manifest = classifier.bundle.manifest
     channels = len(manifest.instrument.channels)
     shape = np.zeros((_TIMED_PULSES, manifest.encoding.framing.bins, channels), np.int8)
-    summary = np.zeros((_TIMED_PULSES, summary_length(channels)), np.float32)
+    summary = np.zeros((_TIMED_PULSES, feature_count(channels)), np.float32)
     started = thread_time()
     classifier.decide(shape, summary)
     return thread_time() - started

@@ -16,8 +16,8 @@ from edge.contracts.particles import Flag
 from host.calibrate.light import polarisation, read_light
 from host.calibrate.materials import Bead
 from host.calibrate.mie import Array, Theory
-from host.labdata.folder import Recording
-from host.labdata.recordings import open_lab_recording
+from host.readers.folder import Recording
+from host.readers.recordings import open_lab_recording
 
 FEWEST_BEADS = 100
 # In q, u or v, beyond three standard errors: what roughness and a beam that is no plane wave may explain.

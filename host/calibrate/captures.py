@@ -10,7 +10,7 @@ from edge.contracts.instrument import Instrument
 from edge.contracts.optics import Polarisation
 from edge.contracts.sidecar import Origin
 from host.calibrate.materials import MATERIALS, Bead, parse_bead
-from host.labdata.folder import Recording, read_data_folder
+from host.readers.folder import Recording, read_data_folder
 
 DARK = "dark"
 _NAMED_STATES: dict[str, Polarisation] = {"lcp": "lcp", "rcp": "rcp", "unpolarised": "none"}

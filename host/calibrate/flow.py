@@ -13,15 +13,15 @@ from edge.acquire.source import Gap, Item, Source
 from edge.contracts.documents import validate
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Flow, load_instrument
-from edge.contracts.intervals import WARNINGS, Fault
+from edge.contracts.intervals import WARNINGS, QcFlag
 from edge.contracts.particles import Particles, concatenate
 from edge.quantify.abundance import estimate_abundances
+from edge.quantify.recording import quantify_recording
 from edge.quantify.unmixing import Z_INTERVAL
-from edge.quantify.whole import measure_whole
 from host.calibrate.debris import debris_share
 from host.calibrate.light import light_of
 from host.calibrate.saving import require_own_or_new, save_flow
-from host.labdata.recordings import open_lab_recording
+from host.readers.recordings import open_lab_recording
 
 # Counting alone is then good to 5%.
 FEWEST_BEADS = 400
@@ -31,8 +31,8 @@ STANDARD_UNCERTAINTY = 0.05
 _STRETCHES, _MOST_RATE_SPREAD, _FALSE_ALARMS = 10, 0.1, 1e-4
 # By whether the flow is focused: the most debris among the pulses, and how many times as much may go unseen.
 _MOST_DEBRIS, _UNSEEN_DEBRIS = {True: 0.15, False: 0.03}, {True: 1, False: 4}
-_SPOILING = Fault.MERGED_PULSES | Fault.DEAD_CHANNEL | Fault.DEAD_SENSOR
-_SPOILING |= Fault.INTERFERENCE | Fault.GLITCHES | Fault.FLOW_CHANGE
+_SPOILING = QcFlag.MERGED_PULSES | QcFlag.DEAD_CHANNEL | QcFlag.DEAD_SENSOR
+_SPOILING |= QcFlag.INTERFERENCE | QcFlag.GLITCHES | QcFlag.FLOW_CHANGE
 
 
 class _Watched:
@@ -95,13 +95,13 @@ def measure_flow(source: Source, beads_per_ml: float) -> tuple[Flow, int]:
     """The source's own flow, scaled so that it would report this concentration; and the beads counted."""
     trial = source.instrument.flow
     assert trial is not None
-    if source.cut:
+    if source.segmented:
         raise PolarpulseError(f"{source.name}: cut pulses have no rate; record the standard continuously")
     batches: list[Particles] = []
     watched = _Watched(source)
-    statistics, faults = measure_whole(watched, on_particles=batches.append)
+    statistics, faults = quantify_recording(watched, on_particles=batches.append)
     for name, advice in WARNINGS.items():
-        if Fault[name.upper()] & faults & _SPOILING:
+        if QcFlag[name.upper()] & faults & _SPOILING:
             advice = "dilute the standard" if name == "merged_pulses" else advice
             raise PolarpulseError(f"{source.name}: {name.replace('_', ' ')}: {advice}")
     total = estimate_abundances(statistics, is_stream=True, merged=False).total

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import unit_factor
 from edge.pulses.front_end import saturation_levels
-from host.labdata.description import describe_lab_recording
-from host.labdata.folder import Recording
-from host.labdata.recordings import open_lab_recording
+from host.readers.description import describe_lab_recording
+from host.readers.folder import Recording
+from host.readers.recordings import open_lab_recording
 
 _SLICES = 16
 _FEWEST_FRAMES = 16 * _SLICES
@@ -34,7 +34,7 @@ class Level:
 
 def read_level(recording: Recording, unit: str) -> Level:
     path, instrument = recording.path, recording.instrument
-    if recording.cut:
+    if recording.segmented:
         raise PolarpulseError(f"{path}: holds cut pulses; darkness and the lamp need a continuous recording")
     low, high = saturation_levels(instrument)
     sums, squares = np.zeros((2, _SLICES, len(instrument.channels)))

@@ -255,7 +255,9 @@ def _table(source: Source, light: Light, rows: slice, found: dict[str, Array], c
     is_wide |= found["index_high"] - found["index_low"] > UNIQUE_WITHIN[1]
     is_spoilt, is_poor = ~light.is_clean[rows], (found["misfit"] > _POOR_SIGMAS) | (chance < _LEAST_CHANCE)
     position = light.particles.position[rows]
-    columns: dict[str, Any] = {"window": position.astype(np.int64)} if source.cut else {"time_s": position}
+    columns: dict[str, Any] = (
+        {"window": position.astype(np.int64)} if source.segmented else {"time_s": position}
+    )
     columns["fit"] = np.select([is_spoilt, is_poor, is_wide], FITS[:0:-1], FITS[0])
     for name, values in found.items():
         columns[name] = pa.array(values.astype(np.float32), mask=is_spoilt | (is_poor & (name != "misfit")))

@@ -147,8 +147,8 @@ def spheres(
 
     from edge.contracts.instrument import load_instrument
     from host.calibrate.spheres import FITS, SphereGrid, sphere_tables
-    from host.labdata.recordings import open_lab_recording
-    from host.publish.files import write_tables
+    from host.export.files import write_tables
+    from host.readers.recordings import open_lab_recording
 
     fits = Counter(dict.fromkeys(FITS, 0))
 

@@ -31,8 +31,8 @@ def collect(
 
     Example: host collect fleet --from mqtts://broker.example.org
     """
-    from host.fleet import collector
-    from host.fleet.store import SET_ASIDE_FOLDER
+    from host.collect import collector
+    from host.store.folders import SET_ASIDE_FOLDER
 
     stop = threading.Event()
     with ExitStack() as handlers:

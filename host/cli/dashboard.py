@@ -24,7 +24,7 @@ def dashboard(
 
     Example: host dashboard fleet
     """
-    from host.dashboard.server import serve
     from host.deploy.copies import node_folder
+    from host.web.dashboard.server import serve
 
     serve(node_folder(folder) if "://" in folder else Path(folder), listen, port)

@@ -65,9 +65,9 @@ def detect(
       host defocus detect frame.tif --out particles.csv
       host defocus detect frames --calibration depth.json --side above --out particles.csv
     """
-    from host.defocus.detector import load_detector
-    from host.defocus.tables import particle_tables
-    from host.publish.files import write_tables
+    from host.export.files import write_tables
+    from host.research.defocus.detector import load_detector
+    from host.research.defocus.tables import particle_tables
 
     rows = write_tables(particle_tables(images, load_detector(model, dark, binning), calibration, side), out)
     if not rows:
@@ -91,8 +91,8 @@ def calibrate(
       host defocus calibrate stack/stack.csv --out depth.json
     """
     from edge.contracts.files import write_atomically
-    from host.defocus.depth import calibrate_depth, stack_images
-    from host.defocus.detector import load_detector
+    from host.research.defocus.depth import calibrate_depth, stack_images
+    from host.research.defocus.detector import load_detector
 
     if out.suffix.lower() != ".json":
         raise PolarpulseError(f"{out}: a calibration is JSON; give a name that ends in .json")
@@ -126,10 +126,10 @@ def track(
     """
     import pyarrow as pa
 
-    from host.defocus.detector import load_detector
-    from host.defocus.tables import particle_tables
-    from host.defocus.tracks import link_tracks
-    from host.publish.files import write_tables
+    from host.export.files import write_tables
+    from host.research.defocus.detector import load_detector
+    from host.research.defocus.tables import particle_tables
+    from host.research.defocus.tracks import link_tracks
 
     counts: dict[str, int] = {}
 
@@ -162,10 +162,10 @@ def refine(
     Example:
       host defocus refine data --like frames --out refined
     """
-    from host.camera.images import image_paths, read_frames
-    from host.defocus import refinement
-    from host.defocus.detector import load_detector
-    from host.defocus.labelled import read_labelled
+    from host.research.camera.images import image_paths, read_frames
+    from host.research.defocus import refinement
+    from host.research.defocus.detector import load_detector
+    from host.research.defocus.labelled import read_labelled
 
     real = (frame for path in image_paths(like) for frame in read_frames(path))
     result = refinement.refine(read_labelled(data), real, out, load_detector(), steps, seed)
@@ -192,10 +192,10 @@ def train(
     """
     from edge.contracts.bundle import SUFFIX
     from edge.contracts.files import replacing
-    from host.defocus.evaluation import summary_rows
-    from host.defocus.examples import Schedule
-    from host.defocus.labelled import read_labelled
-    from host.defocus.training import train_detector
+    from host.research.defocus.evaluation import summary_rows
+    from host.research.defocus.examples import Schedule
+    from host.research.defocus.labelled import read_labelled
+    from host.research.defocus.training import train_detector
 
     if out.suffix != SUFFIX:
         raise PolarpulseError(f"{out}: give a name that ends in {SUFFIX}")
@@ -227,10 +227,10 @@ def evaluate(
     """
     from contextlib import nullcontext
 
-    from host.defocus import evaluation
-    from host.defocus.detector import load_detector
-    from host.defocus.labelled import read_labelled
-    from host.publish.markup import saving_page
+    from host.research.defocus import evaluation
+    from host.research.defocus.detector import load_detector
+    from host.research.defocus.labelled import read_labelled
+    from host.web.markup import saving_page
 
     folder, detectors = read_labelled(data), {name: load_detector(name) for name in models or ["defocus"]}
     with saving_page(out) if out else nullcontext() as save:

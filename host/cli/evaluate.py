@@ -37,7 +37,7 @@ def evaluate(
     if out is None:
         result = evaluate_bundle(load_model(model), data, instrument)
     else:
-        from host.publish.model_report import write_model_report
+        from host.web.model_report import write_model_report
 
         result = write_model_report(load_model(model), data, instrument, out) | {"report": str(out)}
     lines = [

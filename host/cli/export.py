@@ -60,14 +60,14 @@ def export(
     """
     from edge.records.reader import Records
     from host.deploy.copies import node_folder
-    from host.publish.export import export_records, site_of
-    from host.publish.span import Span
-    from host.publish.waveforms import export_waveforms
+    from host.export.formats import export_records, site_of
+    from host.export.waveforms import export_waveforms
+    from host.store.selection import RecordFilter
 
     start_without_pandas()
     if waveforms and (per or classes or site):
         raise PolarpulseError("--waveforms writes a row per sample; leave out --per, --classes and --site")
-    span, changes = Span.of(start, end, run), dict(map(_key_and_value, site or ()))
+    span, changes = RecordFilter.of(start, end, run), dict(map(_key_and_value, site or ()))
     with Records(node_folder(node)) as records:
         if waveforms:
             count, what = export_waveforms(records, out, span), "waveforms"

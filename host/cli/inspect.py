@@ -43,13 +43,13 @@ def inspect(
     """
     from edge.contracts.bundle import SUFFIX
     from edge.contracts.instrument import load_instrument
-    from host.labdata.description import describe_lab_recording
-    from host.labdata.recordings import SUFFIXES
+    from host.readers.description import describe_lab_recording
+    from host.readers.recordings import SUFFIXES
     from host.training.models import shipped_model
 
     suffix, reading = file.suffix.lower(), reading_of(array, channels, rate_hz, layout, unit)
     if suffix == SUFFIX or shipped_model(file) or (suffix not in SUFFIXES and zipfile.is_zipfile(file)):
-        from host.training.anatomy import describe_any_model
+        from host.training.model_summary import describe_any_model
 
         if instrument or plot or out or reading.model_fields_set:
             raise PolarpulseError(f"{file}: is a model, and these options are for recordings; leave them out")
@@ -72,10 +72,10 @@ def inspect(
 def _look(
     file: Path, instrument: "Instrument | None", reading: "Sidecar", plot: Path | None, out: Path | None
 ) -> dict[str, Any]:
-    from edge.acquire.resolve import amend
+    from edge.acquire.effective_instrument import amend
     from edge.contracts.files import write_atomically
-    from host.labdata.first_look import Excerpt, bare_instrument, instrument_text, measure_trigger
-    from host.labdata.recordings import understand
+    from host.readers.first_look import Excerpt, bare_instrument, instrument_text, measure_trigger
+    from host.readers.recordings import understand
 
     with understand(file, instrument, reading) as understood:
         excerpt, rate = Excerpt(understood), understood.rate
@@ -86,14 +86,14 @@ def _look(
         )
     if instrument:
         shown = understood.resolve(instrument)
-        triggered = shown if understood.cut or shown.pulse_samples else measure_trigger(excerpt, shown)
+        triggered = shown if understood.segmented or shown.pulse_samples else measure_trigger(excerpt, shown)
     else:
         bare = bare_instrument(understood, rate.hz if rate else 1)
         triggered = measure_trigger(excerpt, bare)
         shown = amend(triggered or bare, file, units_per_count=understood.scale.units_per_count or 1)
     found = excerpt.find(triggered) if triggered else None
     if plot:
-        from host.labdata.plot import plot_excerpt
+        from host.readers.plot import plot_excerpt
 
         plot_excerpt(excerpt, shown, found, bool(rate or instrument), plot)
     if out and not triggered:

@@ -33,8 +33,8 @@ def quantify(
 
     Example: host quantify algae.pulsemodel harbour.wav
     """
-    from host.labdata.recordings import open_lab_recording
-    from host.publish.quantities import quantify_source
+    from host.export.quantify import quantify_source
+    from host.readers.recordings import open_lab_recording
     from host.training.models import load_classifier
 
     reading = reading_of(array, channels, rate_hz, layout, unit)
@@ -127,7 +127,7 @@ def unknowns(
     Example: host unknowns buoy --cluster 2 --out cultures/wild-strain
     """
     from host.deploy.copies import node_folder
-    from host.publish.unknowns import PAGE, export_unknowns
+    from host.web.unknowns import PAGE, export_unknowns
 
     result = export_unknowns(node_folder(node), out, cluster or ())
     rows: list[list[object]] = [["cluster", "waveforms", "median height", "median width (s)"]]

@@ -28,7 +28,7 @@ def quantise(
 
     Example: host quantise mine.keras cultures --instrument seawater --out mine.pulsemodel
     """
-    from host.labdata.folder import read_data_folder
+    from host.readers.folder import read_data_folder
     from host.training.evaluation import read_data_for
     from host.training.models import load_model
     from host.training.quantising import quantise_bundle, quantise_keras

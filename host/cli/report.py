@@ -23,10 +23,10 @@ def report(
     Example: host report buoy --out june.html --start 2026-06-01 --end 2026-07-01
     """
     from host.deploy.copies import node_folder
-    from host.publish.node_report import write_node_report
-    from host.publish.span import Span
+    from host.store.selection import RecordFilter
+    from host.web.node_report import write_node_report
 
-    span = Span.of(start, end, run)
+    span = RecordFilter.of(start, end, run)
     survey = write_node_report(node_folder(node), span, out)
     origin = ", ".join(survey.origins())
     result = {"intervals": survey.intervals, "origin": origin, "out": str(out)}

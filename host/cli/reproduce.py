@@ -54,10 +54,10 @@ def reproduce(
 
     Example: host reproduce seawater cultures --instrument rig.toml --method plp-all
     """
-    from host.publish.markup import saving_page
-    from host.studies.report import render_report
-    from host.studies.study import reproduce as run_study
-    from host.studies.summary import accuracy_rows, caveats, leak_rows
+    from host.research.papers.report import render_report
+    from host.research.papers.study import reproduce as run_study
+    from host.research.papers.summary import accuracy_rows, caveats, leak_rows
+    from host.web.markup import saving_page
 
     if out is None:
         require_own(out := Path(f"{study}-study.html"), lambda page: b"s methods (origin: " in page)

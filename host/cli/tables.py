@@ -79,9 +79,9 @@ def _tabulate(
     out: Path,
     as_json: bool,
 ) -> None:
-    from host.labdata.recordings import open_lab_recording
-    from host.publish.files import write_tables
-    from host.publish.tables import recording_tables
+    from host.export.files import write_tables
+    from host.export.particle_tables import recording_tables
+    from host.readers.recordings import open_lab_recording
 
     start_without_pandas()
     with (
@@ -89,7 +89,7 @@ def _tabulate(
         progress("Reading", source.frames) as advance,
     ):
         particles = write_tables(recording_tables(source, classifier, advance), out)
-    if not particles and not source.cut:
+    if not particles and not source.segmented:
         note(
             "No pulse was found. If there should be some, check pulse_width_s and polarity under [trigger], "
             "and name in its `channels` only those whose pulses are clean and of one sign. `host inspect` "

@@ -47,8 +47,8 @@ def train(
     Example: host taos train known --out spores.pulsemodel
     """
     from edge.contracts.files import replacing
-    from host.taos import trainer
-    from host.taos.patterns import read_classes
+    from host.research.taos import trainer
+    from host.research.taos.patterns import read_classes
 
     with replacing(out) as scratch:
         scratch.touch()
@@ -90,10 +90,10 @@ def classify(
 
     Example: host taos classify spores.pulsemodel outdoor --out labels.csv
     """
-    from host.publish.files import write_tables
-    from host.taos.model import load_classifier
-    from host.taos.patterns import images_under, read_patterns
-    from host.taos.publish import label_table
+    from host.export.files import write_tables
+    from host.research.taos.model import load_classifier
+    from host.research.taos.patterns import images_under, read_patterns
+    from host.research.taos.publish import label_table
 
     classifier, paths = load_classifier(model), [path for given in images for path in images_under(given)]
     labels: Counter[str] = Counter()
@@ -135,11 +135,11 @@ def evaluate(
 
     Example: host taos evaluate spores.pulsemodel everything --out report.html
     """
-    from host.publish.markup import saving_page
-    from host.taos.evaluation import score
-    from host.taos.model import load_classifier
-    from host.taos.patterns import read_classes
-    from host.taos.publish import evaluation_page
+    from host.research.taos.evaluation import score
+    from host.research.taos.model import load_classifier
+    from host.research.taos.patterns import read_classes
+    from host.research.taos.publish import evaluation_page
+    from host.web.markup import saving_page
 
     classifier = load_classifier(model)
     manifest = classifier.manifest
@@ -166,7 +166,7 @@ def evaluate(
 
 
 def _describe(heading: str, result: dict[str, Any]) -> str:
-    from host.taos.evaluation import answer_table
+    from host.research.taos.evaluation import answer_table
 
     totals = f"Accuracy {result['accuracy']:.1%}, balanced {result['balanced_accuracy']:.1%}."
     return f"{heading}\n{format_table(answer_table(result))}\n{totals}"

@@ -15,7 +15,7 @@ from host.cli.evaluate import DataArgument, describe_scores, describe_skipped
 
 if TYPE_CHECKING:
     from edge.contracts.bundle import Bundle
-    from host.labdata.folder import DataFolder
+    from host.readers.folder import DataFolder
 
 OutOption = Annotated[Path, typer.Option(metavar="MODEL", help="The bundle to write, as NAME.pulsemodel.")]
 SeedOption = Annotated[
@@ -56,7 +56,7 @@ def train(
 
     Example: host train cultures --instrument seawater --out algae.pulsemodel
     """
-    from host.labdata.folder import read_data_folder
+    from host.readers.folder import read_data_folder
     from host.training.trainer import train_folder
 
     require_writable(out)

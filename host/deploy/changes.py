@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from edge.contracts.documents import Document, read_text, read_toml
+from edge.contracts.documents import StrictModel, read_text, read_toml
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument, instrument_file
 from edge.contracts.settings import NodeSettings
@@ -40,7 +40,7 @@ def require_shareable(change: Change) -> None:
         )
 
 
-def _checked_text(kind: type[Document], path: Path) -> str:
+def _checked_text(kind: type[StrictModel], path: Path) -> str:
     if path.is_file() and path.stat().st_size > MAX_CHANGE_BYTES // 4:
         raise PolarpulseError(f"{path}: larger than the {MAX_CHANGE_BYTES >> 12} kB allowed for settings")
     read_toml(kind, path)

@@ -11,9 +11,9 @@ from pydantic import ValidationError
 from edge.console import note
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import NODE_NAME
-from edge.links.connection import Connection, LinkDown
-from edge.links.incoming import PIECE_BYTES, UpdateReport
-from edge.links.messages import encode, topic
+from edge.links.mqtt.connection import Connection, LinkDown
+from edge.links.mqtt.messages import encode, topic
+from edge.links.mqtt.ota import PIECE_BYTES, UpdateReport
 from edge.updates.install import Kind
 from edge.updates.signing import MOST_UPDATE_BYTES, Offer, sign_offer
 from edge.updates.signing_keys import owner_private_key

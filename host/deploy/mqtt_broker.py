@@ -5,7 +5,7 @@ import threading
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.links import Broker, parse_broker
-from edge.links.connection import Connection
+from edge.links.mqtt.connection import Connection
 from edge.updates.signing_keys import config_folder
 
 SHORE_USER = "shore"

@@ -12,11 +12,11 @@ from typing import Any
 from edge.console import progress
 from edge.contracts.bundle import Bundle, unpack_bundle
 from edge.contracts.errors import PolarpulseError
-from edge.updates import wire
+from edge.updates import rpc_framing as wire
 from edge.updates.configuration import Configuration
 from edge.updates.install import Kind
-from edge.updates.ledger import Subject
 from edge.updates.standing import Outcome, Standing
+from edge.updates.version_store import Subject
 
 SCHEME = "ssh://"
 DEFAULT_NODE = "/var/lib/polarpulse/node"

@@ -7,7 +7,7 @@ from pathlib import Path
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import DATABASE_FILE, SETTINGS_FILE
 from edge.records.reader import Records
-from host.labdata.folder import recordings_in
+from host.readers.folder import recordings_in
 from host.reprocess.inputs import Input, KeptWaveforms, Recording
 from host.reprocess.results import Outcome, failure
 

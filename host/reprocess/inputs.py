@@ -19,11 +19,11 @@ from edge.contracts.sidecar import sidecar_path
 from edge.pulses.classifier import Classifier
 from edge.records.commit import Sample
 from edge.records.reader import Records, Run
-from host.labdata.recordings import open_lab_recording
-from host.publish.run_clock import RunClock
-from host.publish.tables import recording_tables, time_columns
-from host.publish.waveforms import WAVEFORMS_PER_TABLE, Kept
+from host.export.particle_tables import recording_tables, time_columns
+from host.export.waveforms import WAVEFORMS_PER_TABLE, Kept
+from host.readers.recordings import open_lab_recording
 from host.reprocess.recipe import Recipe
+from host.store.run_clock import RunClock
 
 OnCaveat = Callable[[str], None]
 
@@ -117,7 +117,7 @@ class _Page:
     """Some waveforms of one run, as a source of cut windows."""
 
     live = False
-    cut = True
+    segmented = True
     frames: int | None = None
 
     def __init__(self, page: list[Kept], instrument: Instrument, run: Run, name: str) -> None:

@@ -7,13 +7,13 @@ from pathlib import Path
 import pyarrow as pa
 
 from edge import __version__
-from edge.acquire.resolve import amend
+from edge.acquire.effective_instrument import amend
 from edge.contracts.bundle import Bundle
 from edge.contracts.calibration import Calibration
 from edge.contracts.instrument import Instrument
 from edge.contracts.sidecar import Sidecar
 from edge.records.reader import ModelEntry
-from host.publish.tables import NODE_COLUMNS, TableMaker
+from host.export.particle_tables import NODE_COLUMNS, TableMaker
 
 OWN_CALIBRATION = "own"
 

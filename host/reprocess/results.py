@@ -12,8 +12,8 @@ import pyarrow.parquet
 from edge.contracts.bundle import Bundle
 from edge.contracts.errors import PolarpulseError
 from edge.pulses.classifier import Classifier
-from host.publish.files import write_tables
-from host.publish.tables import conformed, joined
+from host.export.files import write_tables
+from host.export.particle_tables import conformed, joined
 from host.reprocess.inputs import Input
 from host.reprocess.recipe import Recipe
 

@@ -5,8 +5,8 @@ from numpy.typing import NDArray
 
 from edge.contracts.manifest import Encoding
 from host.training.encoding import Inputs, float_inputs
+from host.training.hyperparameters import Hyperparameters
 from host.training.pulses import PulseSet, join
-from host.training.recipe import Recipe
 from host.training.split import Split
 
 # Standard deviations: of laser power and flow speed in log2, of the frame's place and length as its shares.
@@ -29,7 +29,12 @@ def pulses_to_learn(split: Split) -> PulseSet:
 
 class Batches:
     def __init__(
-        self, pulses: PulseSet, views: PulseSet, encoding: Encoding, recipe: Recipe, rng: np.random.Generator
+        self,
+        pulses: PulseSet,
+        views: PulseSet,
+        encoding: Encoding,
+        recipe: Hyperparameters,
+        rng: np.random.Generator,
     ) -> None:
         self._pulses, self._encoding, self._recipe, self._rng = join([pulses, views]), encoding, recipe, rng
         self._classes = int(pulses.label.max()) + 1

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.manifest import Framing
 from edge.contracts.particles import UNCLASSIFIABLE
-from host.labdata.folder import BLANK, DataFolder, Recording
-from host.labdata.recordings import open_lab_recording
+from host.readers.folder import BLANK, DataFolder, Recording
+from host.readers.recordings import open_lab_recording
 from host.training.likeness import Scores, likeness, share_among
 from host.training.mixtures import PURE_FILE, Overlap, is_declared_pure
 from host.training.pulses import PulseSet, Reservoir, scan_folder
@@ -35,7 +35,7 @@ def read_blank(data: DataFolder, framing: Framing, rng: np.random.Generator) -> 
     recordings = []
     for path in data.blanks:
         with closing(open_lab_recording(path, data.instrument)) as source:
-            recordings.append(Recording(path, 0, source.instrument, source.cut, source.origin))
+            recordings.append(Recording(path, 0, source.instrument, source.segmented, source.origin))
     folder = replace(data, classes=(BLANK,), recordings=tuple(recordings))
     reservoir, found = Reservoir(folder, framing.bins, rng), 0
 
@@ -46,7 +46,7 @@ def read_blank(data: DataFolder, framing: Framing, rng: np.random.Generator) -> 
         reservoir.add(fit)
 
     (live_s,) = scan_folder(folder, framing, take)
-    is_timed = live_s > 0 and not any(recording.cut for recording in recordings)
+    is_timed = live_s > 0 and not any(recording.segmented for recording in recordings)
     return Blank(reservoir.pulses(), found, float(found / live_s) if is_timed else None)
 
 

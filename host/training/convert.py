@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.manifest import INPUT_CODES_PER_UNIT
-from host.training.framework import keras, silenced, tf
 from host.training.networks import Model
+from host.training.tf_import import keras, silenced, tf
 
 
 def to_tflite(model: Model, source: str, calibration: Sequence[NDArray[Any]] | None = None) -> bytes:

@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge.contracts.bundle import Bundle, pack_bundle, unpack_bundle
-from edge.contracts.manifest import Correction, Response
+from edge.contracts.manifest import ConfusionModel, Response
 from edge.contracts.particles import UNKNOWN, Flag
 from edge.pulses.classifier import Classifier, Decision
-from host.training.baselines import BASELINES, fit_baselines
-from host.training.drift import fit_drifts
-from host.training.novelty import fit_regions
+from host.training.batch_effects import fit_drifts
+from host.training.metrics import balanced_weights, logits_of
+from host.training.open_set import fit_regions
 from host.training.pulses import PulseSet, join
-from host.training.scores import balanced_weights, logits_of
+from host.training.reference_quantifiers import BASELINES, fit_baselines
 from host.training.split import Split
 
 Array = NDArray[np.float64]
@@ -48,7 +48,7 @@ def with_correction(bundle: Bundle, split: Split, *, reject: bool = True) -> Bun
     margin_steps = sorted({min(math.ceil(each / scale / logit_step), 255) for each in margins}, reverse=True)
 
     # The classifier reads only the margins, so it can grade pulses before there are responses.
-    grading = Correction(margin_steps=tuple(margin_steps), responses=())
+    grading = ConfusionModel(margin_steps=tuple(margin_steps), responses=())
     manifest = manifest.model_copy(update={"rejection": rejection, "correction": grading})
     classifier = Classifier(replace(bundle, manifest=manifest))
     responses = _responses(classifier, split, held_out, posteriors, grading.grades)

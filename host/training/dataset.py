@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from edge.contracts.instrument import Instrument
 from edge.contracts.manifest import INPUT_CODES_PER_UNIT, Encoding, Framing, Manifest
 from edge.contracts.taxa import Taxon
-from host.labdata.folder import DataFolder, read_data_folder
-from host.labdata.taxa import taxa_of_data
+from host.readers.folder import DataFolder, read_data_folder
+from host.readers.taxa import taxa_of_data
 from host.training.encoding import fit_encoding, fit_framing, fit_rejection
 from host.training.mixtures import require_no_mixture
 from host.training.pulses import AlteredFolder, join

@@ -10,8 +10,8 @@ from edge.acquire.source import Windows
 from edge.contracts.manifest import INPUT_CODES_PER_UNIT, Encoding, Framing, Rejection
 from edge.pulses.classifier import summary_codes
 from edge.pulses.front_end import FrontEnd
-from host.labdata.folder import DataFolder, Recording
-from host.labdata.recordings import open_lab_recording
+from host.readers.folder import DataFolder, Recording
+from host.readers.recordings import open_lab_recording
 from host.training.pulses import PulseSet
 
 Inputs = tuple[NDArray[np.float32], NDArray[np.float32]]
@@ -30,7 +30,7 @@ _LOG2_DIMMER, _LOG2_BRIGHTER = math.log2(10), math.log2(3)
 
 def fit_framing(data: DataFolder, bins: int | None = None) -> Framing:
     """For cut windows, the framing under which a stream's pulses look most like those windows."""
-    if not data.cut:
+    if not data.segmented:
         return Framing(bins=bins or _bins_for(data.instrument.pulse_samples or math.inf))
     each = math.ceil(_SURVEY_WINDOWS / len(data.recordings))
     surveys, extremes_s = zip(*(_survey(one, each) for one in data.recordings), strict=True)
@@ -59,7 +59,7 @@ def _survey(recording: Recording, most: int) -> tuple[NDArray[np.float64], NDArr
         front_end = FrontEnd(
             source.instrument,
             source.name,
-            source.cut,
+            source.segmented,
             lambda pulses: measured.append(np.array([pulses.width_s, pulses.centre_s])),
         )
         for item in source.items(wait_s=1):

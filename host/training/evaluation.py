@@ -13,10 +13,10 @@ from edge.contracts.instrument import Instrument
 from edge.contracts.particles import UNCLASSIFIABLE, UNKNOWN, Flag
 from edge.pulses.classifier import Classifier
 from edge.pulses.network import Network
-from host.labdata.folder import DataFolder, read_data_folder
+from host.readers.folder import DataFolder, read_data_folder
+from host.training.metrics import answers_of, confusion_of, scores_of
 from host.training.models import FLOAT_MODEL, load_model
 from host.training.pulses import PulseSet, scan_folder
-from host.training.scores import answers_of, confusion_of, scores_of
 
 
 def read_data_for(bundle: Bundle, data: str | Path, instrument: Instrument | str | Path | None) -> DataFolder:

@@ -11,11 +11,11 @@ from edge.console import progress
 from edge.contracts.manifest import Encoding
 from host.training.batches import Batches
 from host.training.encoding import float_inputs
-from host.training.framework import keras, silenced, tf
+from host.training.hyperparameters import BATCH, Hyperparameters
 from host.training.networks import Model
 from host.training.pulses import PulseSet
-from host.training.recipe import BATCH, Recipe
 from host.training.stopping import EarlyStopping
+from host.training.tf_import import keras, silenced, tf
 
 ROUNDS = 20
 # Drawn at once, to spread NumPy's cost per call.
@@ -28,7 +28,7 @@ Draw = Callable[[int], tuple[Arrays, NDArray[Any]]]
 
 
 def fit(
-    model: Model, batches: Batches, validation: PulseSet, encoding: Encoding, recipe: Recipe
+    model: Model, batches: Batches, validation: PulseSet, encoding: Encoding, recipe: Hyperparameters
 ) -> dict[str, int]:
     def held_out() -> Iterable[Arrays]:
         return (float_inputs(one.shape, one.summary, encoding) for one in validation.batches())
@@ -37,7 +37,11 @@ def fit(
 
 
 def fit_arrays(
-    model: Model, draw: Draw, validation: Callable[[], Iterable[Arrays]], labels: NDArray[Any], recipe: Recipe
+    model: Model,
+    draw: Draw,
+    validation: Callable[[], Iterable[Arrays]],
+    labels: NDArray[Any],
+    recipe: Hyperparameters,
 ) -> dict[str, int]:
     """Train in place. Returns how many steps were taken, and after which the kept weights were."""
     round_steps = math.ceil(recipe.steps / ROUNDS)
@@ -72,7 +76,7 @@ def optimiser_for(model: Model, learning_rate: float, weight_decay: float, steps
     return optimiser
 
 
-def _compiled_step(model: Model, recipe: Recipe, steps: int, draw: Draw) -> Callable[..., None]:
+def _compiled_step(model: Model, recipe: Hyperparameters, steps: int, draw: Draw) -> Callable[..., None]:
     optimiser = optimiser_for(model, recipe.learning_rate, recipe.weight_decay, steps)
 
     def step(*batch: NDArray[Any]) -> None:

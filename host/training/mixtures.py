@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edge.contracts.errors import PolarpulseError
-from host.labdata.folder import BLANK, DataFolder
+from host.readers.folder import BLANK, DataFolder
 from host.training.likeness import Scores, features_of, likeness, share_among, votes
 from host.training.pulses import PulseSet
 

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from edge.contracts.manifest import summary_length
-from host.training.framework import keras
+from edge.contracts.manifest import feature_count
+from host.training.tf_import import keras
 
 layers = keras.layers
 Model = Any
@@ -24,7 +24,7 @@ class Dimensions:
 def input_tensors(bins: int, channels: int) -> list[Tensor]:
     return [
         keras.Input((1, bins, channels), name="shape"),
-        keras.Input((summary_length(channels),), name="summary"),
+        keras.Input((feature_count(channels),), name="summary"),
     ]
 
 

@@ -11,7 +11,7 @@ from edge.contracts.manifest import Manifest
 from edge.contracts.particles import UNKNOWN
 from edge.pulses.classifier import Classifier, pack_self_test, summary_codes
 from edge.pulses.network import Network
-from host.training import scores
+from host.training import metrics as scores
 from host.training.correction import decide_all, with_correction
 from host.training.encoding import float_inputs
 from host.training.models import FLOAT_MODEL
@@ -44,7 +44,7 @@ def package(
 ) -> Bundle:
     """Convert a Keras model, score both forms on the held-out pulses, and pack them with `manifest`."""
     from host.training.convert import to_tflite
-    from host.training.keras_members import pack_keras
+    from host.training.keras_io import pack_keras
 
     def seal(results: dict[str, Any], members: dict[str, bytes]) -> Bundle:
         return unpack_bundle(pack_bundle(manifest.model_copy(update={"results": results}), members), source)

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from edge.acquire.source import Item, Source
 from edge.console import progress
 from edge.contracts.instrument import Instrument
-from edge.contracts.manifest import Framing, summary_length
+from edge.contracts.manifest import Framing, feature_count
 from edge.contracts.particles import Flag
 from edge.pulses.front_end import BATCH_PULSES, FrontEnd, Pulses
-from host.labdata.folder import DataFolder, Recording
-from host.labdata.recordings import open_lab_recording
+from host.readers.folder import DataFolder, Recording
+from host.readers.recordings import open_lab_recording
 
 MEMORY_BYTES = 64 << 20
 # Beside a pulse's shape and summary.
@@ -54,7 +54,7 @@ def join(parts: Sequence[PulseSet]) -> PulseSet:
 def no_pulses(bins: int, channels: int) -> PulseSet:
     return PulseSet(
         np.empty((0, bins, channels), np.int8),
-        np.empty((0, summary_length(channels)), np.float32),
+        np.empty((0, feature_count(channels)), np.float32),
         *(np.empty(0, kind) for kind in (np.uint8, np.int16, np.int32, np.float64)),  # type: ignore[arg-type]
     )
 
@@ -62,7 +62,7 @@ def no_pulses(bins: int, channels: int) -> PulseSet:
 class View:
     """A recorded stream as another instrument would have given it."""
 
-    live = cut = False
+    live = segmented = False
     frames: int | None = None
 
     def __init__(self, source: Source, instrument: Instrument) -> None:
@@ -116,13 +116,13 @@ def scan_recording(
                 pulses.flags.copy(),
                 np.full(count, recording.label, np.int16),
                 np.full(count, index, np.int32),
-                windows if recording.cut else pulses.centre_s,
+                windows if recording.segmented else pulses.centre_s,
             )
         )
 
     with closing(open_lab_recording(recording.path, recording.instrument)) as opened:
         source = view(altered.alter(opened, recording) if altered else opened)
-        front_end = FrontEnd(source.instrument, source.name, source.cut, deliver)
+        front_end = FrontEnd(source.instrument, source.name, source.segmented, deliver)
         front_end.frame_with(framing, data.instrument.unit)
         for item in source.items(wait_s=1):
             front_end.push(item)
@@ -145,7 +145,7 @@ class Reservoir:
 
     def __init__(self, data: DataFolder, bins: int, rng: np.random.Generator) -> None:
         channels = len(data.instrument.channels)
-        row_bytes = bins * channels + 4 * summary_length(channels) + _ROW_OVERHEAD_BYTES
+        row_bytes = bins * channels + 4 * feature_count(channels) + _ROW_OVERHEAD_BYTES
         self._room = max(1, MEMORY_BYTES // row_bytes // len(data.classes))
         self._rng = rng
         self._parts = [[no_pulses(bins, channels)] for _ in data.classes]

@@ -7,7 +7,7 @@ import numpy as np
 
 from edge.contracts.bundle import Bundle
 from edge.contracts.errors import PolarpulseError
-from host.labdata.folder import DataFolder
+from host.readers.folder import DataFolder
 from host.training.dataset import load_dataset
 from host.training.encoding import fit_framing
 from host.training.packaging import package
@@ -29,7 +29,7 @@ def quantise_bundle(bundle: Bundle, folder: DataFolder, *, seed: int = 0) -> Bun
     dataset = load_dataset(folder, manifest.encoding.framing)
     dataset.require_pure_classes()
 
-    from host.training.keras_members import unpack_keras
+    from host.training.keras_io import unpack_keras
 
     training = dataset.provenance() | {
         "quantised_from": {"model_id": bundle.model_id, "training": manifest.training},

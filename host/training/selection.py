@@ -8,7 +8,7 @@ import numpy as np
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.manifest import Framing
 from edge.contracts.particles import UNCLASSIFIABLE, Flag
-from host.labdata.folder import DataFolder
+from host.readers.folder import DataFolder
 from host.training.blanks import read_blank, sift
 from host.training.pulses import PulseSet, Reservoir, scan_folder
 
@@ -44,7 +44,7 @@ def select_pulses(data: DataFolder, framing: Framing, rng: np.random.Generator) 
     is_background = np.zeros(len(pulses), bool)
     if data.blanks:
         fit = (tally[:, 0] - tally[:, 1] - tally[:, 2]).tolist()
-        rates_per_s = [None if data.cut or not s else n / s for n, s in zip(fit, live_s, strict=True)]
+        rates_per_s = [None if data.segmented or not s else n / s for n, s in zip(fit, live_s, strict=True)]
         is_background, blank = sift(data, pulses, rates_per_s, read_blank(data, framing, rng))
     background, pulses = pulses[is_background], pulses[~is_background]
     overlapping = pulses.having(Flag.COINCIDENT)
@@ -57,7 +57,7 @@ def select_pulses(data: DataFolder, framing: Framing, rng: np.random.Generator) 
         found, too_long, gap, coincident = map(int, tally[label])
         used = int(np.count_nonzero(pulses.label == label))
         if used < LEAST_PULSES:
-            check = "" if data.cut else ", or check the instrument's [trigger] with `host detect`"
+            check = "" if data.segmented else ", or check the instrument's [trigger] with `host detect`"
             raise PolarpulseError(
                 f"{data.path / name}: too few pulses: {used} usable of {found} found, and a class needs "
                 f"{LEAST_PULSES}; record more{check}"

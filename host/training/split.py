@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from host.labdata.folder import DataFolder
+from host.readers.folder import DataFolder
 from host.training.pulses import PulseSet
 
 TEST_SHARE = 0.15

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from host.training.scores import balanced_mean
+from host.training.metrics import balanced_mean
 
 
 class EarlyStopping:

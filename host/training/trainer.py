@@ -8,13 +8,13 @@ import numpy as np
 from edge.contracts.bundle import Bundle
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
-from host.labdata.folder import DataFolder, read_data_folder
+from host.readers.folder import DataFolder, read_data_folder
+from host.training.augment import other_views
 from host.training.batches import Batches, pulses_to_learn
 from host.training.dataset import load_dataset
 from host.training.encoding import fit_framing
+from host.training.hyperparameters import choose_recipe
 from host.training.packaging import package
-from host.training.recipe import choose_recipe
-from host.training.views import other_views
 
 # Names of builders in `networks`, with the bins that each was designed for if it is particular.
 ARCHITECTURES: dict[str, int | None] = {"compact": None, "lenet": 32} | dict.fromkeys(
@@ -50,7 +50,7 @@ def train_folder(
     if architecture not in ARCHITECTURES:
         raise PolarpulseError(f"no architecture is called '{architecture}'; use {', '.join(ARCHITECTURES)}")
     if like is not None:
-        from host.training.realism import make_like
+        from host.training.domain_adaptation import make_like
 
         folder = make_like(folder, Path(like))
     dataset = load_dataset(folder, fit_framing(folder, ARCHITECTURES[architecture]))
@@ -62,7 +62,7 @@ def train_folder(
     # Only now, so that a mistake in DATA is reported at once.
     from host.training import networks
     from host.training.fitting import fit
-    from host.training.framework import keras
+    from host.training.tf_import import keras
 
     keras.utils.set_random_seed(seed)
     channels = len(folder.instrument.channels)

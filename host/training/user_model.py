@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from edge.contracts.archives import unzip
 from edge.contracts.documents import parse_json
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.manifest import MAX_BINS, Encoding, summary_length
-from host.labdata.folder import DataFolder
-from host.training.framework import keras, silenced
-from host.training.keras_members import unreadable
+from edge.contracts.manifest import MAX_BINS, Encoding, feature_count
+from host.readers.folder import DataFolder
+from host.training.keras_io import unreadable
 from host.training.networks import Model, Tensor, input_tensors
+from host.training.tf_import import keras, silenced
 
 layers = keras.layers
 # At inference, each of these scales and shifts every value of a vector on its own.
@@ -47,7 +47,7 @@ class UserModel:
 
     def _check_inputs(self, path: Path, folder: DataFolder) -> int:
         sizes = sorted((tuple(tensor.shape[1:]) for tensor in self._model.inputs), key=len, reverse=True)
-        shape, summary = sizes[0], (summary_length(self._channels),)
+        shape, summary = sizes[0], (feature_count(self._channels),)
         bins = shape[-2] if len(shape) > 1 else None
         fits = shape in ((bins, self._channels), (1, bins, self._channels)) and sizes[1:] in ([], [summary])
         if not fits or bins is None or bins > MAX_BINS:

@@ -18,7 +18,7 @@ from edge.contracts.settings import INSTRUMENT_FILE, SETTINGS_FILE, read_setting
 from edge.contracts.sidecar import ORIGIN_VARIABLE
 from hw_sim.devices.computer import PI_5_LABEL, Computer
 from hw_sim.devices.faults import Fault, parse_fault
-from hw_sim.signal.layers import Layers
+from hw_sim.signal.light_states import Layers
 
 LIGHT_PATIENCE_NS = 10 * 10**9
 

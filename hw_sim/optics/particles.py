@@ -4,14 +4,14 @@ import math
 
 from pydantic import Field
 
-from edge.contracts.documents import Document
+from edge.contracts.documents import StrictModel
 from edge.contracts.taxa import Taxon
 
 # Every normal distribution is cut off here, which bounds the tables and the length of a pulse.
 CUT_OFF_SIGMAS = 3.0
 
 
-class Material(Document):
+class Material(StrictModel):
     """The refractive index against vacuum is `index` + i `absorption`."""
 
     index: float = Field(ge=1, le=4)

@@ -8,7 +8,7 @@ from cython_ext import synthesis
 from edge.contracts.optics import stokes_vector
 from hw_sim.optics.geometry import REACH_SIGMAS
 from hw_sim.optics.spheres import Array
-from hw_sim.signal.rig import Rig
+from hw_sim.signal.optical_setup import Rig
 from hw_sim.signal.scenario import Scenario, value_at
 
 _DRIFT_PERIODS_S = np.array([7.0, 31.0, 140.0, 600.0])

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, model_validator
 
 from cython_ext import synthesis
-from edge.contracts.documents import Document
+from edge.contracts.documents import StrictModel
 from edge.contracts.errors import PolarpulseError
 from hw_sim.optics.spheres import Array
 
@@ -39,7 +39,7 @@ _NEEDS: dict[Kind, tuple[str, ...]] = {
 }
 
 
-class SignalFault(Document):
+class SignalFault(StrictModel):
     kind: Kind
     from_s: float = Field(default=0.0, ge=0)
     to_s: float = Field(default=1e9, gt=0, le=1e9)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt
 
-from edge.contracts.documents import Document, read_toml, validate
+from edge.contracts.documents import StrictModel, read_toml, validate
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from edge.contracts.optics import Polarisation
@@ -61,7 +61,7 @@ def value_at(course: Course, times_s: Array) -> Array:
     return np.asarray(np.interp(times_s, *np.transpose(course)))
 
 
-class Hardware(Document):
+class Hardware(StrictModel):
     """What an instrument file does not say. The defaults are the seawater instrument's."""
 
     medium_index: float = Field(default=1.34, ge=1, le=2)
@@ -91,7 +91,7 @@ class Hardware(Document):
     analyser_leak: float = Field(default=0.005, ge=0, le=0.5)
 
 
-class Scenario(Document):
+class Scenario(StrictModel):
     setup: Literal["seawater", "aerosol"] | None = None
     rate_per_s: Rate = ((0.0, 0.0),)
     mixture: dict[str, Annotated[float, Field(ge=0, le=1e12)]] = Field(default_factory=dict)

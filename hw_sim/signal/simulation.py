@@ -14,12 +14,12 @@ from edge.contracts.instrument import Instrument, load_instrument
 from edge.contracts.optics import Polarisation
 from hw_sim.optics.geometry import REACH_SIGMAS
 from hw_sim.optics.spheres import Array
+from hw_sim.signal.arrivals import Traffic
 from hw_sim.signal.detectors import Detectors
 from hw_sim.signal.faults import FaultInjector
-from hw_sim.signal.rig import Rig
+from hw_sim.signal.optical_setup import Rig
+from hw_sim.signal.particle_pool import PARTICLE, TRUTH_FIELDS, blank_crossings
 from hw_sim.signal.scenario import resolve_scenario
-from hw_sim.signal.supply import PARTICLE, TRUTH_FIELDS, blank_crossings
-from hw_sim.signal.traffic import Traffic
 
 # The truth of this many particles waits for `take_truth`; a stream that never asks stays in bounded memory.
 MOST_TRUTH_ROWS = 500_000

@@ -3,9 +3,9 @@
 import tempfile
 from pathlib import Path
 
-from host.defocus.examples import Schedule
-from host.defocus.labelled import read_labelled
-from host.defocus.training import train_detector
+from host.research.defocus.examples import Schedule
+from host.research.defocus.labelled import read_labelled
+from host.research.defocus.training import train_detector
 from hw_sim.images.defocus_sets import scattered, write_frames
 
 # The last 400 are held out.

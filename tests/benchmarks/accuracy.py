@@ -22,9 +22,9 @@ from edge.console import format_table
 from edge.contracts.bundle import INT8_MODEL
 from edge.pulses.network import Network
 from host.api import evaluate, load_instrument, load_model, train
-from host.labdata.recordings import open_lab_recording
-from host.publish.quantities import quantify_source
-from host.training.anatomy import describe_model
+from host.export.quantify import quantify_source
+from host.readers.recordings import open_lab_recording
+from host.training.model_summary import describe_model
 from host.training.models import load_classifier, shipped_model
 from host.training.networks import compact
 from host.training.trainer import ARCHITECTURES

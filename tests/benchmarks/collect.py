@@ -18,17 +18,17 @@ from pathlib import Path
 
 from edge.console import format_table
 from edge.contracts.links import MqttLink
-from edge.links.messages import BATCH_ROWS, encode
-from edge.links.vitals import read_vitals
-from edge.node.folder import create_node
+from edge.links.mqtt.heartbeat import read_vitals
+from edge.links.mqtt.messages import BATCH_ROWS, encode
 from edge.records.reader import Records
+from edge.runtime.folder import create_node
 from host.training.models import load_model
-from tests.commands import command, run_json
-from tests.fleet import count, messages_of, sql
-from tests.host.publish.nodes import prolong
-from tests.mosquitto import Mosquitto, eventually
-from tests.storm import Storm
-from tests.waters import intervals_of, new_node, run_node, water
+from tests.host.export.nodes import prolong
+from tests.support.chaos import Storm
+from tests.support.commands import command, run_json
+from tests.support.fleet import count, messages_of, sql
+from tests.support.mosquitto import Mosquitto, eventually
+from tests.support.simulated_water import intervals_of, new_node, run_node, water
 
 BUOYS = 200
 # One-minute intervals in a day, and how many go in one message.

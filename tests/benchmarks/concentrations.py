@@ -17,11 +17,11 @@ import numpy as np
 
 from edge.console import format_table
 from edge.contracts.settings import read_settings
-from edge.node.run import Node
-from edge.node.sources import open_source
+from edge.runtime.run import AcquisitionRun
+from edge.runtime.sources import open_source
 from hw_sim.testing import record_data
-from tests.bundles import variant
-from tests.waters import RATE_HZ, new_node, run_node, seawater, water, with_gaps
+from tests.support.bundles import variant
+from tests.support.simulated_water import RATE_HZ, new_node, run_node, seawater, water, with_gaps
 
 BEADS = {"polystyrene-2um": 1, "polystyrene-10um": 1}
 WATERS = {"two beads": BEADS, "all eight": None}
@@ -119,7 +119,7 @@ class NoReporter:
 def cpu_s(node, recording):
     settings = read_settings(node)
     with closing(open_source(node, settings, str(recording))) as source:
-        return Node(node, settings, source).run().cpu_s
+        return AcquisitionRun(node, settings, source).run().cpu_s
 
 
 def cost():
@@ -129,8 +129,8 @@ def cost():
         pairs = []
         for _ in range(25):
             with (
-                mock.patch("edge.node.run.Reporter", NoReporter),
-                mock.patch("edge.node.waveforms.CANDIDATE_FACTOR", 0),
+                mock.patch("edge.runtime.run.Reporter", NoReporter),
+                mock.patch("edge.runtime.waveforms.CANDIDATE_FACTOR", 0),
             ):
                 without = cpu_s(node, recording)
             pairs.append(cpu_s(node, recording) / without)
@@ -143,7 +143,7 @@ def cost():
 def main():
     parts = {"crowding": crowding, "coverage": coverage, "open": open_flow, "cost": cost}
     for name in sys.argv[1:] or parts:
-        with mock.patch("edge.node.run.note"):
+        with mock.patch("edge.runtime.run.note"):
             print(format_table(parts[name]()), end="\n\n", flush=True)
 
 

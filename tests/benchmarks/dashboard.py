@@ -13,14 +13,14 @@ import time
 from pathlib import Path
 
 from edge.console import format_table
-from edge.contracts.intervals import Fault
+from edge.contracts.intervals import QcFlag
 from edge.records.intervals import read_intervals
 from edge.records.reader import Records
-from host.dashboard.pages import create_app
 from host.training.models import load_model
-from tests.host.dashboard.browser import chromium, served
-from tests.host.dashboard.seasons import MINUTE, add_minutes, editing, restart_at
-from tests.waters import new_node, run_node, water
+from host.web.dashboard.pages import create_app
+from tests.host.web.dashboard.browser import chromium, served
+from tests.host.web.dashboard.seasons import MINUTE, add_minutes, editing, restart_at
+from tests.support.simulated_water import new_node, run_node, water
 
 DAYS, DAY = 182, 1440
 BLOOM_DAY, OUTAGE_DAYS, FOULED_FROM_DAY = 62, range(110, 118), 165
@@ -40,7 +40,7 @@ def make_season(folder):
     for seed, per_s in enumerate(blooms_per_s):
         run_node(node, [water(60, rate_per_s=20, added_per_s={"phaeocystis": per_s}, seed=seed).samples])
     rows = [row | {"run": 1} for row in restart_at(node) if row["number"] == 0]
-    fouled, rng = rows[0] | {"faults": int(Fault.FOULING)}, random.Random(0)
+    fouled, rng = rows[0] | {"faults": int(QcFlag.FOULING)}, random.Random(0)
 
     def row_at(minute):
         day = minute / DAY

@@ -13,17 +13,17 @@ from pathlib import Path
 import numpy as np
 
 from edge.console import format_table
-from host.camera.bundles import pack_model
-from host.defocus.detector import DefocusManifest, Detector, load_detector
-from host.defocus.evaluation import LEAST_SCORE, at_equal_precision, evaluation_page, summary_rows
-from host.defocus.examples import Schedule
-from host.defocus.labelled import read_labelled
-from host.defocus.levels import above_background
-from host.defocus.refinement import REPORT_FILE, comparison_rows, refine
-from host.defocus.scoring import match, score
-from host.defocus.training import train_detector, tune_hough
+from host.research.camera.bundles import pack_model
+from host.research.defocus.detector import DefocusManifest, Detector, load_detector
+from host.research.defocus.evaluation import LEAST_SCORE, at_equal_precision, evaluation_page, summary_rows
+from host.research.defocus.examples import Schedule
+from host.research.defocus.labelled import read_labelled
+from host.research.defocus.levels import above_background
+from host.research.defocus.refinement import REPORT_FILE, comparison_rows, refine
+from host.research.defocus.scoring import match, score
+from host.research.defocus.training import train_detector, tune_hough
 from hw_sim.images.defocus_sets import scattered, stack, write_frames
-from tests.host.defocus.measured import MeasuredStack
+from tests.host.research.defocus.measured import MeasuredStack
 
 DIAMETERS_PX, ALIKE_PX = (12, 40), (14, 24)
 SHORT = Schedule(1500, width=16, tile_px=96)

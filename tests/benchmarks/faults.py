@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from multiprocessing import Pool
 
 from edge.console import format_table
-from tests.campaign import FAULTS, HEALTHY, draw, score
+from tests.support.campaign import FAULTS, HEALTHY, draw, score
 
 COLUMNS = ("draws", "intervals", "pass", "pass and miss", "flagged and miss", "total over 1.5x", "blamed")
 COLUMNS += ("alerts moved", "falsely")

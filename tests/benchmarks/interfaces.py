@@ -24,8 +24,8 @@ from edge.contracts.bundle import read_bundle
 from edge.contracts.instrument import load_instrument
 from edge.pulses.front_end import FrontEnd
 from hw_sim.testing import record, record_data
-from tests.commands import command, run
-from tests.waiting import wait_for
+from tests.support.commands import command, run
+from tests.support.waiting import wait_for
 
 SAMPLES = 16_000_000
 ONE_CHANNEL = """\

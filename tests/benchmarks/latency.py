@@ -23,7 +23,7 @@ CASES = [("ad7606c", 50, False), ("ad7606c", 50, True), ("ad7606c", 2, True), ("
 
 def run_observed(node, seconds, out):
     from edge.cli import main as edge
-    from edge.node import run
+    from edge.runtime import run
 
     batches = []
 
@@ -44,12 +44,12 @@ def run_observed(node, seconds, out):
 def measure(folder, chip, rate_per_s, realtime, seconds):
     """Each labelled particle's latency in ms and its time, and the share of the time that was live."""
     from edge.contracts.bundle import read_bundle
-    from edge.node.folder import create_node
     from edge.records.reader import Records
+    from edge.runtime.folder import create_node
     from edge.updates.install import install_model
     from hw_sim.devices.board import Board
-    from tests.bundles import SEAWATER_MODEL
     from tests.edge.attached import favour_polling
+    from tests.support.bundles import SEAWATER_MODEL
 
     node, out = folder / "node", folder / "labelled.npy"
     create_node(node, "seawater", chip)

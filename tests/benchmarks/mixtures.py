@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from edge.console import format_table
-from host.labdata.folder import read_data_folder
+from host.readers.folder import read_data_folder
 from host.training.encoding import fit_framing
 from host.training.mixtures import find_mixtures
 from host.training.pulses import join

@@ -13,7 +13,7 @@ from pathlib import Path
 from edge.console import format_table
 from hw_sim.testing import record, record_data
 from tests.benchmarks.baselines import BLOCK_FRAMES
-from tests.commands import command, run
+from tests.support.commands import command, run
 
 ROUNDS = 5
 # The usual script is too slow to be given the whole recording.

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from edge.console import format_table
-from tests.commands import run
+from tests.support.commands import run
 
 
 def recalls(real_data, folder, seed):

@@ -15,15 +15,15 @@ from pathlib import Path
 import numpy as np
 
 from edge.contracts.errors import PolarpulseError
-from edge.node.folder import create_node
 from edge.records.intervals import read_intervals
 from edge.records.reader import Records
+from edge.runtime.folder import create_node
 from edge.updates.install import install_model
-from tests.bundles import variant
-from tests.commands import command
-from tests.disks import Card
-from tests.signals import seawater_counts
-from tests.waiting import wait_for
+from tests.support.bundles import variant
+from tests.support.commands import command
+from tests.support.disks import Card
+from tests.support.signals import seawater_counts
+from tests.support.waiting import wait_for
 
 SETTINGS = "[storage]\ncommit_interval_s = 0.02\nwaveforms_mb = 1\n[intervals]\nlength_s = 0.5\n"
 PULSE_EVERY_S = 0.02

@@ -13,11 +13,11 @@ import numpy as np
 from edge.console import format_table
 from edge.contracts.particles import UNKNOWN, Flag
 from edge.pulses.classifier import Classifier, summary_codes
-from edge.quantify.shares import estimate_shares, tally
-from host.training.baselines import area_shares_of, bin_counts, read_baselines
+from edge.quantify.fractions import estimate_fractions, label_histogram
 from host.training.correction import decide_all, with_correction
+from host.training.metrics import logits_of
 from host.training.pulses import join
-from host.training.scores import logits_of
+from host.training.reference_quantifiers import area_shares_of, bin_counts, read_baselines
 from tests.benchmarks.quantification_trials import (
     LEAVE_OUT_STEPS,
     SIZES,
@@ -25,7 +25,7 @@ from tests.benchmarks.quantification_trials import (
     uncorrected_bundle,
     without_class,
 )
-from tests.mixtures import particles_of
+from tests.support.mixtures import particles_of
 
 PARTICLES = 10_000
 # The seawater paper's Table 2.
@@ -65,7 +65,7 @@ class Water:
 
     def shares(self, rows):
         particles = particles_of(self.decision.label[rows], self.decision.grade[rows])
-        return estimate_shares(tally(particles, self.manifest), self.manifest)
+        return estimate_fractions(label_histogram(particles, self.manifest), self.manifest)
 
     def counted(self, rows):
         return np.bincount(self.decision.top_class[rows], minlength=len(self.manifest.classes)) / len(rows)
@@ -252,7 +252,7 @@ def cost(water, accepting, batch=1024):
     classifier, manifest, batches = water.classifier, water.manifest, list(pulses.batches())
     decisions = [classifier.decide(one.shape, one.summary, one.flags) for one in batches]
     particles = [particles_of(each.label, each.grade) for each in decisions]
-    tallies = [tally(each, manifest) for each in particles]
+    tallies = [label_histogram(each, manifest) for each in particles]
     jobs = {
         "network": lambda: [
             classifier.network(one.shape, summary_codes(one.summary, manifest.encoding)) for one in batches
@@ -263,8 +263,8 @@ def cost(water, accepting, batch=1024):
         "network, decision and rejection": lambda: [
             classifier.decide(one.shape, one.summary, one.flags) for one in batches
         ],
-        "tally": lambda: [tally(each, manifest) for each in particles],
-        "estimate_shares, a call": lambda: [estimate_shares(each, manifest) for each in tallies],
+        "tally": lambda: [label_histogram(each, manifest) for each in particles],
+        "estimate_fractions, a call": lambda: [estimate_fractions(each, manifest) for each in tallies],
     }
     best = dict.fromkeys(jobs, np.inf)
     for name in [*jobs] * 15:

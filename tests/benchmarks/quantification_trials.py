@@ -10,12 +10,12 @@ from edge.contracts.bundle import INT8_MODEL, SELF_TEST, pack_bundle, unpack_bun
 from edge.contracts.particles import UNCLASSIFIABLE
 from edge.pulses.classifier import pack_self_test, summary_codes
 from edge.pulses.network import Network
-from host.labdata.folder import read_data_folder
+from host.readers.folder import read_data_folder
 from host.training.batches import Batches
 from host.training.dataset import Dataset, load_dataset
 from host.training.encoding import fit_encoding, fit_framing, float_inputs
+from host.training.hyperparameters import choose_recipe
 from host.training.pulses import PulseSet, join, scan_folder
-from host.training.recipe import choose_recipe
 from hw_sim.testing import record_data
 
 # Particles a second, evenly spaced to save samples; then particles a class, for training and for the water.
@@ -87,7 +87,7 @@ def _train(dataset, steps):
     from host.training import networks
     from host.training.convert import to_tflite
     from host.training.fitting import fit
-    from host.training.framework import keras
+    from host.training.tf_import import keras
 
     train, encoding, rng = dataset.split.train, dataset.encoding, np.random.default_rng(0)
     recipe = choose_recipe(train.label)

@@ -20,9 +20,9 @@ from nptdms import ChannelObject, TdmsFile, TdmsWriter
 
 from edge.console import format_table
 from edge.contracts.instrument import load_instrument
-from host.labdata.recordings import open_lab_recording
-from tests.commands import command
-from tests.signals import seawater_counts
+from host.readers.recordings import open_lab_recording
+from tests.support.commands import command
+from tests.support.signals import seawater_counts
 
 RIG = load_instrument("seawater")
 BLOCK_FRAMES = 1 << 18

@@ -17,7 +17,7 @@ from distributed import LocalCluster
 
 from edge.console import format_table
 from hw_sim.testing import record
-from tests.commands import run, run_json
+from tests.support.commands import run, run_json
 
 # As docs/reprocessing.md sets a cluster up.
 SETTINGS = {"distributed.admin.tick.interval": "1s", "distributed.worker.profile.enabled": False}

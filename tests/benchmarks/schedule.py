@@ -6,10 +6,10 @@ import tempfile
 from pathlib import Path
 
 from edge.console import format_table
-from host.fleet.iridium import collect_payloads
+from host.collect.iridium import collect_payloads
 from hw_sim.testing import Modem
-from tests.commands import run
-from tests.scheduled import CYCLE_S, NAME, Buoy, add_cycles, one_cycle
+from tests.support.commands import run
+from tests.support.scheduled import CYCLE_S, NAME, Buoy, add_cycles, one_cycle
 
 
 def cpu_s(*arguments):

@@ -8,8 +8,8 @@ import resource
 import subprocess
 
 from edge.console import format_table
-from host.studies.study import reproduce
-from tests.commands import command
+from host.research.papers.study import reproduce
+from tests.support.commands import command
 
 HELD_OUT = 4000
 PEAK = ["--rate", 20_000, "--evenly-spaced"]

@@ -17,10 +17,10 @@ import pytest
 
 from edge.records.intervals import read_intervals
 from edge.records.reader import Records
-from tests.bundles import variant
-from tests.clocks import NEW_YEAR_S, FastClock
-from tests.commands import command
-from tests.waters import new_node, seawater, water
+from tests.support.bundles import variant
+from tests.support.clocks import NEW_YEAR_S, FastClock
+from tests.support.commands import command
+from tests.support.simulated_water import new_node, seawater, water
 
 DAY_S, WEEK_S, RATE_HZ = 86_400, 7 * 86_400, 12_000
 BEAD = "polystyrene-10um"

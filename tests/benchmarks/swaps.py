@@ -18,10 +18,10 @@ from edge.updates.install import install_model
 from host.deploy.ssh import Address, Session
 from host.training.models import load_model
 from hw_sim.devices.board import Board
-from tests.commands import command
 from tests.edge.attached import wait_until, wired_node
 from tests.edge.updates.bench import configure
-from tests.sshd import running_sshd
+from tests.support.commands import command
+from tests.support.sshd import running_sshd
 
 SWAPS = 100
 

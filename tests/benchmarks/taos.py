@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from edge.console import format_table
-from host.taos.crosta import Spectra, band_features, fit_fusion, power_spectra
-from host.taos.patterns import from_frames, read_patterns
-from host.taos.trainer import train as train_model
+from host.research.taos.crosta import Spectra, band_features, fit_fusion, power_spectra
+from host.research.taos.patterns import from_frames, read_patterns
+from host.research.taos.trainer import train as train_model
 from hw_sim.images.patterns import simulate_patterns
 
 KNOWN, STRANGERS = ("droplet", "latex", "spore"), ("dust", "soot")

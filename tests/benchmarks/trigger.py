@@ -4,7 +4,7 @@ import numpy as np
 
 from edge.console import format_table
 from hw_sim.testing import Simulation
-from tests.signals import Found
+from tests.support.signals import Found
 
 # Instrument, particles a second, seconds, and the laser powers that spread the heights.
 CASES = [("seawater", 20, 60, (0.1, 1, 3)), ("aerosol", 1000, 2, (0.005, 0.03, 1))]

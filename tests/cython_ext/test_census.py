@@ -3,7 +3,7 @@ import pytest
 
 from cython_ext.census import Census
 from edge.contracts.particles import EMPTY, Flag
-from edge.quantify.statistics import BINS_PER_OCTAVE
+from edge.quantify.interval_sums import BINS_PER_OCTAVE
 
 WEIGHTS = np.array([1, 0, 2], np.float32)
 

@@ -5,7 +5,7 @@ import pytest
 
 from edge.acquire.source import Windows
 from edge.contracts.manifest import Framing
-from tests.signals import Found, gaussians, noise, rig
+from tests.support.signals import Found, gaussians, noise, rig
 
 STREAM = (gaussians(8000, 6000, 1, 48) * [3000, 1000] + noise(8000, 2)).astype(np.float32)
 # As learnt from windows of 100 to 120 frames.

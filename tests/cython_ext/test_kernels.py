@@ -11,7 +11,7 @@ from cython_ext.windows import encode_windows
 from edge.acquire.source import Bridged, Gap, Windows
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.manifest import Framing
-from tests.signals import FIELDS, Found, gaussians, noise, rig
+from tests.support.signals import FIELDS, Found, gaussians, noise, rig
 
 seeds = st.integers(0, 2**32 - 1)
 channel_counts = st.sampled_from([1, 2, 3, 4, 5, 9, 17])

@@ -5,7 +5,7 @@ import pytest
 
 from edge.acquire.source import Bridged, Gap
 from edge.contracts.particles import Flag
-from tests.signals import Found, gaussians, noise, rig
+from tests.support.signals import Found, gaussians, noise, rig
 
 WIDTH = 48
 # Pulse width in samples and rate of the aerosol and the seawater instrument.

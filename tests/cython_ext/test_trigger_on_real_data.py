@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.signals import Found, rig
+from tests.support.signals import Found, rig
 
 FIRST_PULSE = 203
 SAMPLES_PER_US = 250

@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 from edge.cli.main import app
 from edge.contracts.errors import PolarpulseError
-from edge.node.folder import create_node
-from tests.commands import command
+from edge.runtime.folder import create_node
+from tests.support.commands import command
 
 # Bright and well apart, so that every particle can be found and told from its neighbours.
 BEAD, RATE_PER_S = "polystyrene-10um", 60

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from edge.node.folder import create_node
-from tests.signals import seawater_counts
+from edge.runtime.folder import create_node
+from tests.support.signals import seawater_counts
 
 
 @pytest.fixture

@@ -13,7 +13,6 @@ from edge.acquire.chips import DRIVERS
 from edge.contracts.particles import Flag, concatenate
 from edge.records.reader import Records
 from hw_sim.devices.board import Board
-from tests.commands import command, run
 from tests.edge.attached import (
     BEAD,
     BEADS,
@@ -24,6 +23,7 @@ from tests.edge.attached import (
     run_with_faults,
     wired_node,
 )
+from tests.support.commands import command, run
 
 PULSE_S = 0.002
 # The node's width is area over height; the truth's is six standard deviations.

@@ -7,7 +7,7 @@ from typing import get_args
 import pytest
 
 from edge.acquire.chips import DRIVERS, ad7606, ads131, default_wiring
-from edge.acquire.resolve import amend
+from edge.acquire.effective_instrument import amend
 from edge.acquire.spi import open_adc
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import load_instrument

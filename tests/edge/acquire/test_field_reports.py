@@ -20,7 +20,7 @@ from edge.acquire.source import Gap
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.wiring import GpioSettings
 from tests.edge.acquire.bench import acquire, assert_true_to_the_light, make_node, rig
-from tests.programs import need
+from tests.support.programs import need
 
 # Stands in for RPi.GPIO and Jetson.GPIO, neither of which imports off a board.
 RPI_GPIO = """

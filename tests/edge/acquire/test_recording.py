@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import soundfile
 
+from edge.acquire.effective_instrument import amend
 from edge.acquire.pipe import open_pipe
 from edge.acquire.recording import open_recording, require_finite
-from edge.acquire.resolve import amend
 from edge.acquire.source import Gap
 from edge.contracts.errors import PolarpulseError
 from tests.edge.acquire.delivery import RIG, collect, samples_of
@@ -81,14 +81,14 @@ def test_a_streaming_header_means_all_that_follows(save, length):
 def test_npy_of_any_type_and_order(save, dtype, shape, order):
     stored = COUNTS[:, [2, 0, 1]].reshape(shape).astype(dtype, order=order)
     source = open_recording(save("x.npy", npy(stored), channels=["c", "a", "b"]), RIG, block_frames=150)
-    assert (source.cut, source.frames) == (len(shape) == 3, 1000)
+    assert (source.segmented, source.frames) == (len(shape) == 3, 1000)
     blocks = []
     for item in source.items(1):
-        block = item.samples if source.cut else item
+        block = item.samples if source.segmented else item
         assert block.flags.c_contiguous
         assert block.dtype in map(np.dtype, ("i2", "i4", "f4", "f8"))
         assert len(block) <= 150
-        assert not source.cut or item.offsets.tolist() == list(range(0, len(block) + 1, 20))
+        assert not source.segmented or item.offsets.tolist() == list(range(0, len(block) + 1, 20))
         blocks.append(block.copy())
     source.close()
     np.testing.assert_array_equal(np.concatenate(blocks), COUNTS)

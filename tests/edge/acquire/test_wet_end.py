@@ -7,8 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from edge.acquire import wet_end, wet_end_off
-from edge.acquire.wave_plates import Motor, plate_angles_deg
+from edge.bench.wet_end_checks import check_dark
 from edge.contracts.calibration import Arm, Calibration
 from edge.contracts.documents import validate
 from edge.contracts.errors import PolarpulseError
@@ -17,8 +16,10 @@ from edge.contracts.optics import stokes_vector
 from edge.contracts.settings import read_settings
 from edge.contracts.wet_end import WavePlate, WetEndSettings
 from edge.contracts.wiring import GpioSettings
-from edge.node import cycle
-from edge.node.wet_end_checks import check_dark
+from edge.runtime import cycle
+from edge.wet_end import lines as wet_end
+from edge.wet_end import switch_off as wet_end_off
+from edge.wet_end.wave_plates import Motor, plate_angles_deg
 
 PLATE = {"step": 5, "home": 6, "steps_per_turn": 720, "home_deg": 30}
 

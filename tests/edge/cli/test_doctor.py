@@ -7,16 +7,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from edge.bench import adc_checks, doctor
+from edge.bench import throughput as headroom
+from edge.bench.doctor import Doctor
 from edge.contracts.bundle import read_bundle
-from edge.node import adc_checks, doctor, headroom
-from edge.node.doctor import Doctor
-from edge.node.folder import locked
+from edge.runtime.folder import locked
 from edge.updates.install import install_model
 from hw_sim.devices.board import Board
-from tests.bundles import SEAWATER_MODEL
-from tests.commands import command
 from tests.edge.attached import BEADS, edge, edge_json, edit, run_with_faults, wired_node
-from tests.signals import gaussians, noise, rig
+from tests.support.bundles import SEAWATER_MODEL
+from tests.support.commands import command
+from tests.support.signals import gaussians, noise, rig
 
 
 @pytest.fixture(autouse=True)

@@ -12,14 +12,14 @@ import soundfile
 
 from edge.acquire.recording import open_recording
 from edge.acquire.source import Gap
+from edge.bench import wav_recorder as take
 from edge.contracts.settings import read_node_instrument
 from edge.contracts.sidecar import Sidecar, read_sidecar, write_sidecar
-from edge.node import take
-from edge.node.folder import locked
-from host.labdata.folder import read_data_folder
+from edge.runtime.folder import locked
+from host.readers.folder import read_data_folder
 from hw_sim.devices.board import Board
-from tests.commands import command, refusal
 from tests.edge.attached import BEADS, edge_json, edge_refusal, edit, run_with_faults, wait_until, wired_node
+from tests.support.commands import command, refusal
 
 GAPS = ((0, 7), (1000, 250_000), (30_000, 1))
 

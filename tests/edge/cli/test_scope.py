@@ -11,17 +11,17 @@ from rich.console import Console
 
 from edge.acquire.pipe import open_pipe
 from edge.acquire.recording import open_recording
+from edge.bench import scope
+from edge.bench.session import Watch
 from edge.cli.scope_view import Screen
 from edge.contracts.bundle import read_bundle
 from edge.contracts.settings import read_settings
 from edge.contracts.sidecar import Sidecar, write_sidecar
-from edge.node import scope
-from edge.node.watch import Watch
 from edge.updates.install import install_model
-from tests.bundles import SEAWATER_MODEL
-from tests.commands import command, refusal
 from tests.edge.attached import edge, edge_json, edit
-from tests.signals import gaussians, noise, rig
+from tests.support.bundles import SEAWATER_MODEL
+from tests.support.commands import command, refusal
+from tests.support.signals import gaussians, noise, rig
 
 VOLTS_PER_COUNT = 10 / 2**16
 

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from edge.acquire.resolve import amend, resolve_instrument
+from edge.acquire.effective_instrument import amend, resolve_instrument
 from edge.contracts.calibration import Calibration, transfer_caveat
 from edge.contracts.documents import validate
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.sidecar import Sidecar, read_sidecar, write_sidecar
-from tests.calibrations import table, with_correction
-from tests.signals import rig
+from tests.support.calibrations import table, with_correction
+from tests.support.signals import rig
 
 TABLE = table(["c0", "c1"], [[1, 0.25], [0, 2]])
 BEADS = {

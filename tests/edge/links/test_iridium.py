@@ -6,17 +6,18 @@ import pytest
 from pydantic import ValidationError
 
 from edge.contracts.errors import PolarpulseError
+from edge.contracts.satellite import IntervalKey, SbdAlert, SbdHeartbeat, SbdMetadataPart, SbdReport
 from edge.contracts.serial_links import IridiumSettings
-from edge.contracts.summaries import AlertNews, Heartbeat, Key, LegendPart, Summary
-from edge.links import iridium, iridium_modem
-from edge.links.iridium_state import DAY_S, Now
-from edge.links.sbd import unpack
+from edge.links.iridium import link as iridium
+from edge.links.iridium import modem as iridium_modem
+from edge.links.iridium.sbd import unpack
+from edge.links.iridium.state import DAY_S, Now
 from edge.links.serial_port import LineError, open_port
 from edge.records.schema import create_database
 from hw_sim.testing import Modem
-from tests.scheduled import BEGAN, CYCLE_S, Buoy, add_alert, add_cycles, duty_of, editing, one_cycle
-from tests.waiting import wait_for
-from tests.waters import run_node, water
+from tests.support.scheduled import BEGAN, CYCLE_S, Buoy, add_alert, add_cycles, duty_of, editing, one_cycle
+from tests.support.simulated_water import run_node, water
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture(scope="module")
@@ -45,8 +46,8 @@ def kinds(payloads):
 
 
 def assert_each_interval_once(payloads, runs):
-    spans = [(one.first, one.last, one.intervals) for one in of_kind(Summary, dict.fromkeys(payloads))]
-    keys = [Key(run, number) for run in range(1, runs + 1) for number in range(3)]
+    spans = [(one.first, one.last, one.intervals) for one in of_kind(SbdReport, dict.fromkeys(payloads))]
+    keys = [IntervalKey(run, number) for run in range(1, runs + 1) for number in range(3)]
     covered = [keys[keys.index(first) : keys.index(last) + 1] for first, last, _ in spans]
     assert [key for each in covered for key in each] == keys
     assert [*map(len, covered)] == [count for *_, count in spans]
@@ -56,8 +57,8 @@ def test_alerts_go_first_and_nothing_goes_twice(node, modem):
     add_alert(node, "total above 10 per s", True)
     buoy = Buoy(node, modem)
     sent = buoy.send()
-    assert kinds(sent) == [AlertNews, LegendPart, Summary]
-    assert of_kind(AlertNews, sent)[0].message == "total above 10 per s: alert raised"
+    assert kinds(sent) == [SbdAlert, SbdMetadataPart, SbdReport]
+    assert of_kind(SbdAlert, sent)[0].message == "total above 10 per s: alert raised"
     size = len(sent[0])
     assert modem.commands[:6] == ["AT", "AT&K0", "AT+CSQ", f"AT+SBDWB={size}", "AT+SBDIX", "AT+SBDD0"]
     buoy.restart()
@@ -75,7 +76,7 @@ def test_a_summary_goes_for_each_hour_of_a_schedule(node, modem):
         buoy.wait(CYCLE_S)
         add_cycles(node, 1)
     buoy.send()
-    spans = [(one.first.run, one.last.run) for one in of_kind(Summary, modem.delivered)]
+    spans = [(one.first.run, one.last.run) for one in of_kind(SbdReport, modem.delivered)]
     assert spans == [(1, 1), (2, 2), (3, 4), (5, 6), (7, 8)]
     buoy.wait(4000)
     buoy.send()
@@ -86,11 +87,11 @@ def test_an_open_interval_waits_while_the_node_runs_but_not_after_a_kill(node, m
     with editing(node) as database:
         database.execute("UPDATE intervals SET closed = 0 WHERE number = 2")
     buoy = Buoy(node, modem, running=True)
-    assert of_kind(Summary, buoy.send())[0].last == (1, 1)
+    assert of_kind(SbdReport, buoy.send())[0].last == (1, 1)
     buoy.running = False
     buoy.restart()
     buoy.wait(4000)
-    (last,) = of_kind(Summary, buoy.send())
+    (last,) = of_kind(SbdReport, buoy.send())
     assert (last.first, last.closed) == ((1, 2), False)
 
 
@@ -113,7 +114,7 @@ def test_a_summary_ends_where_the_node_may_have_been_restored(node, modem, chang
     for _ in range(2):
         buoy.send()
         buoy.wait(4000)
-    assert len(of_kind(Summary, modem.delivered)) == summaries
+    assert len(of_kind(SbdReport, modem.delivered)) == summaries
     assert_each_interval_once(modem.delivered, 2)
 
 
@@ -127,8 +128,8 @@ def test_a_change_of_model_ends_a_summary_and_brings_a_legend(node, modem):
     buoy.send()
     buoy.wait(4000)
     buoy.send()
-    assert kinds(modem.delivered) == [LegendPart, Summary] * 2
-    assert [one.class_count for one in of_kind(Summary, modem.delivered)] == [8, 0]
+    assert kinds(modem.delivered) == [SbdMetadataPart, SbdReport] * 2
+    assert [one.class_count for one in of_kind(SbdReport, modem.delivered)] == [8, 0]
 
 
 @pytest.mark.parametrize(
@@ -160,7 +161,7 @@ def test_a_failure_is_named_waited_out_and_loses_nothing(node, modem, failure, m
     assert buoy.send() == []
     buoy.wait(6)
     buoy.send()
-    assert kinds(dict.fromkeys(modem.delivered)) == [LegendPart, Summary]
+    assert kinds(dict.fromkeys(modem.delivered)) == [SbdMetadataPart, SbdReport]
 
 
 def test_statuses_to_2_are_success_and_neither_a_wrap_nor_mail_disturbs(node, modem):
@@ -169,7 +170,7 @@ def test_statuses_to_2_are_success_and_neither_a_wrap_nor_mail_disturbs(node, mo
     modem.mailbox += [b"reboot", b"x" * 270]
     buoy = Buoy(node, modem)
     sent = buoy.send()
-    assert (kinds(sent), modem.sequence) == ([LegendPart, Summary], 1)
+    assert (kinds(sent), modem.sequence) == ([SbdMetadataPart, SbdReport], 1)
     assert buoy.sender.counted()["bytes_today"] == sum(map(len, sent)) + 276
 
 
@@ -206,7 +207,7 @@ def test_an_absent_silent_or_taken_port_is_ridden_out(node, modem, monkeypatch):
     modem.powered = True
     modem.plug_in()
     buoy.wait(1800)
-    assert kinds(buoy.send()) == [LegendPart, Summary]
+    assert kinds(buoy.send()) == [SbdMetadataPart, SbdReport]
 
 
 def test_a_modem_unplugged_in_use_or_given_too_much_is_a_line_error(modem):
@@ -247,17 +248,17 @@ def test_the_cap_survives_restarts_reboots_and_clock_jumps_and_keeps_room_for_al
         buoy.now = Now(f"boot {jump_days}", 100, buoy.now.utc_s + jump_days * DAY_S)
         buoy.restart()
         buoy.send()
-    assert kinds(modem.delivered) == [LegendPart]
+    assert kinds(modem.delivered) == [SbdMetadataPart]
     assert "today's bytes are spent" in buoy.sender.counted()["problem"]
     modem.failures.clear()
     for number in range(12):
         add_alert(node, f"class {number} above 1 per mL", True)
-    assert set(kinds(buoy.send())) == {AlertNews}
+    assert set(kinds(buoy.send())) == {SbdAlert}
     assert 440 < sum(map(len, modem.delivered)) <= 500
     for _ in range(3):
         buoy.wait(DAY_S)
         assert sum(map(len, buoy.send())) <= 500
-    assert (len(of_kind(AlertNews, modem.delivered)), len(of_kind(Summary, modem.delivered))) == (12, 1)
+    assert (len(of_kind(SbdAlert, modem.delivered)), len(of_kind(SbdReport, modem.delivered))) == (12, 1)
 
 
 def test_a_node_that_powers_off_between_cycles_gets_its_bytes_back(node, modem):
@@ -279,7 +280,7 @@ def test_a_long_outage_is_caught_up_within_one_days_cap(node, modem):
         add_alert(node, "flapping", raised)
     buoy.wait(14 * DAY_S)
     sent = buoy.send()
-    assert kinds(sent)[:4] == [AlertNews, AlertNews, LegendPart, Summary]
+    assert kinds(sent)[:4] == [SbdAlert, SbdAlert, SbdMetadataPart, SbdReport]
     assert sum(map(len, sent)) <= 3200
     buoy.wait(DAY_S)
     assert len(buoy.send()) <= 1
@@ -292,7 +293,7 @@ def test_a_tight_cap_lengthens_summaries_instead_of_dropping_them(node, modem):
         buoy.send()
         buoy.wait(2 * CYCLE_S)
         add_cycles(node, 2)
-    assert [one.intervals for one in of_kind(Summary, modem.delivered)] == [3, 21, 24, 24, 24]
+    assert [one.intervals for one in of_kind(SbdReport, modem.delivered)] == [3, 21, 24, 24, 24]
 
 
 def test_a_damaged_state_file_does_not_refill_the_cap(node, modem):
@@ -301,9 +302,9 @@ def test_a_damaged_state_file_does_not_refill_the_cap(node, modem):
     duty_of(node).state_file(buoy.settings.to).write_bytes(b"\0" * 50)
     add_alert(node, "bloom", True)
     buoy.restart()
-    assert kinds(buoy.send()) == [AlertNews]
+    assert kinds(buoy.send()) == [SbdAlert]
     buoy.wait(DAY_S)
-    assert kinds(buoy.send()) == [LegendPart, Summary]
+    assert kinds(buoy.send()) == [SbdMetadataPart, SbdReport]
 
 
 def test_nothing_is_sent_whose_cost_cannot_be_recorded(node, modem):
@@ -322,7 +323,7 @@ def test_a_damaged_interval_is_passed_over(node, modem):
     for _ in range(3):
         buoy.send()
         buoy.wait(4000)
-    assert [(one.first, one.last) for one in of_kind(Summary, modem.delivered)] == [
+    assert [(one.first, one.last) for one in of_kind(SbdReport, modem.delivered)] == [
         ((1, 0), (1, 0)),
         ((1, 2), (1, 2)),
     ]
@@ -330,15 +331,15 @@ def test_a_damaged_interval_is_passed_over(node, modem):
 
 def test_without_a_database_heartbeats_go_and_a_new_one_is_read_from_its_start(node, modem):
     buoy = Buoy(node, modem)
-    (old,) = of_kind(Summary, buoy.send())
+    (old,) = of_kind(SbdReport, buoy.send())
     for path in node.glob("records.sqlite*"):
         path.unlink()
     buoy.wait(6 * 3600)
     (beat,) = buoy.send()
-    assert unpack(beat)[1] == Heartbeat(buoy.now.utc_s, running=False, has_problem=True, storage_days=None)
+    assert unpack(beat)[1] == SbdHeartbeat(buoy.now.utc_s, running=False, has_problem=True, storage_days=None)
     create_database(node / "records.sqlite")
     run_node(node, [water(1).samples])
-    (new,) = of_kind(Summary, buoy.send())
+    (new,) = of_kind(SbdReport, buoy.send())
     assert new.first == old.first
 
 

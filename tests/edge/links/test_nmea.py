@@ -11,13 +11,13 @@ import pynmea2
 import pytest
 
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.intervals import WARNINGS, Abundance, Estimate, Fault
+from edge.contracts.intervals import WARNINGS, Abundance, Estimate, QcFlag
 from edge.contracts.serial_links import NmeaSettings
-from edge.links import nmea
-from edge.links.nmea_sentences import interval_sentences, is_poll
-from tests.scheduled import add_alert, add_cycles, duty_of, editing, one_cycle
-from tests.waiting import wait_for
-from tests.waters import intervals_of
+from edge.links.nmea import link as nmea
+from edge.links.nmea.sentences import interval_sentences, is_poll
+from tests.support.scheduled import add_alert, add_cycles, duty_of, editing, one_cycle
+from tests.support.simulated_water import intervals_of
+from tests.support.waiting import wait_for
 
 REPORT = "I" + "C" * 10 + "HS"
 
@@ -183,7 +183,7 @@ def test_each_figure_and_limit_is_blank_on_its_own_and_every_warning_fits(node):
     interval = replace(intervals_of(node)[0], classes=classes, warnings=tuple(WARNINGS))
     _, *figures, _, _, health = map(parsed, interval_sentences(1, interval))
     assert [each[4:7] for each in figures] == [["", "", ""], ["7", "0", "9"], ["7", "3", ""]]
-    assert int(health[3], 16) == sum(Fault)
+    assert int(health[3], 16) == sum(QcFlag)
 
 
 def test_a_full_disk_does_not_silence_it_but_no_port_is_an_error(node, logger, monkeypatch):

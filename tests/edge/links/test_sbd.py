@@ -7,15 +7,15 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from edge.contracts.intervals import WARNINGS, Abundance, Estimate, Fault
-from edge.contracts.summaries import AlertNews, Heartbeat, Key, Legend
-from edge.links import sbd
-from edge.links.sbd_fields import BitReader, BitWriter
+from edge.contracts.intervals import WARNINGS, Abundance, Estimate, QcFlag
+from edge.contracts.satellite import IntervalKey, SbdAlert, SbdHeartbeat, SbdMetadata
+from edge.links.iridium import sbd
+from edge.links.iridium.sbd_fields import BitReader, BitWriter
 from edge.records.clock import Quality
-from tests.scheduled import one_cycle
-from tests.waters import intervals_of
+from tests.support.scheduled import one_cycle
+from tests.support.simulated_water import intervals_of
 
-KEYS = [Key(8640, 2), Key(8641, 0), Key(8641, 1)]
+KEYS = [IntervalKey(8640, 2), IntervalKey(8641, 0), IntervalKey(8641, 1)]
 
 
 @pytest.fixture(scope="module")
@@ -105,9 +105,9 @@ def test_each_estimate_is_unknown_open_or_bounded_on_its_own(interval, total, lo
 
 
 def test_every_warning_has_a_bit(interval, monkeypatch):
-    assert max(Fault) < 1 << sbd.WARNING_BITS
+    assert max(QcFlag) < 1 << sbd.WARNING_BITS
     names = tuple(f"w{bit}" for bit in range(20))
-    monkeypatch.setattr(sbd, "Fault", IntFlag("Fault", [name.upper() for name in names]))
+    monkeypatch.setattr(sbd, "QcFlag", IntFlag("QcFlag", [name.upper() for name in names]))
     monkeypatch.setattr(sbd, "WARNINGS", names)
     (payload,) = packed(replace(interval, warnings=names[1::2]))
     assert (len(payload), sbd.unpack(payload)[1].warnings) == (100, names[1::2])
@@ -128,18 +128,18 @@ def test_every_clock_and_test_has_a_code(interval):
 
 
 def test_no_payload_is_over_340_bytes_or_begins_as_rb_does(interval):
-    alert = AlertNews("abcd", 3, 2**40, 1_780_000_000, "藻" * 100 + " above 1 per mL", True, "x" * 500)
-    legend = Legend("rig", "V", "0" * 16, classes=tuple(f"{number**9:x}" for number in range(200)))
+    alert = SbdAlert("abcd", 3, 2**40, 1_780_000_000, "藻" * 100 + " above 1 per mL", True, "x" * 500)
+    legend = SbdMetadata("rig", "V", "0" * 16, classes=tuple(f"{number**9:x}" for number in range(200)))
     payloads = [
         *packed(interval),
         *sbd.pack_legend("RB" + "n" * 61, legend)[1],
         sbd.pack_alert("RB", alert),
-        sbd.pack_heartbeat("RB", Heartbeat(-5, True, False, None)),
+        sbd.pack_heartbeat("RB", SbdHeartbeat(-5, True, False, None)),
     ]
     assert max(map(len, payloads)) == 340
     assert all(payload[0] != 0x52 for payload in payloads)
     *_, long, beat = (sbd.unpack(payload)[1] for payload in payloads)
-    assert (long.name, long.frame, beat) == (alert.name, 2**40, Heartbeat(0, True, False, None))
+    assert (long.name, long.frame, beat) == (alert.name, 2**40, SbdHeartbeat(0, True, False, None))
 
 
 def test_any_flipped_bit_or_lost_end_is_refused(interval):
@@ -151,7 +151,7 @@ def test_any_flipped_bit_or_lost_end_is_refused(interval):
 
 
 def test_what_passes_the_checksum_is_checked_too(interval):
-    body, legend = packed(interval)[0][:-2], sbd.pack_legend("north", Legend("rig", "V"))[1][0][:-2]
+    body, legend = packed(interval)[0][:-2], sbd.pack_legend("north", SbdMetadata("rig", "V"))[1][0][:-2]
     for wrong, message in [
         (b"\x31" + body[1:], "upgrade polarpulse"),
         (body[:50], "ends too soon"),

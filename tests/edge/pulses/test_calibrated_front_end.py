@@ -9,8 +9,8 @@ from edge.acquire.source import Windows
 from edge.contracts.manifest import Framing
 from edge.contracts.particles import Flag
 from edge.pulses.front_end import FrontEnd
-from tests.calibrations import with_correction
-from tests.signals import FIELDS, Found, gaussians, noise, rig
+from tests.support.calibrations import with_correction
+from tests.support.signals import FIELDS, Found, gaussians, noise, rig
 
 FRAMES = 8000
 CENTRES = np.arange(300, FRAMES, 400)

@@ -9,15 +9,15 @@ from edge.contracts.instrument import Trigger, load_instrument
 from edge.contracts.particles import UNLABELLED, concatenate
 from edge.pulses.classifier import Classifier, summary_codes
 from edge.pulses.pipeline import Pipeline
-from tests.bundles import variant
-from tests.signals import Found, seawater_counts
+from tests.support.bundles import variant
+from tests.support.signals import Found, seawater_counts
 
 SEAWATER = load_instrument("seawater")
 
 
 def classified(instrument, *items):
     batches = []
-    pipeline = Pipeline(SimpleNamespace(instrument=instrument, name="test", cut=False), batches.append)
+    pipeline = Pipeline(SimpleNamespace(instrument=instrument, name="test", segmented=False), batches.append)
     pipeline.use(Classifier(variant()))
     for item in items:
         pipeline.front_end.push(item)

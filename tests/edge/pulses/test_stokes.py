@@ -3,7 +3,7 @@ import pytest
 
 from edge.contracts.instrument import load_instrument
 from edge.pulses.stokes import StokesSolver
-from tests.signals import rig
+from tests.support.signals import rig
 
 
 def test_four_analysers_give_the_whole_stokes_vector():

@@ -10,9 +10,9 @@ import pytest
 from edge.contracts.particles import concatenate
 from edge.records.reader import Records
 from edge.updates.install import install_model
-from tests.bundles import variant
-from tests.commands import run
-from tests.signals import seawater_counts
+from tests.support.bundles import variant
+from tests.support.commands import run
+from tests.support.signals import seawater_counts
 
 # A folder that holds `pip install --target FOLDER "numpy<2" tflite-runtime`.
 SITE = os.environ.get("POLARPULSE_TFLITE_SITE")

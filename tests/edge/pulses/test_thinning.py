@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from edge.pulses.thinning import Thinning
-from tests.bundles import variant
-from tests.waters import new_node, run_node, water
+from tests.support.bundles import variant
+from tests.support.simulated_water import new_node, run_node, water
 
 
 def test_the_sample_shrinks_to_fit_the_processor_and_grows_back():

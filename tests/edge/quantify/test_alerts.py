@@ -4,16 +4,16 @@ import pytest
 from edge.acquire.source import Gap
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import read_settings
-from edge.node.status import describe_status, node_status
 from edge.pulses.pipeline import Pipeline
 from edge.quantify.coincidence import arrivals
+from edge.quantify.interval_sums import IntervalSums
 from edge.quantify.quality import crowded_probes
-from edge.quantify.statistics import Statistics
 from edge.records.reader import Records
+from edge.runtime.status import describe_status, node_status
 from edge.updates.install import install_model
-from tests.bundles import variant
-from tests.commands import run_json
-from tests.waters import RATE_HZ, Replay, new_node, run_node, seawater, water
+from tests.support.bundles import variant
+from tests.support.commands import run_json
+from tests.support.simulated_water import RATE_HZ, Replay, new_node, run_node, seawater, water
 
 BEAD = "polystyrene-10um"
 
@@ -164,7 +164,7 @@ def test_a_crowd_is_told_from_changing_daylight_and_from_a_sensor_that_dies():
 
 
 def test_one_crowded_probe_is_no_bloom():
-    statistics = Statistics(seawater(), None)
+    statistics = IntervalSums(seawater(), None)
     statistics["probes"], statistics["crowded_probes"] = 6, 1
     assert (arrivals(statistics).merged, arrivals(statistics).least_per_s) == (False, 0)
     statistics["crowded_probes"] = 2

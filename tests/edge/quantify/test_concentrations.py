@@ -7,13 +7,13 @@ from edge.contracts.calibration import Arm, Calibration
 from edge.contracts.instrument import Flow
 from edge.pulses.classifier import Classifier
 from edge.quantify.abundance import estimate_abundances, poisson_limits
-from edge.quantify.coincidence import hiding_factors
-from edge.quantify.statistics import HEIGHT_BINS
-from edge.quantify.volume import searched_flow, triggering_radii
-from edge.quantify.whole import measure_whole
-from tests.bundles import variant
-from tests.signals import gaussians, noise
-from tests.waters import (
+from edge.quantify.coincidence import coincidence_factors
+from edge.quantify.interval_sums import HEIGHT_BINS
+from edge.quantify.recording import quantify_recording
+from edge.quantify.volume import effective_flow, triggering_radii
+from tests.support.bundles import variant
+from tests.support.signals import gaussians, noise
+from tests.support.simulated_water import (
     BEAM_ML_PER_S,
     RATE_HZ,
     Replay,
@@ -93,7 +93,7 @@ def test_regular_test_pulses_are_neither_corrected_nor_taken_for_a_crowd(tmp_pat
 
 def test_a_whole_recording_gives_what_the_node_does(tmp_path):
     items = [water(5, rate_per_s=150).samples]
-    statistics, faults = measure_whole(Replay(seawater(), items), Classifier(variant()))
+    statistics, faults = quantify_recording(Replay(seawater(), items), Classifier(variant()))
     whole, interval = estimate_abundances(statistics, True, False), one_interval(tmp_path, items, variant())
     assert (whole.total, whole.classes, faults) == (interval.total, interval.classes, 0)
     assert sum(kind.share.value for kind in [*whole.classes.values(), whole.unknown]) == pytest.approx(1)
@@ -153,14 +153,14 @@ def test_the_triggering_width_is_that_of_a_gaussian_beam_and_ends_at_the_walls()
     assert radii[:2] == pytest.approx(np.sqrt(np.log([20, 3000]) / 2), rel=0.03)
     assert uncertainty[2] > uncertainty[1] == pytest.approx(0.05, abs=0.005)
     flow = Flow(focused=False, ml_per_min=60, uncertainty=0.01, stream_radii=1.5)
-    ml_per_s, uncertainty = searched_flow(heights[:2], flow)
+    ml_per_s, uncertainty = effective_flow(heights[:2], flow)
     assert (ml_per_s.tolist(), uncertainty[1]) == ([radii[0], 1.5], 0.01)
 
 
 @pytest.mark.parametrize("factor", [1, 1.01, 1.5])
 def test_hidden_particles_are_shared_out_in_full_and_mostly_to_the_dim(factor):
     heights = histogram_of(3000)
-    factors = hiding_factors(heights, factor)
+    factors = coincidence_factors(heights, factor)
     assert np.average(factors, weights=heights) == pytest.approx(factor, rel=0.005)
     assert factors[-1] == 1
     assert (np.diff(factors) <= 0).all()

@@ -8,14 +8,23 @@ import pytest
 
 from edge.contracts.instrument import Instrument
 from edge.contracts.intervals import Qartod
-from edge.node.status import node_status
 from edge.pulses.front_end import Levels
 from edge.quantify.quality import crowded_probes
 from edge.records.reader import Records
+from edge.runtime.status import node_status
 from host.training.models import load_model
-from tests import campaign
-from tests.signals import gaussians, noise
-from tests.waters import BEAM_ML_PER_S, HARBOUR, RATE_HZ, intervals_of, new_node, run_node, seawater, water
+from tests.support import campaign
+from tests.support.signals import gaussians, noise
+from tests.support.simulated_water import (
+    BEAM_ML_PER_S,
+    HARBOUR,
+    RATE_HZ,
+    intervals_of,
+    new_node,
+    run_node,
+    seawater,
+    water,
+)
 
 LENGTH_S, PER_S = 10, 80
 SETTINGS = f"[intervals]\nlength_s = {LENGTH_S}\n"

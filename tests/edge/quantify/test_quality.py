@@ -6,20 +6,20 @@ import numpy as np
 import pytest
 
 from edge.acquire.source import Gap
-from edge.contracts.intervals import Fault, Qartod
-from edge.contracts.manifest import Correction
-from edge.node.status import describe_status, node_status
+from edge.contracts.intervals import Qartod, QcFlag
+from edge.contracts.manifest import ConfusionModel
 from edge.pulses.classifier import Classifier
 from edge.pulses.front_end import Levels
+from edge.quantify.fractions import estimate_fractions
+from edge.quantify.interval_sums import IntervalSums
 from edge.quantify.pulse_profile import PulseSample
 from edge.quantify.quality import Observations, Reference, judge_channels
-from edge.quantify.shares import estimate_shares
-from edge.quantify.statistics import Statistics
-from edge.quantify.whole import measure_whole
+from edge.quantify.recording import quantify_recording
 from edge.records.reader import Records
-from tests.bundles import variant
-from tests.signals import noise
-from tests.waters import RATE_HZ, Replay, intervals_of, new_node, run_node, seawater, water
+from edge.runtime.status import describe_status, node_status
+from tests.support.bundles import variant
+from tests.support.signals import noise
+from tests.support.simulated_water import RATE_HZ, Replay, intervals_of, new_node, run_node, seawater, water
 
 SETTINGS = "[intervals]\nlength_s = 5\n"
 BEADS = {"mixture": {"polystyrene-2um": 1, "polystyrene-10um": 1}, "rate_per_s": 100}
@@ -137,9 +137,9 @@ def test_a_crowd_does_not_become_the_reference_and_marks_its_whole_day(tmp_path)
 
 def test_a_misfit_of_the_shares_is_a_warning_too(node, monkeypatch):
     def misfitting(tally, manifest):
-        return replace(estimate_shares(tally, manifest), corrected=True, misfit=True)
+        return replace(estimate_fractions(tally, manifest), corrected=True, misfit=True)
 
-    monkeypatch.setattr("edge.quantify.abundance.estimate_shares", misfitting)
+    monkeypatch.setattr("edge.quantify.abundance.estimate_fractions", misfitting)
     [interval] = intervals_of(node)
     assert (interval.warnings, interval.flags["multi_variate"]) == (("misfit",), Qartod.SUSPECT)
 
@@ -151,7 +151,7 @@ def test_a_misfit_stays_in_its_sum_and_does_not_hold_up_the_other_tests(tmp_path
     chances = 0.98 * np.eye(len(classes)) + 1e-4
     chances[np.ix_(beads, beads)] = [[0.59, 0.39], [0.39, 0.59]]
     responses = [{"chances": row.tolist(), "pulses": 10_000} for row in chances]
-    model = variant(correction=Correction(margin_steps=(), responses=responses))
+    model = variant(correction=ConfusionModel(margin_steps=(), responses=responses))
     node = new_node(tmp_path / "node", model, SETTINGS)
     samples = [water(5, rate_per_s=100, mixture={name: 1}).samples for name in BEADS["mixture"]]
     parts = run_node(node, samples)
@@ -160,7 +160,7 @@ def test_a_misfit_stays_in_its_sum_and_does_not_hold_up_the_other_tests(tmp_path
     assert [each.warnings for each in intervals_of(node, period="day")] == [("misfit",)]
     recording = Replay(seawater(), samples)
     recording.frames = 10 * RATE_HZ
-    assert measure_whole(recording, Classifier(model))[1] == Fault.MISFIT
+    assert quantify_recording(recording, Classifier(model))[1] == QcFlag.MISFIT
 
 
 @pytest.mark.parametrize("length_s", [5, 60])
@@ -184,7 +184,7 @@ def test_one_of_two_classes_dimming_is_not_the_laser(factors, dimmed):
 
 
 def test_one_quiet_probe_is_no_dead_channel():
-    statistics, reference = Statistics(seawater(), None), Reference(1.0, [1.0] * 4, [0.0] * 4)
+    statistics, reference = IntervalSums(seawater(), None), Reference(1.0, [1.0] * 4, [0.0] * 4)
     seen, found = Observations([], {}, 0, PulseSample(), ()), []
     for _ in range(3):
         statistics.add_probe(Levels([0.0] * 4, [1.0, 1.0, 0.2, 1.0], 1.0, 1))

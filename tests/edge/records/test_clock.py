@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from edge.records.reader import Records
-from tests.clocks import NEW_YEAR_S, FastClock
-from tests.waters import intervals_of, new_node, water
+from tests.support.clocks import NEW_YEAR_S, FastClock
+from tests.support.simulated_water import intervals_of, new_node, water
 
 HOUR_S, YEAR_S = 3600, 365 * 86_400
 

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from edge.contracts.errors import PolarpulseError
-from edge.node.status import describe_status, node_status
 from edge.records.reader import Records
 from edge.records.schema import PAGE_BYTES
-from tests.bundles import variant
-from tests.clocks import FastClock
-from tests.waters import intervals_of, new_node, run_node, water
+from edge.runtime.status import describe_status, node_status
+from tests.support.bundles import variant
+from tests.support.clocks import FastClock
+from tests.support.simulated_water import intervals_of, new_node, run_node, water
 
 SETTINGS = '[intervals]\nlength_s = 2\n[[alerts]]\nwatch = "total"\nabove_per_s = 1\nfor_s = 0\n'
 

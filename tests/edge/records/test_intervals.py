@@ -10,12 +10,12 @@ from edge.acquire.source import Anchor, Gap, Windows
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.particles import UNKNOWN, concatenate
 from edge.contracts.settings import read_settings
-from edge.node.run import Node
 from edge.records.reader import Records
+from edge.runtime.run import AcquisitionRun
 from edge.updates.install import install_model
-from tests.bundles import variant
-from tests.signals import seawater_counts
-from tests.waters import RATE_HZ, Replay, intervals_of, new_node, run_node, seawater, water
+from tests.support.bundles import variant
+from tests.support.signals import seawater_counts
+from tests.support.simulated_water import RATE_HZ, Replay, intervals_of, new_node, run_node, seawater, water
 
 TWO_SECONDS = "[intervals]\nlength_s = 2\n"
 NOON = datetime(2027, 3, 1, 12, tzinfo=timezone.utc)
@@ -82,7 +82,7 @@ def test_ranges_and_periods_go_by_each_intervals_middle(tmp_path, samples):
 def test_a_new_model_or_flow_ends_the_interval_and_is_never_added_to_the_old(tmp_path, samples, monkeypatch):
     first, second = variant(name="first"), variant(name="second")
     node = new_node(tmp_path / "node", first, "[intervals]\nlength_s = 4\n[model]\nmax_latency_s = 1e-9")
-    monkeypatch.setattr("edge.node.run.POLL_S", 0)
+    monkeypatch.setattr("edge.runtime.run.POLL_S", 0)
 
     def items():
         yield samples[: 3 * RATE_HZ]
@@ -109,7 +109,7 @@ def test_every_commit_holds_the_interval_of_its_particles(tmp_path, samples, mon
     """What a reader sees at any moment is what a kill at that moment would leave."""
     node = new_node(tmp_path / "node", variant(), TWO_SECONDS + "[storage]\ncommit_interval_s = 1e-9\n")
     # Every block is then committed, and the writer's queue is short, however fast the machine is.
-    monkeypatch.setattr("edge.node.run.POLL_S", 0)
+    monkeypatch.setattr("edge.runtime.run.POLL_S", 0)
     seen = []
 
     def items():
@@ -145,7 +145,9 @@ def test_a_live_run_is_timed_by_its_anchors_or_failing_that_by_the_clock(tmp_pat
 
 def test_a_gap_of_years_is_covered_by_a_bounded_number_of_intervals(tmp_path, samples):
     node = new_node(tmp_path / "node")
-    Node(node, read_settings(node), Replay(seawater(), [samples, Gap(RATE_HZ * 10**8), samples])).run()
+    AcquisitionRun(
+        node, read_settings(node), Replay(seawater(), [samples, Gap(RATE_HZ * 10**8), samples])
+    ).run()
     with Records(node) as records:
         spans = [(row["first_frame"], row["end_frame"]) for row in records.interval_rows(None, None, None)]
     assert len(spans) < 1010
@@ -156,8 +158,8 @@ def test_a_gap_of_years_is_covered_by_a_bounded_number_of_intervals(tmp_path, sa
 def test_cut_windows_give_shares_only(tmp_path):
     node = new_node(tmp_path / "node", variant(), "[intervals]\nlength_s = 0.1\n")
     source = Replay(seawater(rate_hz=200_000), [Windows(seawater_counts(40), 4000 * np.arange(41))])
-    source.cut = True
-    Node(node, read_settings(node), source).run()
+    source.segmented = True
+    AcquisitionRun(node, read_settings(node), source).run()
     [interval] = intervals_of(node)
     kinds = [*interval.classes.values(), interval.unknown]
     assert (interval.total.count, interval.live_s, interval.start_utc) == (40, 0, interval.end_utc)

@@ -12,9 +12,9 @@ import pytest
 
 from edge.records import migrations
 from edge.records.schema import create_database, open_database
-from tests.disks import Card, fill, small_disk
-from tests.fleet import sql
-from tests.waters import intervals_of, run_node, water
+from tests.support.disks import Card, fill, small_disk
+from tests.support.fleet import sql
+from tests.support.simulated_water import intervals_of, run_node, water
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 FOLDERS = ["north", "fleet/north"]

@@ -1,7 +1,7 @@
 import random
 
 from tests.benchmarks.power_cuts import audit, interrupt, new_node
-from tests.disks import Card
+from tests.support.disks import Card
 
 
 def test_kills_lose_nothing_committed_and_count_nothing_twice(tmp_path):

@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 from edge.contracts.errors import PolarpulseError
-from edge.node import run
 from edge.records import replica
 from edge.records.schema import create_database
+from edge.runtime import run
 from edge.updates.install import install_model
-from tests.bundles import variant
-from tests.signals import seawater_counts
-from tests.waters import run_node
+from tests.support.bundles import variant
+from tests.support.signals import seawater_counts
+from tests.support.simulated_water import run_node
 
 WATER = seawater_counts(25)
 

@@ -8,14 +8,14 @@ import pytest
 
 from edge.acquire.source import Gap
 from edge.contracts.errors import PolarpulseError
-from edge.node.status import describe_status, node_status
 from edge.records.reader import Records
 from edge.records.retention import RESERVED_AT_ALERT
+from edge.runtime.status import describe_status, node_status
 from tests.benchmarks.soak import Soak
-from tests.bundles import variant
-from tests.clocks import FastClock
-from tests.disks import fill, small_disk
-from tests.waters import intervals_of, new_node, run_node, water
+from tests.support.bundles import variant
+from tests.support.clocks import FastClock
+from tests.support.disks import fill, small_disk
+from tests.support.simulated_water import intervals_of, new_node, run_node, water
 
 SHORT = "[intervals]\nlength_s = 5\n[storage]\n"
 

@@ -4,13 +4,13 @@ import numpy as np
 
 from edge.contracts.particles import UNLABELLED
 from edge.contracts.settings import read_node_instrument, read_settings
-from edge.node.installed import InstalledModel
 from edge.pulses.pipeline import Pipeline
 from edge.pulses.thinning import Thinning
 from edge.updates.configuration import Change
 from edge.updates.install import apply_update
-from tests.signals import seawater_counts
-from tests.waters import Replay
+from edge.updates.model_supervisor import ModelSupervisor
+from tests.support.signals import seawater_counts
+from tests.support.simulated_water import Replay
 
 # One second, with 50 pulses.
 SECOND = seawater_counts(50)
@@ -21,7 +21,7 @@ class Run:
         source, settings = Replay(read_node_instrument(node), [], live), read_settings(node)
         self.events, self.batches = [], []
         self.pipeline = Pipeline(source, self.batches.append, Thinning(settings.model.cpu_share, clock))
-        self._installed = InstalledModel(node, source, settings, lambda *event: self.events.append(event))
+        self._installed = ModelSupervisor(node, source, settings, lambda *event: self.events.append(event))
         self.poll(must_load=not live)
 
     def poll(self, must_load=False):

@@ -9,18 +9,18 @@ import tomli_w
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import instrument_file, load_instrument
 from edge.contracts.settings import read_node_instrument, read_settings
-from edge.node import configured
-from edge.node.configured import InstalledSettings
-from edge.node.folder import create_node
+from edge.runtime.folder import create_node
+from edge.updates import settings_supervisor as configured
 from edge.updates import trial
 from edge.updates.configuration import MAX_CHANGE_BYTES, Configuration
 from edge.updates.contact import link_reached
 from edge.updates.install import apply_update, install_model
+from edge.updates.settings_supervisor import SettingsSupervisor
 from edge.updates.standing import read_standing
-from tests.bundles import variant
-from tests.calibrations import with_correction
 from tests.edge.updates.bench import SECOND, Run, configure
-from tests.waters import run_node
+from tests.support.bundles import variant
+from tests.support.calibrations import with_correction
+from tests.support.simulated_water import run_node
 
 LONGER = {"intervals.length_s": "300"}
 PLATES = (
@@ -35,7 +35,7 @@ def link(port):
 
 def started(node):
     events = []
-    process = InstalledSettings(node, lambda kind, _: events.append(kind))
+    process = SettingsSupervisor(node, lambda kind, _: events.append(kind))
     process.load()
     return process, events
 

@@ -7,13 +7,13 @@ import pytest
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import read_settings
-from edge.node.configured import InstalledSettings
 from edge.updates import contact, trial
 from edge.updates.configuration import Change, Configuration
 from edge.updates.contact import LINK_PATIENCE_S, LinkWait, OverTheAir, link_reached
 from edge.updates.install import apply_update
-from edge.updates.ledger import COPIES, read_ledger
+from edge.updates.settings_supervisor import SettingsSupervisor
 from edge.updates.standing import read_standing
+from edge.updates.version_store import COPIES, read_ledger
 from tests.edge.updates.bench import configure
 
 LONGER = {"intervals.length_s": "300"}
@@ -39,7 +39,7 @@ def moved_to(node, *to, **more):
 
 
 def prove(node):
-    process = InstalledSettings(node, lambda *_: None)
+    process = SettingsSupervisor(node, lambda *_: None)
     process.load()
     process.poll(trial.PROBATION_S)
     return read_standing(node, "configuration").state == "proven"
@@ -60,7 +60,7 @@ def roll_back(node):
 
 
 def fail(node):
-    process = InstalledSettings(node, lambda *_: None)
+    process = SettingsSupervisor(node, lambda *_: None)
     process.load()
     assert process.failed(PolarpulseError("no ADC"))
     return process
@@ -185,7 +185,7 @@ def test_mending_the_instrument_file_keeps_a_link_that_was_added_by_hand(node):
         settings.write('[[links]]\nto = "mqtt://127.0.0.1:1"\n')
     connect(node)
     (node / "instrument.toml").write_text("[")
-    assert InstalledSettings(node, lambda *_: None).load().intervals.length_s == 300
+    assert SettingsSupervisor(node, lambda *_: None).load().intervals.length_s == 300
     assert ports(node) == [1]
 
 

@@ -11,17 +11,18 @@ from pathlib import Path
 import pytest
 
 from edge.contracts.errors import PolarpulseError
-from edge.node.configured import InstalledSettings
-from edge.updates import ledger, wire
+from edge.updates import rpc_framing as wire
+from edge.updates import version_store as ledger
 from edge.updates.configuration import Configuration
 from edge.updates.install import apply_update, install_model, installed_model_id
-from edge.updates.ledger import COPIES, read_ledger
 from edge.updates.models import model_path
-from edge.updates.serving import serve_requests
+from edge.updates.rpc_server import serve_requests
+from edge.updates.settings_supervisor import SettingsSupervisor
 from edge.updates.standing import read_standing
-from tests.bundles import variant
+from edge.updates.version_store import COPIES, read_ledger
 from tests.edge.updates.bench import Run, configure
-from tests.programs import need
+from tests.support.bundles import variant
+from tests.support.programs import need
 
 OLD, NEW = variant(name="old"), variant(name="new")
 BOTH_FILES = {"name": "new", "trigger.threshold_sigma": "7"}
@@ -32,7 +33,7 @@ class PowerCut(BaseException):
 
 
 def start(node):
-    InstalledSettings(node, lambda *_: None).load()
+    SettingsSupervisor(node, lambda *_: None).load()
     return Configuration.of(node), Run(node).model_id
 
 
@@ -122,7 +123,7 @@ def test_settings_cut_at_every_byte_still_start_the_node(node, monkeypatch, name
     whole, content = Configuration.of(node), (node / name).read_bytes()
     for size in range(len(content)):
         (node / name).write_bytes(content[:size])
-        process = InstalledSettings(node, lambda *_: None)
+        process = SettingsSupervisor(node, lambda *_: None)
         process.load()
         if Configuration.of(node) != whole:
             assert b"\n" in content[size - 1 : size + 1]
@@ -156,7 +157,7 @@ def test_a_transfer_cut_at_any_byte_changes_nothing(node):
 
 
 def fill_and_roll_back(disk):
-    from edge.node.folder import create_node
+    from edge.runtime.folder import create_node
 
     create_node(node := disk / "node", "seawater")
     install_model(node, OLD)
@@ -175,7 +176,7 @@ def fill_and_roll_back(disk):
         with pytest.raises(PolarpulseError, match="cannot store the update: No space"):
             update()
     assert start(node) == updated
-    process = InstalledSettings(node, lambda *_: None)
+    process = SettingsSupervisor(node, lambda *_: None)
     process.load()
     assert process.failed(PolarpulseError("bad settings"))
     fill()

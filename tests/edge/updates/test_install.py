@@ -14,8 +14,8 @@ from edge.contracts.instrument import Trigger, load_instrument
 from edge.contracts.optics import Optics
 from edge.pulses.classifier import pack_self_test
 from edge.updates.install import apply_update, install_model, installed_model_id, read_installed_model
-from edge.updates.ledger import read_ledger
-from tests.bundles import SEAWATER_MODEL, variant
+from edge.updates.version_store import read_ledger
+from tests.support.bundles import SEAWATER_MODEL, variant
 
 STORED = read_bundle(SEAWATER_MODEL)
 

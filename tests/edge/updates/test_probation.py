@@ -12,13 +12,13 @@ from edge.contracts.manifest import Rejection
 from edge.pulses.classifier import Classifier
 from edge.updates import trial, yardsticks
 from edge.updates.install import install_model, installed_model_id
-from edge.updates.ledger import exclusively
 from edge.updates.models import model_path
 from edge.updates.standing import read_standing
-from tests.bundles import variant
+from edge.updates.version_store import exclusively
 from tests.edge.updates.bench import SECOND, Run, configure
-from tests.signals import noise
-from tests.waters import run_node, water
+from tests.support.bundles import variant
+from tests.support.signals import noise
+from tests.support.simulated_water import run_node, water
 
 OLD, NEW = variant(name="old"), variant(name="new")
 CLEAR = np.rint(200 + noise(len(SECOND), 4, 4)).astype(np.int16)

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pytest
 import soundfile
 
+from edge.acquire.effective_instrument import amend
 from edge.acquire.recording import open_recording
-from edge.acquire.resolve import amend
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import load_instrument
 from host.calibrate.materials import parse_bead

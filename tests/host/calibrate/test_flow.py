@@ -7,8 +7,8 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Flow, load_instrument
 from host.calibrate.debris import debris_share
 from host.calibrate.flow import calibrate_flow, measure_flow
-from tests.commands import refusal, run_json
-from tests.waters import BEAM_ML_PER_S, Replay, new_node, run_node, seawater, water
+from tests.support.commands import refusal, run_json
+from tests.support.simulated_water import BEAM_ML_PER_S, Replay, new_node, run_node, seawater, water
 
 BEADS = {"polystyrene-2um": 1}
 

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from edge.acquire.resolve import amend
+from edge.acquire.effective_instrument import amend
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import load_instrument
 from edge.contracts.optics import analyser_row, stokes_vector

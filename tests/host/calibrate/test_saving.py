@@ -5,7 +5,7 @@ from edge.contracts.calibration import Calibration
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import load_instrument
 from host.calibrate.saving import save_calibration
-from tests.calibrations import table
+from tests.support.calibrations import table
 
 SETTINGS = """# Rig on the pier, 20 µm nozzle
 name = "rig"

@@ -10,16 +10,16 @@ import pytest
 from edge.contracts.instrument import load_instrument
 from edge.contracts.manifest import Encoding
 from edge.contracts.settings import DATABASE_FILE
-from edge.node.folder import create_node
 from edge.records.reader import Records
+from edge.runtime.folder import create_node
 from host.api import classify, detect, read_particles
 from host.calibrate.procedure import calibrate
-from host.publish.waveforms import export_waveforms
+from host.export.waveforms import export_waveforms
 from hw_sim.testing import record
-from tests.bundles import SEAWATER_MODEL, variant
-from tests.calibrations import with_correction
-from tests.commands import refusal, run, run_json
 from tests.host.calibrate.bench import LINEAR, take_beads, take_captures
+from tests.support.bundles import SEAWATER_MODEL, variant
+from tests.support.calibrations import with_correction
+from tests.support.commands import refusal, run, run_json
 
 
 def test_with_no_captures_it_says_which_to_take(tmp_path):

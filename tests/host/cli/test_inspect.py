@@ -8,11 +8,11 @@ from typer.testing import CliRunner
 from edge.contracts.bundle import INT8_MODEL, pack_bundle, read_bundle
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import load_instrument
-from host.camera.bundles import CameraManifest
 from host.cli.main import app
-from tests.bundles import SEAWATER_MODEL
-from tests.host.labdata import lab_files
-from tests.signals import gaussians, noise, seawater_counts
+from host.research.camera.bundles import CameraManifest
+from tests.host.readers import lab_files
+from tests.support.bundles import SEAWATER_MODEL
+from tests.support.signals import gaussians, noise, seawater_counts
 
 
 def host(*words):

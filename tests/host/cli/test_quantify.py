@@ -7,20 +7,20 @@ from edge.contracts.bundle import pack_bundle, unpack_bundle
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.manifest import Rejection
 from edge.contracts.settings import read_settings
-from edge.node.run import Node
 from edge.pulses.classifier import Classifier
 from edge.records.reader import Records
+from edge.runtime.run import AcquisitionRun
 from edge.updates.install import install_model
 from host.api import classify, detect
-from host.labdata.folder import read_data_folder
-from host.publish.clusters import find_clusters
-from host.publish.quantities import quantify_source
-from host.publish.unknowns import export_unknowns
+from host.export.quantify import quantify_source
+from host.readers.folder import read_data_folder
+from host.web.clusters import find_clusters
+from host.web.unknowns import export_unknowns
 from hw_sim.testing import Simulation, record
-from tests.bundles import SEAWATER_MODEL, variant
-from tests.commands import refusal, run, run_json
-from tests.mixtures import RATE_HZ, corrected_bundle, slow_seawater
-from tests.waters import Replay, new_node
+from tests.support.bundles import SEAWATER_MODEL, variant
+from tests.support.commands import refusal, run, run_json
+from tests.support.mixtures import RATE_HZ, corrected_bundle, slow_seawater
+from tests.support.simulated_water import Replay, new_node
 
 MIXTURE = {"chaetoceros": 0.5, "thalassiosira": 0.3, "silica-10um": 0.2}
 STRANGERS = {
@@ -78,7 +78,7 @@ def buoy(tmp_path_factory):
     node = new_node(tmp_path_factory.mktemp("unknowns") / "buoy", corrected_bundle(), settings)
     for name, seconds in (("soot", 6), ("fibre", 8), ("soot", 7)):
         source = water(seconds, mixture={name: 1}, particles=STRANGERS, rate_per_s=15, evenly_spaced=True)
-        Node(node, read_settings(node), source).run()
+        AcquisitionRun(node, read_settings(node), source).run()
     return node
 
 
@@ -98,7 +98,7 @@ def test_a_cluster_becomes_a_class_folder_beside_continuous_recordings(buoy, tmp
     direct = tmp_path / "data" / "direct" / "a.wav"
     record(direct, slow_seawater(), 4, seed=9, mixture={"soot": 1}, particles=STRANGERS, evenly_spaced=True)
     folder = read_data_folder(tmp_path / "data", slow_seawater())
-    assert (folder.cut, folder.origin) == (False, "simulated")
+    assert (folder.segmented, folder.origin) == (False, "simulated")
 
     exported = sorted((tmp_path / "data" / "soot").glob("*.npy"))
     assert exported[0].read_bytes() == (tmp_path / "review" / "cluster-1" / exported[0].name).read_bytes()
@@ -129,14 +129,16 @@ def test_unknowns_refuses_what_it_cannot_do(buoy, tmp_path):
 def test_unknowns_says_why_a_node_with_a_model_has_none(tmp_path, rate_per_s, settings, cause):
     node = new_node(tmp_path / "node", corrected_bundle(), settings)
     soot = water(1, mixture={"soot": 1}, particles=STRANGERS, rate_per_s=rate_per_s)
-    Node(node, read_settings(node), soot).run()
+    AcquisitionRun(node, read_settings(node), soot).run()
     with pytest.raises(PolarpulseError, match=cause):
         export_unknowns(node, tmp_path / "out")
 
 
 def test_a_handful_of_waveforms_make_one_cluster(tmp_path):
     node = new_node(tmp_path / "node", corrected_bundle())
-    Node(node, read_settings(node), water(1, mixture={"soot": 1}, particles=STRANGERS, rate_per_s=8)).run()
+    AcquisitionRun(
+        node, read_settings(node), water(1, mixture={"soot": 1}, particles=STRANGERS, rate_per_s=8)
+    ).run()
     assert len(export_unknowns(node, tmp_path / "out")["clusters"]) == 1
 
 

@@ -7,17 +7,17 @@ from typer.testing import CliRunner
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import load_instrument
 from edge.contracts.settings import read_settings
-from edge.node.folder import create_node
-from edge.node.status import node_status
 from edge.pulses.classifier import Classifier
+from edge.runtime.folder import create_node
+from edge.runtime.status import node_status
 from edge.updates.install import installed_model_id
 from host.cli.main import app
 from host.deploy.blank import sure_of_noise
 from host.training.models import load_model
-from tests.bundles import variant
-from tests.calibrations import with_correction
-from tests.commands import command, run, run_json
-from tests.signals import seawater_counts
+from tests.support.bundles import variant
+from tests.support.calibrations import with_correction
+from tests.support.commands import command, run, run_json
+from tests.support.signals import seawater_counts
 
 
 def test_deploying_names_the_model_that_it_replaces(tmp_path):

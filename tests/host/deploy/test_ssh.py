@@ -22,20 +22,20 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import load_instrument
 from edge.contracts.particles import UNLABELLED
 from edge.contracts.settings import read_settings
-from edge.node.folder import create_node
 from edge.records.reader import Records
 from edge.records.schema import create_database
-from edge.updates import wire
+from edge.runtime.folder import create_node
+from edge.updates import rpc_framing as wire
 from edge.updates.configuration import Change, Configuration
 from edge.updates.install import installed_model_id
 from host.cli.main import app
 from host.deploy import ssh
 from host.deploy.copies import node_folder
 from host.deploy.ssh import Address, Session
-from tests.bundles import variant
-from tests.signals import seawater_counts
-from tests.sshd import running_sshd
-from tests.waters import new_node, run_node
+from tests.support.bundles import variant
+from tests.support.signals import seawater_counts
+from tests.support.simulated_water import new_node, run_node
+from tests.support.sshd import running_sshd
 
 OLD, NEW = variant(name="old"), variant(name="new")
 BLOCK_PULSES = 10
@@ -81,7 +81,7 @@ def under_load(node, runs=1):
     """Yields a function that waits for a condition. Samples flow all the while, and all must be recorded."""
     # However long a test takes, no probation ends during it.
     script = (
-        "from edge.node import run; run.POLL_S = 0.01; from edge.updates import trial;"
+        "from edge.runtime import run; run.POLL_S = 0.01; from edge.updates import trial;"
         "trial.PROBATION_S = 1e9; from edge.cli.main import main; main()"
     )
     command = [sys.executable, "-c", script, "run", node, "--source", "-"]

@@ -1,10 +1,10 @@
 import pytest
 
-from edge.node.folder import create_node
+from edge.runtime.folder import create_node
 from edge.updates.install import install_model
-from tests.bundles import variant
 from tests.host.flash import small_wheels, stock
 from tests.host.flash.laptop import BROKER_PASSWORD, WIFI_PASSPHRASE, Laptop
+from tests.support.bundles import variant
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.programs import need
+from tests.support.programs import need
 
 CONFIG = (
     b"# K\xf8ge harbour\r\ndtparam=audio=on\nauto_initramfs=1\ndtoverlay=vc4-kms-v3d\n\n[cm4]\notg_mode=1"

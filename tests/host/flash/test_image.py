@@ -7,7 +7,7 @@ import pytest
 from host.flash.manifest import Payload
 from tests.host.flash import small_wheels, stock
 from tests.host.flash.laptop import BROKER_PASSWORD
-from tests.programs import need
+from tests.support.programs import need
 
 BOOT = slice(512 * stock.BOOT_START, 512 * (stock.BOOT_START + stock.BOOT_SECTORS))
 

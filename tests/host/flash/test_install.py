@@ -21,7 +21,7 @@ from host.flash.manifest import Payload
 from host.flash.systems import SYSTEMS
 from tests.host.flash import small_wheels, stock
 from tests.host.flash.laptop import BROKER_PASSWORD, WIFI, WIFI_KEY, contents
-from tests.programs import need
+from tests.support.programs import need
 
 SYSTEM = next((each for each in SYSTEMS if each.python == "{}.{}".format(*sys.version_info)), None)
 pytestmark = [

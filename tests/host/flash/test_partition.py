@@ -10,7 +10,7 @@ from edge.contracts.errors import PolarpulseError
 from host.flash import partition
 from host.flash.machine import Machine
 from tests.host.flash.stock import tool
-from tests.programs import need
+from tests.support.programs import need
 
 GIB = 1 << 21
 

@@ -8,7 +8,7 @@ import pytest
 from host.flash.machine import SERVICES
 from host.flash.network import RADIO_FILES
 from host.flash.system_files import system_files
-from tests.programs import need
+from tests.support.programs import need
 
 SYSTEM_FILES = system_files(None)
 DAQ_FILES = system_files("printf '%s' \"$POLARPULSE_ORIGIN\" | tr a-z A-Z")

@@ -12,7 +12,7 @@ from host.flash.systems import BOOKWORM, TRIXIE, system_named
 from host.flash.wheels import choose_wheels
 from tests.host.flash.laptop import contents
 from tests.host.flash.small_wheels import wheel, wheelhouse
-from tests.sshd import running_sshd
+from tests.support.sshd import running_sshd
 
 TOO_NEW = {"spidev.so": "libc.so.6\0GLIBC_2.17\0GLIBC_2.43\0"}
 

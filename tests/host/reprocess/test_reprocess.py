@@ -27,12 +27,12 @@ from host.reprocess import inputs
 from host.reprocess.recipe import Recipe
 from host.reprocess.results import Outcome, process
 from host.reprocess.workers import on_this_machine
-from tests.bundles import SEAWATER_MODEL, variant
-from tests.calibrations import with_correction
-from tests.commands import command
-from tests.signals import seawater_counts
-from tests.waiting import wait_for
-from tests.waters import new_node, run_node, water
+from tests.support.bundles import SEAWATER_MODEL, variant
+from tests.support.calibrations import with_correction
+from tests.support.commands import command
+from tests.support.signals import seawater_counts
+from tests.support.simulated_water import new_node, run_node, water
+from tests.support.waiting import wait_for
 
 RECORDINGS = {"a.npy": 12, "june/a.npy": 7, "june/_deep/=cut 藻.npy": 5}
 

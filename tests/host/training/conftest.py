@@ -4,8 +4,8 @@ import subprocess
 import pytest
 
 from edge.contracts.bundle import read_bundle
-from tests.commands import command
 from tests.host.training.made_up import instrument_file, write_data, write_windows
+from tests.support.commands import command
 
 
 @pytest.fixture(scope="session")

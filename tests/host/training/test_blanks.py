@@ -7,11 +7,11 @@ import pytest
 
 from edge.contracts.errors import PolarpulseError
 from host.cli.train import _describe_blank, _describe_thin
-from host.labdata.folder import read_data_folder
+from host.readers.folder import read_data_folder
+from host.training.augment import other_views
 from host.training.dataset import load_dataset
 from host.training.encoding import fit_framing
 from host.training.pulses import join
-from host.training.views import other_views
 from tests.host.training import made_up
 
 SLOTS = 400

@@ -5,12 +5,18 @@ import pytest
 
 from edge.contracts.particles import UNKNOWN, Flag
 from edge.pulses.classifier import Classifier, Decision
-from edge.quantify.shares import estimate_shares, tally
-from host.training.baselines import area_shares_of, bin_counts, counting_error, fit_baselines, read_baselines
+from edge.quantify.fractions import estimate_fractions, label_histogram
 from host.training.correction import decide_all, with_correction
 from host.training.pulses import join
-from tests.bundles import variant
-from tests.mixtures import corrected_bundle, cultures, particles_of
+from host.training.reference_quantifiers import (
+    area_shares_of,
+    bin_counts,
+    counting_error,
+    fit_baselines,
+    read_baselines,
+)
+from tests.support.bundles import variant
+from tests.support.mixtures import corrected_bundle, cultures, particles_of
 
 
 def rejected_share(bundle, pulses):
@@ -42,7 +48,7 @@ def test_corrected_shares_beat_counting_on_recordings_that_were_held_out():
     for truth in rng.dirichlet(np.ones(8), 60):
         rows = rng.choice(len(test), 3000, p=(truth / np.bincount(test.label))[test.label])
         particles = particles_of(decision.label[rows], decision.grade[rows])
-        found = estimate_shares(tally(particles, bundle.manifest), bundle.manifest)
+        found = estimate_fractions(label_histogram(particles, bundle.manifest), bundle.manifest)
         own, counted = (
             np.bincount(each[rows], minlength=8) / 3000 for each in (test.label, decision.top_class)
         )
@@ -106,7 +112,7 @@ def test_a_class_that_the_network_never_names_or_that_is_always_coincident_still
         variant(), replace(with_parts(spoil), overlapping=cultures().test[:0])
     ).manifest
     assert manifest.correction.responses[0].coincident_share == 1
-    found = estimate_shares(tally(particles_of([5] * 1000), manifest), manifest)
+    found = estimate_fractions(label_histogram(particles_of([5] * 1000), manifest), manifest)
     assert found.share_low[[5, 6]].tolist() == [0, 0]
 
 

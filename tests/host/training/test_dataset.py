@@ -10,17 +10,17 @@ from edge.acquire.source import Gap
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.particles import Flag
 from edge.pulses.classifier import summary_codes
-from host.labdata.folder import read_data_folder
-from host.labdata.recordings import open_lab_recording
+from host.readers.folder import read_data_folder
+from host.readers.recordings import open_lab_recording
 from host.training import encoding as encoding_module
 from host.training import pulses as pulses_module
+from host.training.augment import Slower, other_views
 from host.training.batches import Batches, pulses_to_learn
 from host.training.dataset import encode_data, load_dataset
 from host.training.encoding import fit_framing, fit_rejection
+from host.training.hyperparameters import choose_recipe
 from host.training.pulses import join
-from host.training.recipe import choose_recipe
 from host.training.stopping import EarlyStopping
-from host.training.views import Slower, other_views
 from tests.host.training import made_up
 from tests.host.training.made_up import instrument, write_csv, write_data, write_stream, write_windows
 

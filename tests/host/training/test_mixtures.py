@@ -5,7 +5,7 @@ import pytest
 
 from edge.contracts.errors import PolarpulseError
 from host.api import train
-from host.labdata.folder import read_data_folder
+from host.readers.folder import read_data_folder
 from host.training.dataset import load_dataset
 from host.training.encoding import fit_framing
 from host.training.mixtures import find_mixtures

@@ -4,10 +4,10 @@ import pytest
 from edge.contracts.bundle import INT8_MODEL, pack_bundle, unpack_bundle
 from edge.pulses.network import Network
 from host.training import networks
-from host.training.anatomy import describe_model
 from host.training.convert import to_tflite
-from host.training.framework import keras
-from host.training.recipe import choose_recipe
+from host.training.hyperparameters import choose_recipe
+from host.training.model_summary import describe_model
+from host.training.tf_import import keras
 from host.training.trainer import ARCHITECTURES
 
 

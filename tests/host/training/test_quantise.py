@@ -5,17 +5,17 @@ from edge.contracts.bundle import INT8_MODEL, pack_bundle, read_bundle, unpack_b
 from edge.contracts.errors import PolarpulseError
 from edge.pulses.classifier import Classifier
 from host.cli.quantise import quantise
-from host.labdata.folder import read_data_folder
-from host.training.anatomy import describe_model
+from host.readers.folder import read_data_folder
 from host.training.dataset import encode_data, load_dataset
 from host.training.encoding import fit_framing, float_inputs
 from host.training.evaluation import evaluate, read_data_for
-from host.training.framework import keras
+from host.training.model_summary import describe_model
 from host.training.models import ARCHITECTURE, FLOAT_MODEL
 from host.training.quantising import quantise_bundle, quantise_keras
+from host.training.tf_import import keras
 from host.training.user_model import UserModel
-from tests.commands import refusal
 from tests.host.training.made_up import instrument, instrument_file, write_data, write_windows
+from tests.support.commands import refusal
 
 layers = keras.layers
 BINS = 24

@@ -9,11 +9,11 @@ from scipy import signal
 
 from edge.contracts.errors import PolarpulseError
 from host.cli.train import _describe_likeness
-from host.labdata.folder import read_data_folder
-from host.labdata.recordings import open_lab_recording
+from host.readers.folder import read_data_folder
+from host.readers.recordings import open_lab_recording
 from host.training.dataset import load_dataset
+from host.training.domain_adaptation import make_like
 from host.training.encoding import fit_framing
-from host.training.realism import make_like
 from tests.host.training import made_up
 
 STRETCH, LAG_FRAMES, NOISE, HUM = 1.25, 6, 8, 6

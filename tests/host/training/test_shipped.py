@@ -10,7 +10,7 @@ from edge.contracts.instrument import load_instrument
 from host.training.evaluation import evaluate
 from host.training.models import load_model, shipped_models
 from hw_sim.testing import record_data
-from tests.commands import run_json
+from tests.support.commands import run_json
 
 
 @pytest.mark.parametrize(("name", "least_accuracy"), [("seawater", 0.85), ("aerosol", 0.95)])

@@ -9,9 +9,8 @@ from edge.contracts.bundle import INT8_MODEL
 from edge.contracts.errors import PolarpulseError
 from edge.pulses.network import Network
 from host.training import train
-from host.training.anatomy import describe_model
 from host.training.evaluation import evaluate
-from tests.commands import refusal, run, run_json
+from host.training.model_summary import describe_model
 from tests.host.training.made_up import (
     instrument,
     instrument_file,
@@ -21,6 +20,7 @@ from tests.host.training.made_up import (
     write_stream,
     write_windows,
 )
+from tests.support.commands import refusal, run, run_json
 
 FRESH = {"round": 100, "skewed": 100, "flat": 100}
 

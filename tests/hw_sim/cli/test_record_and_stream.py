@@ -8,7 +8,7 @@ import pytest
 from edge.contracts.errors import PolarpulseError
 from hw_sim.cli.options import parse_mixture
 from hw_sim.testing import Simulation
-from tests.commands import command, refusal, run, run_json
+from tests.support.commands import command, refusal, run, run_json
 
 OPTIONS = ["--instrument", "aerosol", "--seed", 4, "--mixture", "psl-1um=3,fly-ash", "--rate", 5000]
 

@@ -13,8 +13,8 @@ import pytest
 from edge.contracts.errors import PolarpulseError
 from hw_sim.devices.faults import Fault, parse_fault
 from hw_sim.testing import Simulation
-from tests.commands import command, refusal, run
 from tests.hw_sim.devices.conftest import KnownLight
+from tests.support.commands import command, refusal, run
 
 # The times are those of BUSY's edges, so they are right however the machine delays the loop.
 POLL = """

@@ -5,8 +5,8 @@ import serial
 
 from edge.contracts.errors import PolarpulseError
 from hw_sim.testing import Modem
-from tests.commands import command
-from tests.waiting import wait_for
+from tests.support.commands import command
+from tests.support.waiting import wait_for
 
 
 def ask(line, sent, until=b"OK\r\n"):

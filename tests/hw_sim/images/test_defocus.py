@@ -8,7 +8,7 @@ from edge.contracts.errors import PolarpulseError
 from hw_sim.cli.defocused import defocused
 from hw_sim.images.defocus import random_look, render
 from hw_sim.images.defocus_sets import scattered
-from tests.commands import run_json
+from tests.support.commands import run_json
 
 
 def lone_particle(rim, **changes):

@@ -1,0 +1,1 @@
+"""The Iridium link, and its short burst data (SBD) payloads."""

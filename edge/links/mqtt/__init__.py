@@ -1,0 +1,1 @@
+"""The MQTT link, and the messages that it shares with the collector."""

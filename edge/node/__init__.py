@@ -1,1 +1,0 @@
-"""The node folder and the running node."""

@@ -1,0 +1,150 @@
+"""From labels to the shares of the classes in the water, with 95% intervals.
+
+A share is a fraction, by number, of the particles that triggered and were classified, known and unknown
+together. The classes' shares and `unknown_share` add up to 1. Pulses that are unlabelled or `empty` are in no
+count and no share.
+
+The label of a coincident pulse is too poor to correct, so `estimate_fractions` gives shares of the isolated
+pulses. Some classes are flagged more often than others, and `with_coincident` puts that right: its shares are
+of all pulses, and are the ones to publish.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge.contracts.manifest import Manifest
+from edge.contracts.particles import EMPTY, UNKNOWN, Flag, Particles
+from edge.quantify.unmixing import Responses, unmix
+
+# A label's own share of coincident pulses counts as much as that of all labels once it has this many pulses.
+_TRUSTED_COUNT = 20
+# Blends of common classes can swamp a rare label, so its share of them is believed only this far beyond what
+# that class showed in training, as a factor on its share.
+_MOST_UNEVEN = 1.1
+_MOST_COINCIDENT = 0.95
+_SWAMPED, _SWAMPED_SLACK = 0.75, 2
+
+Vector = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Fractions:
+    """Arrays have a value per class. With no isolated particle, shares are 0 and their intervals 0 to 1."""
+
+    classes: tuple[str, ...]
+    # Labels, as counted.
+    count: Vector
+    share: Vector
+    share_low: Vector
+    share_high: Vector
+    # The least share that would lift `share_low` above 0 in 95% of samples like this one.
+    detection_limit: Vector
+    unknown_count: float
+    # The rejected, less those that the known classes lose. Unknown ones that pass for known are missed.
+    unknown_share: float
+    unknown_share_low: float
+    unknown_share_high: float
+    # The particles that were accepted fit no mixture of the known classes, so the shares are suspect.
+    misfit: bool
+    # False if the bundle has no correction: shares are then of labels, and intervals cover only counting.
+    corrected: bool
+    # The isolated particles on which the shares rest. Their counting noise is in the intervals.
+    isolated: float
+    # Per class and then for unknown particles: the factor from a share of isolated pulses to one of all.
+    coincidence_factor: Vector
+
+    @property
+    def particles(self) -> float:
+        """All that were classified: the raw counts and `unknown_count`."""
+        return float(self.count.sum() + self.unknown_count)
+
+    def with_coincident(self) -> "Fractions":
+        """Shares of all pulses, isolated or not."""
+        factor, unknown_factor = self.coincidence_factor[:-1], float(self.coincidence_factor[-1])
+        return replace(
+            self,
+            share=self.share * factor,
+            share_low=np.minimum(self.share_low * factor, 1),
+            share_high=np.minimum(self.share_high * factor, 1),
+            detection_limit=np.minimum(self.detection_limit * factor, 1),
+            unknown_share=self.unknown_share * unknown_factor,
+            unknown_share_low=min(self.unknown_share_low * unknown_factor, 1),
+            unknown_share_high=min(self.unknown_share_high * unknown_factor, 1),
+            coincidence_factor=np.ones(len(factor) + 1),
+        )
+
+
+def histogram_length(manifest: Manifest) -> int:
+    return (len(manifest.classes) + 1) * (_grades(manifest) + 1)
+
+
+def label_histogram(particles: Particles, manifest: Manifest) -> Vector:
+    """Counts by label and grade. Tallies made under one model add up, over batches, intervals or days."""
+    # A row for each class and then one for `unknown`; a column for each grade and then one for coincidence.
+    columns, classes = _grades(manifest) + 1, len(manifest.classes)
+    column = np.where(particles.flags & int(Flag.COINCIDENT), columns - 1, particles.grade)
+    cells = (particles.label.astype(np.intp) - EMPTY) * columns + column
+    table = np.bincount(cells, minlength=(classes - EMPTY) * columns).reshape(-1, columns)
+    return np.concatenate([table[-EMPTY:].ravel(), table[UNKNOWN - EMPTY]], dtype=np.float64)
+
+
+def estimate_fractions(tally: Vector, manifest: Manifest) -> Fractions:
+    table = np.asarray(tally, np.float64).reshape(len(manifest.classes) + 1, _grades(manifest) + 1)
+    seen, counts = np.append(table[:-1, :-1], table[-1, :-1].sum()), table.sum(axis=1)
+    mixture = unmix(seen, _responses(manifest))
+    # A label with hardly an isolated pulse is either blends of others or a class that looks like blends.
+    swamped = table[:-1, -1] > _SWAMPED * counts[:-1] + _SWAMPED_SLACK
+    return Fractions(
+        classes=manifest.classes,
+        count=counts[:-1],
+        share=mixture.share[:-1],
+        share_low=mixture.low[:-1],
+        share_high=np.maximum(mixture.high[:-1], swamped * counts[:-1] / max(counts.sum(), 1)),
+        detection_limit=mixture.detection_limit[:-1],
+        unknown_count=float(counts[-1]),
+        unknown_share=float(mixture.share[-1]),
+        unknown_share_low=float(mixture.low[-1]),
+        unknown_share_high=float(mixture.high[-1]),
+        misfit=mixture.misfit,
+        corrected=manifest.correction is not None,
+        isolated=float(seen.sum()),
+        coincidence_factor=_coincidence_factor(counts, table[:, -1], mixture.share, manifest),
+    )
+
+
+def _responses(manifest: Manifest) -> Responses:
+    """Without a correction, every label is taken to be right."""
+    classes, outcomes = len(manifest.classes) + 1, len(manifest.classes) * _grades(manifest) + 1
+    known = manifest.correction.responses if manifest.correction else ()
+    chances, doubt, noise = np.eye(classes, outcomes, outcomes - classes), *np.zeros((2, classes))
+    drifts = np.zeros((classes, max((len(each.drifts) for each in known), default=0), outcomes))
+    for at, each in enumerate(known):
+        chances[at] = *each.chances, 1 - sum(each.chances)
+        doubt[at] = 1 / each.pulses
+        if each.drifts:
+            drifts[at, : len(each.drifts), :-1], noise[at] = each.drifts, 1 / each.drift_pulses
+    drifts[:, :, -1] = -drifts.sum(axis=2)
+    return Responses(chances, doubt, drifts, noise)
+
+
+def _coincidence_factor(counts: Vector, coincident: Vector, share: Vector, manifest: Manifest) -> Vector:
+    if not coincident.any() or not share.any():
+        return np.ones(len(share))
+    usual = coincident.sum() / counts.sum()
+    flagged = (coincident + _TRUSTED_COUNT * usual) / (counts + _TRUSTED_COUNT)
+    trained = np.zeros(len(share))
+    if manifest.correction:
+        trained[:-1] = [each.coincident_share for each in manifest.correction.responses]
+        trained[-1] = trained[:-1].mean()
+    seen, expected = (1 / (1 - np.minimum(each, _MOST_COINCIDENT)) for each in (flagged, trained))
+    # Coincident pulses are rejected by a wider limit, so their share of that label says nothing.
+    seen[-1] = 1 / (1 - min(usual, _MOST_COINCIDENT))
+    seen, expected = seen / (seen @ share), expected / (expected @ share)
+    factor = np.clip(seen, np.minimum(expected, 1) / _MOST_UNEVEN, np.maximum(expected, 1) * _MOST_UNEVEN)
+    return np.asarray(factor / (factor @ share))
+
+
+def _grades(manifest: Manifest) -> int:
+    return manifest.correction.grades if manifest.correction else 1

@@ -1,0 +1,218 @@
+"""What came by satellite, kept beside a buoy's records on shore. A node's own folder has no such file."""
+
+import sqlite3
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import TypeAdapter
+
+from edge.contracts.errors import PolarpulseError
+from edge.contracts.satellite import Message, SbdAlert, SbdHeartbeat, SbdMetadata, SbdMetadataPart, SbdReport
+from edge.records.clock import utc_from_microseconds
+from edge.records.migrations import version_of
+from edge.records.reader import AlertEntry, Records
+from edge.records.schema import database_tag, explained
+
+SUMMARIES_FILE = "summaries.sqlite"
+
+# A file with no version has the same table.
+_VERSION = 1
+_SCHEMA = f"""
+PRAGMA user_version = {_VERSION};
+CREATE TABLE IF NOT EXISTS messages (
+    payload BLOB NOT NULL UNIQUE,  -- as it arrived
+    kind TEXT NOT NULL,            -- a class of edge.contracts.satellite
+    time_s INTEGER,                -- by the buoy's clock; of a summary, its end
+    received_s INTEGER NOT NULL,   -- by the gateway's clock if it told, else by the collector's
+    body TEXT NOT NULL             -- JSON
+);
+CREATE INDEX IF NOT EXISTS messages_of_kind ON messages (kind, time_s);
+CREATE INDEX IF NOT EXISTS messages_received ON messages (received_s, time_s);
+"""
+_MOST_LEGEND_BYTES = 1 << 20
+
+M = TypeVar("M", SbdReport, SbdMetadataPart, SbdAlert, SbdHeartbeat)
+
+
+@dataclass(frozen=True)
+class Heard:
+    received_utc: datetime
+    # Of the latest summary or heartbeat, by the buoy's clock.
+    sent_utc: datetime | None
+    storage_days: int | None
+    model_id: str | None
+    # Only a heartbeat tells these.
+    running: bool | None = None
+    has_problem: bool | None = None
+
+
+# Each takes milliseconds to build, which a node that reads no summaries should not spend.
+_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+def _time_of(message: Message) -> int | None:
+    return (
+        message.start_s + message.span_s
+        if isinstance(message, SbdReport)
+        else getattr(message, "time_s", None)
+    )
+
+
+def utc_of(time_s: int) -> datetime:
+    return utc_from_microseconds(1_000_000 * time_s)
+
+
+def add_messages(folder: Path, arrivals: Iterable[tuple[bytes, int, Message]]) -> int:
+    """Payload, time received and meaning of each. Returns how many were new."""
+    rows = [
+        (payload, type(one).__name__, _time_of(one), received_s, _adapter(type(one)).dump_json(one).decode())
+        for payload, received_s, one in arrivals
+    ]
+    path = folder / SUMMARIES_FILE
+    with explained(path), closing(sqlite3.connect(path, timeout=30)) as database, database:
+        _require_known(database, path)
+        database.executescript(f"BEGIN IMMEDIATE; {_SCHEMA}")
+        return database.executemany("INSERT OR IGNORE INTO messages VALUES (?, ?, ?, ?, ?)", rows).rowcount
+
+
+def _require_known(database: sqlite3.Connection, path: Path) -> None:
+    if (version := version_of(database)) > _VERSION:
+        raise PolarpulseError(f"{path}: has version {version}, not {_VERSION}; upgrade polarpulse")
+
+
+def _rows(folder: Path, query: str, *parameters: object) -> list[Any]:
+    if not (path := folder / SUMMARIES_FILE).is_file():
+        return []
+    with explained(path), closing(sqlite3.connect(path, timeout=30)) as database:
+        _require_known(database, path)
+        # The first message may be on its way in.
+        if not database.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
+            return []
+        return database.execute(query, parameters).fetchall()
+
+
+def read_payloads(folder: Path) -> list[tuple[bytes, int]]:
+    """Each with the time that it was received."""
+    return _rows(folder, "SELECT payload, received_s FROM messages")
+
+
+def read_messages(folder: Path, kind: type[M], latest: bool = False) -> list[M]:
+    """By the buoy's clock: all, or those of the latest moment."""
+    recent = " AND time_s = (SELECT max(time_s) FROM messages WHERE kind = ?1)" * latest
+    rows = _rows(folder, f"SELECT body FROM messages WHERE kind = ?1{recent} ORDER BY time_s", kind.__name__)
+    return [_adapter(kind).validate_json(body) for (body,) in rows]
+
+
+def read_legends(folder: Path) -> dict[int, SbdMetadata]:
+    """By tag: those of which every part has come."""
+    pieces: dict[int, dict[int, str]] = defaultdict(dict)
+    for one in read_messages(folder, SbdMetadataPart):
+        pieces[one.legend][one.part] = one.piece
+    legends = {}
+    for tag, parts in pieces.items():
+        deflated = bytes.fromhex("".join(parts[part] for part in sorted(parts)))
+        try:
+            text = zlib.decompressobj().decompress(deflated, _MOST_LEGEND_BYTES)
+            legends[tag] = _adapter(SbdMetadata).validate_json(text)
+        except (ValueError, zlib.error):
+            continue
+    return legends
+
+
+class ShoreRun(NamedTuple):
+    """A run that came by MQTT. What messages of version 1 do not tell is None."""
+
+    id: int
+    tag: str | None
+    parent: int | None
+
+
+# By the database's tag and the run's number on the buoy, which restored and cloned nodes use again.
+ShoreRuns = Mapping[tuple[str, int], Sequence[ShoreRun]]
+
+
+def shore_runs(records: Records) -> ShoreRuns:
+    runs = defaultdict(list)
+    query = "SELECT uuid, folder_stamp, seq, run, mark, parent FROM source_runs JOIN runs ON id = run"
+    for uuid, stamp, own, run, mark, parent in records.rows(query):
+        runs[database_tag(uuid, stamp), own].append(ShoreRun(run, mark and mark[:2], parent))
+    return runs
+
+
+def may_be_same(tag: str | None, other: str | None) -> bool:
+    return tag is None or other is None or tag == other
+
+
+def alert_entry(row: sqlite3.Row) -> AlertEntry:
+    return AlertEntry(
+        utc_from_microseconds(row["start_us"]), row["name"], bool(row["raised"]), row["message"]
+    )
+
+
+def _alerts_only_by_satellite(records: Records) -> list[AlertEntry]:
+    if not (news := read_messages(records.node, SbdAlert)):
+        return []
+    runs = shore_runs(records)
+    query = "SELECT run, frame, name, message FROM alerts"
+    known = {(run, frame, name): message for run, frame, name, message in records.rows(query)}
+
+    def is_known(one: SbdAlert) -> bool:
+        alike = (run.id for run in runs.get((one.database, one.run), ()) if may_be_same(run.tag, one.run_tag))
+        messages = (known.get((run, one.frame, one.name)) for run in alike)
+        # A long message is cut short.
+        return any(message is not None and message.startswith(one.message) for message in messages)
+
+    # One that went again after the buoy's clock was corrected has other bytes.
+    alike = defaultdict(list)
+    for one in news:
+        alike[one.database, one.run, one.frame, one.name, one.message].append(one)
+    once = (
+        one
+        for each in alike.values()
+        for at, one in enumerate(each, start=1)
+        if not any(may_be_same(one.run_tag, later.run_tag) for later in each[at:])
+    )
+    return [
+        AlertEntry(utc_of(one.time_s), one.name, one.raised, one.message)
+        for one in sorted(once, key=lambda one: (one.time_s, one.run, one.frame))
+        if not is_known(one)
+    ]
+
+
+def read_alerts(records: Records) -> list[AlertEntry]:
+    """Each time that an alert was raised or cleared, oldest first, by whichever link it came."""
+    own, others = records.alerts(), _alerts_only_by_satellite(records)
+    return sorted([*own, *others], key=lambda entry: entry.time_utc) if others else own
+
+
+def standing_alerts(records: Records) -> list[AlertEntry]:
+    standing = {entry.name: entry for entry in records.raised_alerts()}
+    if others := _alerts_only_by_satellite(records):
+        latest = {entry.name: entry for entry in read_alerts(records)}
+        standing |= {name: entry for name, entry in latest.items() if entry in others}
+    return [entry for entry in standing.values() if entry.raised]
+
+
+def last_heard(folder: Path) -> Heard | None:
+    """None if nothing has come by satellite."""
+    rows = _rows(folder, "SELECT received_s FROM messages ORDER BY received_s DESC LIMIT 1")
+    if not rows:
+        return None
+    received = utc_of(rows[0][0])
+    summary = next(iter(read_messages(folder, SbdReport, latest=True)), None)
+    beat = next(iter(read_messages(folder, SbdHeartbeat, latest=True)), None)
+    heard = Heard(received, None, None, None)
+    if summary:
+        legend, end = read_legends(folder).get(summary.legend), utc_of(summary.start_s + summary.span_s)
+        heard = Heard(received, end, summary.storage_days, legend.model_id if legend else summary.model)
+    if beat and (heard.sent_utc is None or heard.sent_utc <= utc_of(beat.time_s)):
+        told = beat.storage_days, heard.model_id, beat.running, beat.has_problem
+        return Heard(received, utc_of(beat.time_s), *told)
+    return heard

@@ -1,0 +1,1 @@
+"""The laser, pumps and wave plates."""

@@ -1,0 +1,1 @@
+"""Taking what buoys send into the store on shore."""

@@ -1,0 +1,1 @@
+"""Writing results as CSV, Parquet, FCS and NetCDF."""

@@ -1,0 +1,79 @@
+"""A node's intervals as a table: a row per interval and class, so that a new model adds rows, not columns."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from edge.contracts.intervals import Abundance, Interval, Period
+from edge.contracts.settings import TOTAL, Site
+from host.export.columns import ABUNDANCE, CONDITIONS, LEVELS, PROVENANCE, QARTOD_TESTS, Column, level_of
+from host.store.selection import DatasetInfo
+
+INTERVALS_PER_BATCH = 256
+UNKNOWN = "unknown"
+
+_TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
+_TIME = pa.timestamp("us", "UTC")
+
+
+def batched(intervals: Iterable[Interval]) -> Iterator[list[Interval]]:
+    remaining = iter(intervals)
+    while batch := list(islice(remaining, INTERVALS_PER_BATCH)):
+        yield batch
+
+
+def abundances_of(interval: Interval) -> Iterator[tuple[str, str, Abundance]]:
+    """Kind, name and abundance. The kind tells the total from a class that is called 'total'."""
+    for name, abundance in interval.classes.items():
+        yield "class", name, abundance
+    if interval.unknown:
+        yield UNKNOWN, UNKNOWN, interval.unknown
+    yield TOTAL, TOTAL, interval.total
+
+
+def interval_tables(survey: DatasetInfo, period: Period | None, site: Site) -> Iterator[pa.Table]:
+    """In pieces, of which the first is empty."""
+    yield _table([], survey, site)
+    for batch in batched(survey.span.intervals(survey.records, period)):
+        yield _table(batch, survey, site)
+
+
+def _table(intervals: list[Interval], survey: DatasetInfo, site: Site) -> pa.Table:
+    rows = [(at, *each) for at, interval in enumerate(intervals) for each in abundances_of(interval)]
+    owners = np.array([row[0] for row in rows], np.int64)
+    taxa = [
+        survey.taxon(intervals[at].model_id, name) if kind == "class" else None for at, kind, name, _ in rows
+    ]
+
+    def spread(values: Iterable[Any], kind: pa.DataType) -> pa.Array:
+        return pa.array(list(values), kind).take(owners)
+
+    def shared(columns: list[Column]) -> dict[str, pa.Array]:
+        return {column.name: spread(map(column.read, intervals), _TYPES[column.kind]) for column in columns}
+
+    table = {
+        "start_utc": spread((one.start_utc for one in intervals), _TIME),
+        "end_utc": spread((one.end_utc for one in intervals), _TIME),
+        "kind": pa.array([row[1] for row in rows], pa.string()),
+        "class": pa.array([row[2] for row in rows], pa.string()),
+        "taxon": pa.array([taxon and taxon.name for taxon in taxa], pa.string()),
+        "taxon_lsid": pa.array([taxon and taxon.lsid for taxon in taxa], pa.string()),
+    }
+    for column in ABUNDANCE:
+        table[column.name] = pa.array([column.read(row[3]) for row in rows], _TYPES[column.kind])
+    for test in QARTOD_TESTS:
+        table[f"qc_{test}"] = spread((int(one.flags[test]) for one in intervals), pa.int64())
+    table["warnings"] = spread(("|".join(one.warnings) for one in intervals), pa.string())
+    table["dead_channels"] = spread(("|".join(one.health.dead_channels) for one in intervals), pa.string())
+    table |= shared(CONDITIONS)
+    for name in LEVELS:
+        for channel in survey.channels:
+            levels = (level_of(one, name, channel) for one in intervals)
+            table[f"{name}_{channel}"] = spread(levels, pa.float64())
+    table |= shared(PROVENANCE)
+    for key, value in site.model_dump(exclude_none=True).items():
+        table["site" if key == "name" else key] = pa.repeat(value, len(rows))
+    return pa.table(table)

@@ -1,1 +1,0 @@
-"""What the buoys have sent, gathered on shore."""

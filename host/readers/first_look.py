@@ -1,0 +1,164 @@
+"""A first instrument file for a recording, with the polarity and width that its pulses are found to have."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge.acquire.effective_instrument import amend
+from edge.acquire.source import Block, Gap, Windows
+from edge.contracts.instrument import MAX_PULSE_SAMPLES, MIN_PULSE_SAMPLES, Instrument
+from edge.contracts.particles import UNCLASSIFIABLE
+from edge.pulses.front_end import FrontEnd, Pulses
+from host.readers.understanding import ResolvedRecording
+
+# So much of a recording's start is looked at, over all channels.
+MOST_VALUES = 16_000_000
+# `width_s` is area over height, which for a Gaussian is this share of its length from foot to foot.
+_WIDTH_SHARE = 0.42
+# The trigger measures pulses from a third to four times its setting, so trials may be this far apart.
+_TRIAL_RATIO = 3
+_FEWEST_WIDTHS = 8
+_POLARITIES: tuple[Literal["positive", "negative"], ...] = ("positive", "negative")
+
+
+@dataclass(frozen=True)
+class Found:
+    """The pulses of an excerpt."""
+
+    # From the start of the stream or, if cut, of each window.
+    centre_s: NDArray[np.float64]
+    width_s: NDArray[np.float32]
+    # (pulses, channels)
+    heights: NDArray[np.float32]
+    areas: NDArray[np.float32]
+    flags: NDArray[np.uint8]
+    thresholds: NDArray[np.float32]
+
+    @property
+    def usable(self) -> NDArray[np.bool_]:
+        return np.asarray((self.flags & int(UNCLASSIFIABLE) == 0) & (self.width_s > 0))
+
+
+class Excerpt:
+    """The start of a recording, in memory."""
+
+    def __init__(self, understood: ResolvedRecording) -> None:
+        self.understood, self.name = understood, str(understood.request.path)
+        self.items: list[Block | Gap | Windows] = []
+        blocks, values = [], 0
+        for item in understood.items():
+            if isinstance(item, Gap):
+                self.items.append(item)
+                continue
+            blocks.append((item.samples if isinstance(item, Windows) else item).copy())
+            self.items.append(Windows(blocks[-1], item.offsets) if isinstance(item, Windows) else blocks[-1])
+            if (values := values + blocks[-1].size) >= MOST_VALUES:
+                break
+        self.frames = sum(map(len, blocks))
+        self._blocks = blocks
+
+    def channel(self, index: int) -> NDArray[np.float32]:
+        with np.errstate(over="ignore"):
+            return np.concatenate([block[:, index].astype(np.float32) for block in self._blocks])
+
+    def find(self, instrument: Instrument) -> Found:
+        batches: list[tuple[NDArray[Any], ...]] = []
+
+        def keep(pulses: Pulses) -> None:
+            thresholds = front_end.thresholds[: len(pulses.flags)]
+            columns = (
+                pulses.centre_s,
+                pulses.width_s,
+                pulses.heights,
+                pulses.areas,
+                pulses.flags,
+                thresholds,
+            )
+            batches.append(tuple(column.copy() for column in columns))
+
+        front_end = FrontEnd(instrument, self.name, self.understood.segmented, keep)
+        for item in self.items:
+            front_end.push(item)
+        front_end.finish()
+        none = np.empty((0, len(instrument.channels)))
+        batches.append((none[:, 0], none[:, 0], none, none, np.empty(0, np.uint8), none[:, 0]))
+        return Found(*map(np.concatenate, zip(*batches, strict=True)))
+
+
+def bare_instrument(understood: ResolvedRecording, rate_hz: float) -> Instrument:
+    """What the file itself says. Its scale is left out, as each file brings its own."""
+    name = understood.request.path.stem.encode(errors="replace").decode()[:100]
+    bare = Instrument(name=name, sample_rate_hz=rate_hz, channels=tuple(understood.names))
+    return amend(bare, name, unit=understood.scale.unit) if understood.scale.unit else bare
+
+
+def measure_trigger(excerpt: Excerpt, bare: Instrument) -> Instrument | None:
+    """The instrument with a trigger that suits the excerpt's pulses, or None if it has none."""
+    # The clearest channel goes first and alone, since channels of opposite sign would cancel.
+    excursions = np.array([_excursions(excerpt.channel(k)) for k in range(len(bare.channels))])
+    clearest = int(excursions.max(axis=1).argmax())
+    channels = [bare.channels[clearest]]
+
+    def trial(samples: float | None, polarity: str, channels: list[str]) -> Instrument:
+        trigger: dict[str, Any] = {"polarity": polarity}
+        if samples is not None:
+            samples = min(max(samples, 1.03 * MIN_PULSE_SAMPLES), 0.97 * MAX_PULSE_SAMPLES)
+            trigger["pulse_width_s"] = float(f"{samples / bare.sample_rate_hz:.3g}")
+        if len(channels) < len(bare.channels):
+            trigger["channels"] = channels
+        return amend(bare, excerpt.name, trigger=trigger)
+
+    if excerpt.understood.segmented:
+        best = trial(None, _POLARITIES[int(excursions[clearest].argmax())], channels)
+    else:
+        longest = min(MAX_PULSE_SAMPLES, excerpt.frames / _FEWEST_WIDTHS)
+        steps = math.floor(math.log(max(longest / MIN_PULSE_SAMPLES, 1), _TRIAL_RATIO)) + 1
+        widths = MIN_PULSE_SAMPLES * _TRIAL_RATIO ** np.arange(steps)
+        trials = [trial(float(width), polarity, channels) for width in widths for polarity in _POLARITIES]
+        best = max(trials, key=lambda each: _merit(excerpt.find(each), each, clearest))
+    for _ in range(3):
+        found = excerpt.find(best)
+        if not found.usable.any():
+            return None
+        areas = np.median(found.areas[found.usable], axis=0)
+        side = _POLARITIES.index(best.trigger.polarity)
+        is_alike = (areas * areas[clearest] > 0) & (excursions[:, side] > 0.8 * excursions[:, 1 - side])
+        alike = [name for name, agrees in zip(bare.channels, is_alike, strict=True) if agrees]
+        samples = float(np.median(found.width_s[found.usable])) / _WIDTH_SHARE * bare.sample_rate_hz
+        best = trial(samples, best.trigger.polarity, alike or channels)
+    return best
+
+
+def _excursions(values: NDArray[np.float32]) -> tuple[float, float]:
+    """How far the signal goes up and down from its usual level, but for lone spikes, over its roughness."""
+    with np.errstate(all="ignore"):
+        low, middle, high = np.quantile(values, [1e-4, 0.5, 1 - 1e-4]).tolist()
+        roughness = float(np.abs(np.diff(values)).mean()) if len(values) > 1 else 0
+    return ((high - middle) / roughness, (middle - low) / roughness) if roughness > 0 else (0, 0)
+
+
+def _merit(found: Found, instrument: Instrument, channel: int) -> float:
+    """Many pulses, far above the threshold, and about as wide as the trigger expected."""
+    ratios = found.width_s / _WIDTH_SHARE / (instrument.trigger.pulse_width_s or 1)
+    fitting = found.usable & (ratios > 1 / _TRIAL_RATIO) & (ratios < _TRIAL_RATIO) & (found.thresholds > 0)
+    margins = np.abs(found.heights[fitting, channel]) / found.thresholds[fitting]
+    return float((np.log(np.maximum(margins, 1)) ** 2).sum())
+
+
+def instrument_text(instrument: Instrument) -> str:
+    import tomlkit
+
+    document = tomlkit.document()
+    for key in ("name", "sample_rate_hz", "channels"):
+        document[key] = instrument.model_dump(mode="json")[key]
+    if instrument.unit != "count":
+        document["unit"] = instrument.unit
+        document.add(tomlkit.comment("For files of counts, and for a node's pipe, add units_per_count."))
+    trigger = tomlkit.table()
+    trigger.update(instrument.trigger.model_dump(mode="json", exclude_unset=True))
+    trigger["pulse_width_s"].comment("the median pulse, foot to foot")
+    document["trigger"] = trigger
+    return tomlkit.dumps(document)

@@ -1,0 +1,72 @@
+"""The training pulses encoded again, as the model may meet them later: sampled slower, or in a stream."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge.acquire.effective_instrument import amend
+from edge.acquire.source import Gap, Item, Source
+from edge.console import progress
+from edge.contracts.particles import UNCLASSIFIABLE, Flag
+from host.training.dataset import Dataset
+from host.training.pulses import PulseSet, Reservoir, View, scan_recording
+
+# Models learn to do with as few samples in a pulse as this, in a few steps down from the recording's rate.
+_FEWEST_SAMPLES = 20
+_RATE_STEPS = 3
+
+
+def other_views(dataset: Dataset, rng: np.random.Generator) -> PulseSet:
+    """No particle of the validation or the test is among them, nor any that was left out as background."""
+    folder, framing, train_until = dataset.folder, dataset.encoding.framing, dataset.split.train_until
+    reservoir = Reservoir(folder, framing.bins, rng)
+
+    train = dataset.split.train
+    # A view moves a pulse's centre a little. A cut window keeps its number.
+    reach = 0 if folder.segmented else (folder.instrument.trigger.pulse_width_s or 0) / 4
+
+    def take(pulses: PulseSet) -> None:
+        known = np.sort(train.position[train.recording == pulses.recording[0]])
+        in_train = _near(pulses.position, known, reach) & (pulses.position < train_until[pulses.recording])
+        reservoir.add(pulses[in_train & ~pulses.having(UNCLASSIFIABLE | Flag.COINCIDENT)])
+
+    trained_on = np.flatnonzero(train_until > -np.inf).tolist()
+    with progress("Augmenting", len(trained_on)) as advance:
+        for index in trained_on:
+            if folder.segmented:
+                scan_recording(folder, index, framing.model_copy(update={"windows_are_whole": False}), take)
+            else:
+                for factor in _slowing_factors(folder.recordings[index].instrument.pulse_samples or 0):
+                    scan_recording(folder, index, framing, take, partial(Slower, factor=factor))
+            advance(1)
+    return reservoir.pulses()
+
+
+def _near(positions: NDArray[np.float64], known: NDArray[np.float64], reach: float) -> NDArray[np.bool_]:
+    return np.searchsorted(known, positions + reach, "right") > np.searchsorted(known, positions - reach)
+
+
+def _slowing_factors(pulse_samples: float) -> list[int]:
+    factors = np.geomspace(1, max(1, pulse_samples / _FEWEST_SAMPLES), _RATE_STEPS + 1)
+    return sorted({round(factor) for factor in factors.tolist()} - {1})
+
+
+class Slower(View):
+    """A recorded stream as a slower converter would take it: one frame in `factor`, with no averaging."""
+
+    def __init__(self, source: Source, factor: int) -> None:
+        rate_hz = source.instrument.sample_rate_hz / factor
+        super().__init__(source, amend(source.instrument, source.name, sample_rate_hz=rate_hz))
+        self._factor = factor
+
+    def items(self, wait_s: float) -> Iterator[Item | None]:
+        skip = 0
+        for item in self._source.items(wait_s):
+            if isinstance(item, np.ndarray):
+                yield np.ascontiguousarray(item[skip :: self._factor])
+                skip = (skip - len(item)) % self._factor
+            elif isinstance(item, Gap):
+                yield Gap(len(range(skip, item.frames, self._factor)))
+                skip = (skip - item.frames) % self._factor

@@ -1,0 +1,225 @@
+"""How each buoy stands now, whether its folder is in a store on shore or is the node's own."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from edge.contracts.documents import validate
+from edge.contracts.errors import PolarpulseError
+from edge.contracts.intervals import Interval
+from edge.contracts.settings import (
+    DATABASE_FILE,
+    SETTINGS_FILE,
+    NodeSettings,
+    buoy_names,
+    is_ashore,
+    read_settings,
+)
+from edge.links.mqtt.heartbeat import read_vitals
+from edge.records.clock import utc_from_microseconds
+from edge.records.intervals import latest_interval
+from edge.records.reader import AlertEntry, Records
+from edge.records.satellite import last_heard
+from edge.runtime.folder import is_running
+from host.store.activity import Route, last_listened
+from host.store.alerts import alerts_of
+from host.store.folders import Contact, read_contact
+from host.store.reliability import has_failed, is_suspect
+
+LOW_STORAGE_DAYS = 14
+STALLED, UNCOLLECTED = "no new data", "not collected"
+# A broker goes on saying that a buoy is online while the collector is down, and a modem never says.
+_BELIEVED_FOR = {"broker": timedelta(hours=1), "files": timedelta(days=2)}
+# The collector marks a broker every second, and files every ten.
+_LAPSED_AFTER = {"broker": timedelta(seconds=15), "files": timedelta(seconds=60)}
+# Satellite messages are rare, and may well be collected by a timer.
+_FILES_MAY_WAIT = timedelta(hours=1)
+_DATED = ("synchronised", "corrected")
+_PACE = ("intervals", "schedule", "storage")
+
+
+@dataclass
+class Overview:
+    """What is not known is None."""
+
+    name: str
+    is_ashore: bool
+    site: str | None = None
+    # Such as "online" or "running".
+    state: str | None = None
+    # Whether that state means that results are coming.
+    is_reporting: bool = False
+    heard_utc: datetime | None = None
+    model_id: str | None = None
+    storage_days: float | None = None
+    latest: Interval | None = None
+    alerts: list[AlertEntry] = field(default_factory=list)
+    problem: str | None = None
+    # The end of the signal that the records hold, and on the node itself whether more is coming just now.
+    sampled_utc: datetime | None = None
+    is_sampling: bool = False
+    # Ashore: how it was last heard, and since when no collector has listened there.
+    route: Route | None = None
+    lapsed_utc: datetime | None = None
+
+    @property
+    def is_uncollected(self) -> bool:
+        return self.state == UNCOLLECTED
+
+    @property
+    def is_short_of_storage(self) -> bool:
+        return self.storage_days is not None and self.storage_days < LOW_STORAGE_DAYS
+
+    @property
+    def needs_attention(self) -> bool:
+        is_flagged = not self.latest or has_failed(self.latest) or is_suspect(self.latest, of_total=True)
+        return any((self.alerts, self.problem, is_flagged, self.is_short_of_storage, not self.is_reporting))
+
+
+def is_node(folder: Path) -> bool:
+    return (folder / SETTINGS_FILE).is_file()
+
+
+def buoy_folders(folder: Path) -> dict[str, Path]:
+    """By name: those of a store, or the one node."""
+    if is_node(folder):
+        return {folder.resolve().name: folder}
+    return {name: folder / name for name in buoy_names(folder)}
+
+
+def read_overview(name: str, folder: Path) -> Overview:
+    """A folder that cannot be read says why, and hides no other buoy."""
+    overview = Overview(name, is_ashore(folder))
+    try:
+        overview.site = read_settings(folder).site.name
+        with Records(folder) as records:
+            overview.latest, overview.alerts = latest_interval(records), alerts_of(records).standing
+            if rows := records.latest_interval_rows():
+                overview.sampled_utc = utc_from_microseconds(rows[0]["end_us"])
+            pace = _pace_of(records)
+        (_add_contact if overview.is_ashore else _add_own_state)(overview, folder, pace)
+    except (PolarpulseError, OSError) as error:
+        overview.problem = str(error)
+    # Sums that are well formed, but that no node could have counted.
+    except (ArithmeticError, ValueError) as error:
+        overview.problem = f"its latest interval makes no sense ({error})"
+    overview.model_id = overview.model_id or (overview.latest.model_id if overview.latest else None)
+    return overview
+
+
+def lapsed_routes(store: Path, buoys: Sequence[Overview]) -> dict[Route, datetime]:
+    """Since when nothing is collected. A route that no buoy uses matters only if there is no other."""
+    listened = last_listened(store)
+    lapsed = {route: moment for route, moment in listened.items() if _has_lapsed(route, moment)}
+    used = {one.route for one in buoys}
+    return {route: moment for route, moment in lapsed.items() if route in used or lapsed == listened}
+
+
+def _has_lapsed(route: Route, listened: datetime) -> bool:
+    return datetime.now(UTC) - listened > _LAPSED_AFTER[route]
+
+
+def _pace_of(records: Records) -> NodeSettings:
+    """The settings of the latest run that say how often results come, less any key of a newer node."""
+    rows = records.rows("SELECT settings FROM runs ORDER BY id DESC LIMIT 1")
+    ran = json.loads(rows[0][0]) if rows else {}
+    wanted = {"length_s", "sample_s", "every_s", "commit_interval_s"}
+    tables = {
+        name: {key: value for key, value in ran[name].items() if key in wanted}
+        for name in _PACE
+        if ran.get(name)
+    }
+    return validate(NodeSettings, tables, records.node)
+
+
+def _commits(pace: NodeSettings) -> timedelta:
+    """How old the latest sample in the records can be while samples come."""
+    return timedelta(seconds=2 * pace.storage.commit_interval_s + 3)
+
+
+def _has_stalled(overview: Overview, pace: NodeSettings, now: datetime) -> bool:
+    """Two intervals have failed to come. `now` is by the clock that timed the records."""
+    patience_s = 2 * pace.intervals.length_s + (pace.schedule.every_s if pace.schedule else 0)
+    patience = timedelta(seconds=patience_s) + _commits(pace)
+    return overview.sampled_utc is not None and now - overview.sampled_utc > patience
+
+
+def _last_written(node: Path) -> datetime:
+    times_s = [0.0]
+    for name in (DATABASE_FILE, f"{DATABASE_FILE}-wal"):
+        with suppress(FileNotFoundError):
+            times_s.append((node / name).stat().st_mtime)
+    return datetime.fromtimestamp(max(times_s), UTC)
+
+
+def _add_own_state(overview: Overview, folder: Path, pace: NodeSettings) -> None:
+    vitals, now = read_vitals(folder, is_running(folder)), datetime.now(UTC)
+    overview.state = "not running"
+    if overview.sampled_utc:
+        # A source that outran the clock, as the simulator may, has dated its last samples in the future.
+        overview.sampled_utc = min(overview.sampled_utc, _last_written(folder))
+    if vitals["running"]:
+        overview.is_reporting = not _has_stalled(overview, pace, now)
+        overview.is_sampling = bool(overview.sampled_utc and now - overview.sampled_utc <= _commits(pace))
+        overview.state = "running" if overview.is_reporting else STALLED
+    overview.model_id, overview.storage_days = vitals["model_id"], vitals["days_left"]
+    overview.heard_utc = overview.latest.end_utc if overview.latest else None
+    overview.problem = vitals["problem"]
+
+
+def _add_contact(overview: Overview, folder: Path, pace: NodeSettings) -> None:
+    """By whichever route was heard last, and as things stood when the collector last listened to it."""
+    contact, summary = read_contact(folder), last_heard(folder)
+    if summary and (contact is None or summary.received_utc > contact.heard_utc):
+        now = _listen(overview, folder.parent, "files")
+        overview.heard_utc = summary.received_utc
+        # A heartbeat, which alone tells whether it runs, is sent only when there has long been no summary.
+        _add_state(overview, "by satellite", now, summary.running is not False, summary.running is True)
+        overview.model_id, overview.storage_days = summary.model_id, summary.storage_days
+        if summary.has_problem:
+            overview.problem = "the node reports that it cannot read its records or settings"
+    elif contact:
+        now = _listen(overview, folder.parent, "broker")
+        beat, latest = contact.heartbeat or {}, overview.latest
+        overview.heard_utc, overview.state = contact.heard_utc, "offline"
+        is_dated = latest is not None and latest.clock in _DATED
+        # Heartbeats are rarer than intervals.
+        if latest and is_dated and latest.end_utc <= datetime.now(UTC):
+            overview.heard_utc = max(contact.heard_utc, latest.end_utc)
+        if contact.online:
+            has_stalled = _has_stalled(overview, pace, now if is_dated else _buoys_time(contact, now))
+            _add_state(overview, "online", now, beat.get("running", True), has_stalled)
+        overview.model_id, overview.storage_days = beat.get("model_id"), beat.get("days_left")
+        overview.problem = beat.get("problem")
+
+
+def _buoys_time(contact: Contact, now: datetime) -> datetime:
+    """What its own clock, which may be wrong, says at this moment."""
+    sent = (contact.heartbeat or {}).get("time_utc")
+    return datetime.fromisoformat(sent).astimezone(UTC) + (now - contact.heard_utc) if sent else now
+
+
+def _listen(overview: Overview, store: Path, route: Route) -> datetime:
+    """Returns the latest moment at which the buoy could have been heard."""
+    listened, overview.route = last_listened(store).get(route), route
+    if listened and _has_lapsed(route, listened):
+        overview.lapsed_utc = listened
+    return overview.lapsed_utc or datetime.now(UTC)
+
+
+def _add_state(overview: Overview, link: str, now: datetime, is_running: bool, has_stalled: bool) -> None:
+    assert overview.route
+    grace = _FILES_MAY_WAIT if overview.route == "files" else timedelta(0)
+    if overview.heard_utc and now - overview.heard_utc > _BELIEVED_FOR[overview.route]:
+        overview.state = "silent"
+    elif not is_running:
+        overview.state = f"{link}, not running"
+    elif has_stalled:
+        overview.state = STALLED
+    elif overview.lapsed_utc and datetime.now(UTC) - now > grace:
+        overview.state = UNCOLLECTED
+    else:
+        overview.state, overview.is_reporting = link, True

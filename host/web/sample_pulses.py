@@ -1,0 +1,224 @@
+"""Particles and pulses to show on a page, picked with a bounded amount of reading."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from itertools import islice, pairwise, starmap
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from edge.acquire.source import Source, Windows
+from edge.contracts.instrument import Instrument, unit_factor
+from edge.contracts.intervals import Interval
+from edge.contracts.particles import RESERVED_LABELS, UNCLASSIFIABLE, Flag, Particles, concatenate
+from edge.pulses.pipeline import Pipeline
+from edge.records.clock import utc_in_microseconds
+from edge.records.reader import Run
+from host.export.particle_tables import TableMaker
+from host.export.waveforms import Kept, waveforms_in
+from host.readers.folder import DataFolder
+from host.readers.recordings import open_lab_recording
+from host.store.run_clock import RunClock
+from host.store.selection import DatasetInfo
+from host.web.charts import colours_of, polarisation_chart, pulses_chart
+from host.web.markup import element, image
+
+NO_LABEL = "no label"
+MOST_PARTICLES = 5000
+
+_MOST_BLOCKS = 250
+_MOST_WAVEFORMS = 400
+_MOST_RUNS = 20
+_UNLABELLED_EXAMPLES = 6
+_SPOILT = int(UNCLASSIFIABLE | Flag.COINCIDENT)
+
+
+@dataclass
+class Examples:
+    """All in the channels and the unit of `instrument`."""
+
+    instrument: Instrument
+    # By name: (frames, channels) signals.
+    pulses: dict[str, NDArray[Any]] = field(default_factory=dict)
+    # A name for each row of the tables.
+    names: list[str] = field(default_factory=list)
+    tables: list[pa.Table] = field(default_factory=list)
+
+    def columns(self) -> dict[str, NDArray[Any]]:
+        table = pa.concat_tables(self.tables, promote_options="default")
+        return {
+            one.name: table[one.name].to_numpy() for one in table.schema if pa.types.is_floating(one.type)
+        }
+
+
+def node_examples(survey: DatasetInfo, failed: Sequence[Interval]) -> Examples:
+    """From the runs that are like the last: particles from all over the span, and its latest waveforms.
+
+    None comes from the `failed` intervals, whose pulses would misrepresent their classes.
+    """
+    failed_us = np.array(
+        [[*map(utc_in_microseconds, (one.start_utc, one.end_utc))] for one in failed], np.int64
+    )
+    starts_us, ends_us = np.sort(failed_us.reshape(-1, 2), axis=0).T
+
+    def is_fit(clock: RunClock, particles: Particles) -> NDArray[np.bool_]:
+        utc_us = clock.locate(particles.position)[0]
+        is_sound = np.searchsorted(starts_us, utc_us, "right") == np.searchsorted(ends_us, utc_us, "right")
+        return np.asarray(is_sound & clock.is_in(span, particles.position) & _is_whole(particles))
+
+    kind = attrgetter(*(f"instrument.{key}" for key in ("channels", "unit", "optics", "sample_rate_hz")))
+    records, span, (*_, last) = survey.records, survey.span, survey.runs.values()
+    runs, examples = (
+        [run for run in survey.runs.values() if kind(run) == kind(last)],
+        Examples(last.instrument),
+    )
+    # Of a schedule's thousands of runs, only as many as there are blocks to read.
+    stored = {row[0] for row in records.rows("SELECT id FROM runs WHERE particles > particles_dropped")}
+    with_rows = [run for run in runs if run.id in stored]
+    sampled = [with_rows[at] for at in _evenly(np.arange(len(with_rows)), _MOST_BLOCKS)]
+    clocks = {run.id: RunClock(records, run) for run in (*sampled, *runs[-_MOST_RUNS:])}
+    classes = {model_id: model.classes for model_id, model in records.models().items()}
+
+    def names_of(model_id: str | None, labels: NDArray[np.int16]) -> list[str]:
+        known = dict(enumerate(classes[model_id])) | RESERVED_LABELS if model_id else {}
+        return [known.get(label, NO_LABEL) for label in labels.tolist()]
+
+    chosen = _spread([(run, clocks[run.id].block_ids(span)) for run in sampled])
+    for run, block in chosen:
+        for _, model_id, particles in records.blocks(range(block, block + 1)):
+            rows = np.flatnonzero(is_fit(clocks[run.id], particles))
+            rows = _evenly(rows, MOST_PARTICLES // len(chosen))
+            examples.tables.append(
+                TableMaker(run.instrument, run.segmented, run.origin)(particles, None).take(rows)
+            )
+            examples.names += names_of(model_id, particles.label[rows])
+
+    def named(run: Run, kept: Kept) -> tuple[str, NDArray[Any]] | None:
+        time_s, signal = kept[0], kept[1] * run.instrument.units_per_count
+        if run.id not in stored:
+            return NO_LABEL, signal
+        for _, model_id, particles in records.blocks(records.block_ids(run.id, time_s, time_s)):
+            row = np.flatnonzero((particles.position == time_s) & is_fit(clocks[run.id], particles))
+            if len(row):
+                return names_of(model_id, particles.label[row])[0], signal
+        return None
+
+    found: dict[str, list[NDArray[Any]]] = {}
+    for name, signal in islice(
+        filter(None, starmap(named, _latest_waveforms(survey, runs))), _MOST_WAVEFORMS
+    ):
+        found.setdefault(name, []).append(signal)
+    for name in filter(found.__contains__, (*survey.classes, *RESERVED_LABELS.values())):
+        examples.pulses[name] = _by_height(found[name], 1)[0]
+    if not examples.pulses and NO_LABEL in found:
+        signals = _by_height(found[NO_LABEL], _UNLABELLED_EXAMPLES)
+        examples.pulses = {f"{NO_LABEL}, {number}": signal for number, signal in enumerate(signals, start=1)}
+    return examples
+
+
+def _spread(ranges: list[tuple[Run, range]]) -> list[tuple[Run, int]]:
+    """Some of these blocks, evenly spaced."""
+    step, passed = sum(len(ids) for _, ids in ranges) // _MOST_BLOCKS + 1, 0
+    chosen: list[tuple[Run, int]] = []
+    for run, ids in ranges:
+        chosen += [(run, block) for block in ids[-passed % step :: step]]
+        passed += len(ids)
+    return chosen
+
+
+def _latest_waveforms(survey: DatasetInfo, runs: list[Run]) -> Iterator[tuple[Run, Kept]]:
+    for run in runs[::-1][:_MOST_RUNS]:
+        unknown = deque(waveforms_in(survey.records, run, survey.span, "unknown"), _MOST_WAVEFORMS // 20)
+        any_kind = deque(waveforms_in(survey.records, run, survey.span), _MOST_WAVEFORMS)
+        yield from ((run, kept) for kept in (*unknown, *reversed(any_kind)))
+
+
+def data_examples(folder: DataFolder) -> Examples:
+    """From the start of each class's first recording, by true class."""
+    examples, wanted = Examples(folder.recordings[0].instrument), MOST_PARTICLES // 2 // len(folder.classes)
+    for label, name in enumerate(folder.classes):
+        recording = next(one for one in folder.recordings if one.label == label)
+        with closing(open_lab_recording(recording.path, recording.instrument)) as source:
+            batches, waveforms = _first_pulses(source, wanted)
+        if not batches:
+            continue
+        particles = concatenate(batches)
+        rows = np.flatnonzero(_is_whole(particles))[:wanted]
+        scale = unit_factor(source.instrument.unit, examples.instrument.unit) or 1
+        particles = replace(particles, heights=particles.heights * scale, areas=particles.areas * scale)
+        examples.tables.append(
+            TableMaker(source.instrument, source.segmented, source.origin)(particles, None).take(rows)
+        )
+        examples.names += [name] * len(rows)
+        whole = [waveforms[at] for at in particles.position[rows].tolist() if at in waveforms]
+        if whole and source.instrument.sample_rate_hz == examples.instrument.sample_rate_hz:
+            examples.pulses[name] = _by_height(whole, 1)[0] * (source.instrument.units_per_count * scale)
+    return examples
+
+
+def _first_pulses(source: Source, wanted: int) -> tuple[list[Particles], dict[float, NDArray[Any]]]:
+    """At least so many particles if there are, and by position the counts of the first few."""
+    batches: list[Particles] = []
+    waveforms: dict[float, NDArray[Any]] = {}
+    most = _MOST_WAVEFORMS // 10
+    front_end = Pipeline(source, batches.append).front_end
+    front_end.keep_waveforms(waveforms.__setitem__, 1e-9, most)
+    for item in source.items(wait_s=1):
+        if isinstance(item, Windows):
+            for start, end in islice(pairwise(item.offsets), most - len(waveforms)):
+                waveforms[len(waveforms)] = item.samples[start:end].copy()
+        front_end.push(item)
+        front_end.flush()
+        if sum(map(len, batches)) >= wanted:
+            break
+    front_end.finish()
+    return batches, waveforms
+
+
+def _is_whole(particles: Particles) -> NDArray[np.bool_]:
+    return np.asarray(particles.flags & _SPOILT == 0)
+
+
+def _evenly(rows: NDArray[np.intp], most: int) -> NDArray[np.intp]:
+    """The middles of `most` equal parts."""
+    return rows if len(rows) <= most else rows[(2 * np.arange(most) + 1) * len(rows) // (2 * most)]
+
+
+def _by_height(signals: Sequence[NDArray[Any]], count: int) -> list[NDArray[Any]]:
+    """From dim to bright. A single one is the median."""
+    order = np.argsort([np.ptp(signal.astype(np.float64), axis=0).sum() for signal in signals])
+    return [signals[at] for at in _evenly(order, count)]
+
+
+def example_sections(examples: Examples, classes: Sequence[str], origin: str, picked: str) -> Iterator[str]:
+    """The part of a page that shows them. `picked` says whose pulses these are."""
+    instrument = examples.instrument
+    yield element("h2", "Example pulses")
+    if examples.pulses:
+        yield element("p", picked)
+        quantity = f"detector signal ({instrument.unit})"
+        chart = pulses_chart(
+            examples.pulses, instrument.channels, 1 / instrument.sample_rate_hz, quantity, origin
+        )
+        yield image(chart, f"A raw pulse of each of: {', '.join(examples.pulses)}")
+    else:
+        yield element("p", "There is no waveform of a single particle to show.")
+    if examples.names:
+        columns = examples.columns()
+        yield element("h2", "Polarisation" if "dop" in columns else "Pulse sizes")
+        yield element(
+            "p",
+            "A sample of the particles that crossed the beam alone."
+            + (
+                ""
+                if "dop" in columns
+                else " The instrument states no analysers, so polarisation is not known."
+            ),
+        )
+        chart = polarisation_chart(columns, examples.names, colours_of(classes), instrument.unit, origin)
+        yield image(chart, "Scatter plots of single particles, coloured by class")

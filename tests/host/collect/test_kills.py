@@ -1,0 +1,45 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
+from signal import SIGTERM
+
+import numpy as np
+
+from edge.records.reader import Records
+from edge.runtime.folder import locked
+from host.store.folders import read_contact
+from tests.support.chaos import Storm
+from tests.support.fleet import count
+from tests.support.mosquitto import eventually
+from tests.support.simulated_water import intervals_of, run_node, water
+
+
+def test_killing_broker_link_or_collector_loses_nothing_and_repeats_nothing(north, broker, store):
+    with (north / "node.toml").open("a") as settings:
+        settings.write("[storage]\ncommit_interval_s = 0.2\n")
+    calm, blocks = threading.Event(), []
+
+    def signal():
+        for block in cycle(np.split(water(2, rate_per_s=30).samples, 4)):
+            if calm.wait(0.25):
+                return
+            blocks.append(len(block))
+            yield block
+
+    with locked(north), ThreadPoolExecutor(1) as thread, Storm(north, store, broker, seed=1) as storm:
+        run = thread.submit(run_node, north, signal())
+        try:
+            storm.rage(rounds=2)
+        finally:
+            calm.set()
+        run.result()
+        recorded = intervals_of(north)
+        eventually(lambda: count(store / "north") >= len(recorded))
+    # The last victim may be ended again before it has set its handlers.
+    assert set(storm.exit_codes) <= {0, -SIGTERM}
+    assert intervals_of(store / "north") == recorded
+    assert read_contact(store / "north").heartbeat["running"]
+    with Records(north) as records, Records(store / "north") as ashore:
+        assert ashore.alerts() == records.alerts()
+        last_run = records.totals()["last_run"]
+    assert (last_run["samples_read"], last_run["samples_lost"]) == (sum(blocks), 0)

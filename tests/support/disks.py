@@ -1,0 +1,63 @@
+"""Real file systems of a test's own, to fill up and to cut the power to. Mounting them needs root."""
+
+import fcntl
+import os
+import struct
+import subprocess
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from tests.support.programs import need
+
+# EXT4_IOC_SHUTDOWN with EXT4_GOING_FLAGS_NOLOGFLUSH: neither the journal nor the page cache is written.
+_SHUT_DOWN, _WITHOUT_FLUSHING = 0x8004587D, 2
+
+
+def _mount(*arguments):
+    done = subprocess.run([need("mount", "umount"), *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode:
+        pytest.skip(f"cannot mount a file system here: {done.stderr.strip()}")
+
+
+@contextmanager
+def small_disk(folder, megabytes):
+    folder.mkdir()
+    _mount("-t", "tmpfs", "-o", f"size={megabytes}m", "tmpfs", folder)
+    try:
+        yield folder
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def fill(disk):
+    """As another program would, to the last block. Call it again to take what has been freed since."""
+    with suppress(OSError), (disk / "hog").open("ab", buffering=0) as hog:
+        while hog.write(bytes(1 << 20)):
+            pass
+
+
+class Card:
+    """An ext4 file system that keeps, through a cut, only what was synchronised."""
+
+    def __init__(self, folder):
+        self.folder, self._image = folder, folder.with_suffix(".img")
+
+    def __enter__(self):
+        self.folder.mkdir()
+        subprocess.run([need("mkfs.ext4"), "-q", self._image, "400M"], check=True, capture_output=True)
+        _mount("-o", "loop", self._image, self.folder)
+        return self
+
+    def __exit__(self, *_):
+        subprocess.run(["umount", "--lazy", self.folder], check=True)
+        self._image.unlink()
+
+    def cut_power(self):
+        descriptor = os.open(self.folder, os.O_RDONLY)
+        fcntl.ioctl(descriptor, _SHUT_DOWN, struct.pack("I", _WITHOUT_FLUSHING))
+        os.close(descriptor)
+
+    def restore_power(self):
+        subprocess.run(["umount", self.folder], check=True)
+        _mount("-o", "loop", self._image, self.folder)

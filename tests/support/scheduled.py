@@ -1,0 +1,91 @@
+"""A node on a schedule, made of copies of one real run, and what its serial links are handed."""
+
+import sqlite3
+import threading
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime
+
+from edge.contracts.bundle import read_bundle
+from edge.contracts.serial_links import IridiumSettings
+from edge.links.duty import Duty
+from edge.links.iridium.link import Sender
+from edge.links.iridium.state import Now
+from edge.links.mqtt.heartbeat import read_vitals
+from tests.support.bundles import SEAWATER_MODEL
+from tests.support.simulated_water import new_node, run_node, water
+
+BEGAN = datetime(2026, 6, 1, tzinfo=UTC)
+CYCLE_S = 1800
+NAME = "north"
+
+
+@contextmanager
+def editing(node):
+    with closing(sqlite3.connect(node / "records.sqlite")) as database, database:
+        database.row_factory = sqlite3.Row
+        yield database
+
+
+def one_cycle(folder, model=None, interval_s=1, rate_per_s=60):
+    """Three intervals from BEGAN."""
+    settings = f'name = "{NAME}"\n[intervals]\nlength_s = {interval_s}'
+    node = new_node(folder, model or read_bundle(SEAWATER_MODEL), settings)
+    run_node(node, [water(3 * interval_s, rate_per_s=rate_per_s, seed=1).samples])
+    with editing(node) as database:
+        database.execute("DELETE FROM anchors")
+        began_ns = int(BEGAN.timestamp()) * 10**9
+        database.execute("INSERT INTO anchors VALUES (1, 0, 0, ?, 'synchronised')", (began_ns,))
+    return node
+
+
+def add_cycles(node, count, tables=()):
+    """Copies of the first run, each a cycle after the last. Only `tables` brings particles too."""
+    with editing(node) as database:
+        last = database.execute("SELECT max(id) FROM runs").fetchone()[0]
+        for table in ("runs", "anchors", "intervals", *tables):
+            key = "id" if table == "runs" else "run"
+            rows = [dict(row) for row in database.execute(f"SELECT * FROM {table} WHERE {key} = 1")]
+            copies = (
+                row | {"id": None, key: run, "utc_ns": row.get("utc_ns", 0) + (run - 1) * CYCLE_S * 10**9}
+                for run in range(last + 1, last + count + 1)
+                for row in rows
+            )
+            database.executemany(f"INSERT INTO {table} VALUES (:{', :'.join(rows[0])})", copies)
+        if "blocks" not in tables:
+            database.execute("UPDATE runs SET particles_dropped = particles WHERE id > ?", (last,))
+
+
+def add_alert(node, name, raised, run=1):
+    with editing(node) as database:
+        frame = database.execute("SELECT count(*) FROM alerts").fetchone()[0]
+        message = f"{name}: alert {'raised' if raised else 'cleared'}"
+        database.execute(
+            "INSERT INTO alerts VALUES (NULL, ?, ?, ?, ?, ?)", (run, frame, name, raised, message)
+        )
+
+
+def duty_of(node, once=False, running=False):
+    return Duty(node, NAME, once, threading.Event(), lambda: running, lambda: read_vitals(node, running))
+
+
+class Buoy:
+    """An Iridium link whose time passes only when told to."""
+
+    def __init__(self, node, modem, running=False, **settings):
+        self.node, self.modem, self.running = node, modem, running
+        self.settings = IridiumSettings(to=f"iridium://{modem.port}", **settings)
+        self.now = Now("first boot", 0, BEGAN.timestamp())
+        self.restart()
+
+    def restart(self):
+        self.sender = Sender(duty_of(self.node, running=self.running), self.settings, lambda: self.now)
+
+    def wait(self, seconds):
+        self.now = Now(self.now.boot, self.now.uptime_s + seconds, self.now.utc_s + seconds)
+
+    def send(self):
+        """All that may go now. Returns what reached the gateway."""
+        before = len(self.modem.delivered)
+        while self.sender.send_next():
+            pass
+        return self.modem.delivered[before:]
