@@ -46,6 +46,11 @@ class Pulses:
     # (pulses, bins, channels) and (pulses, 2 + 2 x channels). Filled only once there is a framing.
     shape: NDArray[np.int8]
     summary: NDArray[np.float32]
+    # What each pulse had to exceed, in counts, and its centre in live frames.
+    thresholds: NDArray[np.float32]
+    live_centres: NDArray[np.float64]
+    # Of the pulses whose raw samples were asked for: the particle's position, and (frames, channels) counts.
+    waveforms: list[tuple[float, NDArray[np.float32]]]
 
 
 class Levels(NamedTuple):
@@ -295,17 +300,22 @@ class FrontEnd:
             return
         first, self._delivered = self._delivered, self._delivered + count
         encoder.count = 0
-        self._on_pulses(
-            Pulses(
-                first,
-                encoder.centre_frames[:count] / self.instrument.sample_rate_hz,
-                encoder.width_s[:count],
-                encoder.heights[:count],
-                encoder.areas[:count],
-                encoder.flags[:count],
-                encoder.shape[:count],
-                encoder.summary[:count],
-            )
+        self._on_pulses(self.rows(first, count))
+
+    def rows(self, first: int, count: int) -> Pulses:
+        encoder = self._encoder
+        return Pulses(
+            first,
+            encoder.centre_frames[:count] / self.instrument.sample_rate_hz,
+            encoder.width_s[:count],
+            encoder.heights[:count],
+            encoder.areas[:count],
+            encoder.flags[:count],
+            encoder.shape[:count],
+            encoder.summary[:count],
+            self.thresholds[:count],
+            self.live_centres[:count],
+            [],
         )
 
     def finish(self) -> None:
