@@ -102,7 +102,7 @@ class Abundance:
     count: int
     # Of the particles that triggered, corrected for confusions and coincidence. The total has none.
     share: Estimate | None = None
-    # Corrected for lost time too. Cut windows have none, nor has an interval that was lost or dead.
+    # Corrected for lost time too. Segmented windows have none, nor has an interval that was lost or dead.
     rate_per_s: Estimate | None = None
     # These need the instrument's `[flow]`. The volume's uncertainty is a standard one, as a share of it.
     concentration_per_ml: Estimate | None = None
@@ -153,7 +153,7 @@ class Interval:
     model_origin: Origin | None
     calibration_id: str | None
     flow: Flow | None
-    # Signal covered, lost samples included, and the part in which a pulse could be found. 0 for cut windows.
+    # Signal covered, lost samples included, and the part in which a pulse could be found. 0 if segmented.
     duration_s: float
     live_s: float
     total: Abundance

@@ -31,14 +31,14 @@ class Framing(StrictModel):
     window_widths: float = Field(default=3.0, ge=0)
     # ...and this share of it comes before the pulse's centre.
     centre_at: float = Field(default=0.5, ge=0, le=1)
-    # A model trained on cut windows takes such windows whole, and frames only a stream's pulses.
+    # A model trained on segmented windows takes such windows whole, and frames only a stream's pulses.
     windows_are_whole: bool = False
     # The shortest and longest of those windows. One that is quite unlike them is framed as a stream's pulse.
     window_range_s: tuple[PositiveFloat, PositiveFloat] | None = None
 
     @property
     def whole_range_s(self) -> tuple[float, float]:
-        """The lengths of cut window that are taken whole."""
+        """The lengths of segmented window that are taken whole."""
         if not self.windows_are_whole:
             return 0, 0
         shortest, longest = self.window_range_s or (0, math.inf)

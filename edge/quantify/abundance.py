@@ -1,4 +1,4 @@
-"""From an interval's statistics to counts, shares, rates and concentrations, each with its limits."""
+"""From an interval's sums to counts, shares, rates and concentrations, with 95% confidence intervals."""
 
 import math
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ from edge.quantify.volume import effective_flow
 _SURE_OF_ONE = 3.0
 # From simulated mixtures of eight classes. Per share of particles hidden: the standard error that blends give
 # a class's share, relative to it; and the most that they add to the unknown share.
-_BLEND_DOUBT, _BLENDS_UNKNOWN = 0.5, 0.3
+_BLEND_ERROR, _BLENDS_UNKNOWN = 0.5, 0.3
 # Beyond this share hidden that error grows twice as fast, and by its square blends add so much to the unknown
 # share, and to a class's.
 _CROWDED, _CROWD_UNKNOWN, _CROWD_PHANTOM = 0.1, 1.4, 0.3
@@ -50,12 +50,12 @@ class Abundances:
     misfit: bool
 
 
-class _Band(NamedTuple):
+class _Bounds(NamedTuple):
     value: Vector
     low: Vector
     high: Vector
 
-    def times(self, other: "_Band") -> "_Band":
+    def times(self, other: "_Bounds") -> "_Bounds":
         """Independent errors add in quadrature, on each side by itself, as ratios to the value."""
         value = self.value * other.value
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -63,31 +63,29 @@ class _Band(NamedTuple):
             low = np.where(value > 0, value * np.exp(-below), 0)
         # Written so that a count of zero keeps its upper limit.
         above = np.hypot((self.high - self.value) * other.value, self.high * (other.high - other.value))
-        return _Band(value, low, value + above)
+        return _Bounds(value, low, value + above)
 
-    def widened(self, below: float, above: float) -> "_Band":
-        """By these factors, for a doubt that is no random error."""
-        return _Band(self.value, self.low * min(below, 1), self.high * max(above, 1))
+    def widened(self, below: float, above: float) -> "_Bounds":
+        """By these factors, for a systematic error."""
+        return _Bounds(self.value, self.low * min(below, 1), self.high * max(above, 1))
 
     def at(self, index: int, is_lower_bound: bool = False) -> Estimate:
         value, low, high = (float(each[index]) for each in self)
         return Estimate(value, low, None if is_lower_bound else high)
 
 
-def estimate_abundances(statistics: IntervalSums, is_stream: bool, merged: bool) -> Abundances:
+def estimate_abundances(sums: IntervalSums, is_stream: bool, merged: bool) -> Abundances:
     """`merged` is whether pulses merged in any part of this time, which the sums alone may not show."""
     # Arrays in here have a value per class, then one for unknown particles, then one for all together.
-    manifest, flow, live_s = statistics.manifest, statistics.instrument.flow, statistics.live_s
+    manifest, flow, live_s = sums.manifest, sums.instrument.flow, sums.live_s
     names = manifest.classes if manifest else ()
     rows = [*range(FIRST_CLASS_ROW, FIRST_CLASS_ROW + len(names)), UNKNOWN_ROW]
-    by_label = statistics["heights"]
+    by_label = sums["heights"]
     heights = np.vstack([by_label[rows], by_label[EMPTY_ROW + 1 :].sum(axis=0)])
     counts = heights.sum(axis=1)
-    shares = (
-        estimate_fractions(statistics.effective_tally(), manifest).with_coincident() if manifest else None
-    )
-    share, limit = _share_band(shares)
-    passed = arrivals(statistics)._replace(merged=merged)
+    shares = estimate_fractions(sums.effective_tally(), manifest).with_coincident() if manifest else None
+    share, limit = _share_bounds(shares)
+    passed = arrivals(sums)._replace(merged=merged)
     unexplained, misfit = 0.0, False
     if shares:
         share, limit = _with_hidden(share, limit, heights, passed.factor)
@@ -102,9 +100,11 @@ def estimate_abundances(statistics: IntervalSums, is_stream: bool, merged: bool)
             passing = _PASSING_PER_REJECTED * share.low[-2]
             share.low[:-2] = np.maximum(share.low[:-2] - passing, 0)
             limit[:-2] += passing
-        doubt = float(statistics["doubted_labels"] / max(statistics["pulses"], 1))
-        share.low[:-1], share.high[:-1] = np.clip([share.low[:-1] - doubt, share.high[:-1] + doubt], 0, 1)
-        limit[:-2] = np.minimum(limit[:-2] + doubt, 1)
+        systematic = float(sums["doubted_labels"] / max(sums["pulses"], 1))
+        share.low[:-1], share.high[:-1] = np.clip(
+            [share.low[:-1] - systematic, share.high[:-1] + systematic], 0, 1
+        )
+        limit[:-2] = np.minimum(limit[:-2] + systematic, 1)
     columns: dict[str, list[object]] = {"count": counts.astype(int).tolist()}
     places = range(len(counts))
     if shares:
@@ -112,12 +112,12 @@ def estimate_abundances(statistics: IntervalSums, is_stream: bool, merged: bool)
         columns["detection_limit_share"] = [*limit[:-2].tolist(), None, None]
 
     if is_stream and live_s:
-        total, live_frames = _total_rate(statistics, passed), live_s * statistics.instrument.sample_rate_hz
+        total, live_frames = _total_rate(sums, passed), live_s * sums.instrument.sample_rate_hz
         # Time in which particles went unseen is taken to have been like the rest, if it was the lesser part.
-        sensitive = 1 - float(statistics["frames_insensitive"]) / live_frames
+        sensitive = 1 - float(sums["frames_insensitive"]) / live_frames
         is_lower_bound = merged or sensitive < 0.5
-        genuine = 1 - float(statistics["doubted_pulses"] / max(statistics["pulses"], 1))
-        searched = live_frames / (live_frames + float(statistics["frames_silent"]))
+        genuine = 1 - float(sums["doubted_pulses"] / max(sums["pulses"], 1))
+        searched = live_frames / (live_frames + float(sums["frames_silent"]))
         rate = share.times(total).widened(genuine * searched, 1 / max(sensitive, 0.5))
         if merged:
             rate.low[-1], rate.value[-1] = np.maximum([rate.low[-1], rate.value[-1]], passed.least_per_s)
@@ -125,10 +125,10 @@ def estimate_abundances(statistics: IntervalSums, is_stream: bool, merged: bool)
         if flow:
             # In a crowd the threshold rises, so that the few pulses found would seem to fill a tiny volume.
             ml_per_s, uncertainty = effective_flow(0 * heights if passed.beyond_range else heights, flow)
-            # The limits hold both the stated flow and the one that the pulses' widths imply.
-            slowness = 1 / (1 + float(statistics["flow_excess_frames"]) / live_frames)
+            # The interval holds both the stated flow and the one that the pulses' widths imply.
+            slowness = 1 / (1 + float(sums["flow_excess_frames"]) / live_frames)
             per_ml = rate.times(
-                _Band(*np.exp(np.outer([0, -Z_INTERVAL, Z_INTERVAL], uncertainty)) / ml_per_s)
+                _Bounds(*np.exp(np.outer([0, -Z_INTERVAL, Z_INTERVAL], uncertainty)) / ml_per_s)
             ).widened(slowness, slowness)
             least_rate = np.maximum(limit * total.value, _SURE_OF_ONE / live_s)
             columns["concentration_per_ml"] = [per_ml.at(place, is_lower_bound) for place in places]
@@ -136,7 +136,7 @@ def estimate_abundances(statistics: IntervalSums, is_stream: bool, merged: bool)
             columns["volume_uncertainty"] = uncertainty.tolist()
             if not is_lower_bound:
                 limits = (least_rate / ml_per_s).tolist()
-                # How much of a stranger is rejected cannot be known beforehand, so it has no limit.
+                # How much of an untrained class is rejected cannot be known, so it has no limit.
                 columns["detection_limit_per_ml"] = [*limits[:-2], None, limits[-1]]
 
     *known, unknown, everything = (
@@ -147,8 +147,8 @@ def estimate_abundances(statistics: IntervalSums, is_stream: bool, merged: bool)
 
 
 def _in_open_water(
-    share: _Band, limit: Vector, shares: Fractions, unexplained: float
-) -> tuple[_Band, Vector]:
+    share: _Bounds, limit: Vector, shares: Fractions, unexplained: float
+) -> tuple[_Bounds, Vector]:
     """Untrained particles may look exactly like a class, so its labels bound it only from above."""
     passing = 1 if shares.misfit else _PASSING_PER_REJECTED * unexplained
     low, high = share.low.copy(), share.high.copy()
@@ -158,27 +158,27 @@ def _in_open_water(
     high[:-2] = np.minimum(high[:-2] + np.minimum(_REJECTED_PER_LABELLED * high[:-2], unexplained), 1)
     # With next to nothing labelled, it may as well be the instrument that is not the model's.
     high[:-2] = np.maximum(high[:-2], unexplained * (unexplained > _ALL_BUT_WHOLLY))
-    return _Band(share.value, low, high), np.append(limit[:-2] + passing, limit[-2:])
+    return _Bounds(share.value, low, high), np.append(limit[:-2] + passing, limit[-2:])
 
 
-def _share_band(shares: Fractions | None) -> tuple[_Band, Vector]:
+def _share_bounds(shares: Fractions | None) -> tuple[_Bounds, Vector]:
     if shares is None:
-        return _Band(*np.ones((3, 2))), np.zeros(2)
-    band = _Band(
+        return _Bounds(*np.ones((3, 2))), np.zeros(2)
+    bounds = _Bounds(
         np.append(shares.share, [shares.unknown_share, 1]),
         np.append(shares.share_low, [shares.unknown_share_low, 1]),
         np.append(shares.share_high, [shares.unknown_share_high, 1]),
     )
-    return band, np.append(shares.detection_limit, [0, 0])
+    return bounds, np.append(shares.detection_limit, [0, 0])
 
 
-def _total_rate(statistics: IntervalSums, passed: Arrivals) -> _Band:
-    counts = statistics["heights"].sum(axis=1)
+def _total_rate(sums: IntervalSums, passed: Arrivals) -> _Bounds:
+    counts = sums["heights"].sum(axis=1)
     # Unlabelled pulses are taken to be empty as often as the labelled ones were.
     empty_share = counts[EMPTY_ROW] / max(counts.sum() - counts[UNLABELLED_ROW], 1)
-    worth = max(float(counts.sum() * (1 - empty_share) - statistics["pulses_while_blind"]), 0) * passed.worth
+    worth = max(float(counts.sum() * (1 - empty_share) - sums["pulses_while_blind"]), 0) * passed.worth
     limits = np.array([[worth], *([each] for each in poisson_limits(worth))])
-    return _Band(*limits * (passed.factor / passed.worth / statistics.live_s))
+    return _Bounds(*limits * (passed.factor / passed.worth / sums.live_s))
 
 
 def poisson_limits(count: float) -> tuple[float, float]:
@@ -190,7 +190,7 @@ def poisson_limits(count: float) -> tuple[float, float]:
     return limit(count, -Z_INTERVAL), limit(count + 1, Z_INTERVAL)
 
 
-def _with_hidden(share: _Band, limit: Vector, heights: Vector, factor: float) -> tuple[_Band, Vector]:
+def _with_hidden(share: _Bounds, limit: Vector, heights: Vector, factor: float) -> tuple[_Bounds, Vector]:
     """From shares of the pulses seen to shares of the particles that passed: more dim ones were hidden."""
     if factor == 1 or not share.value[:-1].any():
         return share, limit
@@ -200,11 +200,13 @@ def _with_hidden(share: _Band, limit: Vector, heights: Vector, factor: float) ->
     factors = np.append(factors[:-1] / (factors[:-1] @ share.value[:-1]), 1)
     # What hid a particle is a blend, which may pass for one particle of another class or of none.
     blends = 1 - 1 / factor
-    error = _BLEND_DOUBT * (blends + max(blends - _CROWDED, 0))
-    doubt = Z_INTERVAL * error * np.append(np.ones(len(counts) - 1), 0)
-    value, low, high = share.times(_Band(factors, factors * np.exp(-doubt), factors * np.exp(doubt)))
+    error = _BLEND_ERROR * (blends + max(blends - _CROWDED, 0))
+    systematic = Z_INTERVAL * error * np.append(np.ones(len(counts) - 1), 0)
+    value, low, high = share.times(
+        _Bounds(factors, factors * np.exp(-systematic), factors * np.exp(systematic))
+    )
     low[:-2] = np.maximum(low[:-2] - _CROWD_PHANTOM * max(blends**2 - _CROWDED**2, 0), 0)
     low[-2] = max(low[-2] - max(_BLENDS_UNKNOWN * blends, _CROWD_UNKNOWN * blends**2), 0)
-    return _Band(np.minimum(value, 1), np.minimum(low, 1), np.minimum(high, 1)), np.minimum(
+    return _Bounds(np.minimum(value, 1), np.minimum(low, 1), np.minimum(high, 1)), np.minimum(
         limit * factors, 1
     )

@@ -1,4 +1,4 @@
-"""Alerts: raised once the lower limit stays above a level, cleared once the upper stays well below it."""
+"""Alerts with hysteresis: raised while the lower confidence limit is high, cleared by a low upper one."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""How many particles passed unseen because another was in the beam.
+"""Coincidence correction: how many particles passed unseen because another was in the beam.
 
 Particles arrive at random, so spacings too long for one pulse to hide the next are exponential, and their
 decay gives the true rate. That rate, times the time spent within reach of a pulse, is how many came in that
@@ -38,20 +38,20 @@ class Arrivals(NamedTuple):
     beyond_range: bool
 
 
-def arrivals(statistics: IntervalSums) -> Arrivals:
-    pulses, clear, far = (float(statistics[name]) for name in ("pulses", "clear_spacings", "far_spacings"))
-    reach, width_s = reach_s(statistics.instrument), statistics.instrument.trigger.pulse_width_s or 0
-    crowded = float(statistics["crowded_probes"] / max(statistics["probes"], 1))
+def arrivals(sums: IntervalSums) -> Arrivals:
+    pulses, clear, far = (float(sums[name]) for name in ("pulses", "clear_spacings", "far_spacings"))
+    reach, width_s = reach_s(sums.instrument), sums.instrument.trigger.pulse_width_s or 0
+    crowded = float(sums["crowded_probes"] / max(sums["probes"], 1))
     # A probe sees a few milliseconds, so a lone one does not speak for a sixth of an interval.
-    if statistics["crowded_probes"] == 1 and crowded <= 0.5:
+    if sums["crowded_probes"] == 1 and crowded <= 0.5:
         crowded = 0.0
     is_crowded = crowded >= _CROWDED_PROBE_SHARE
     crowd = (crowded * _CROWDING_LOAD / width_s if crowded else 0.0, crowded > 0.5)
-    most_hidden = _MOST_HIDDEN_PER_OVERLAP * (float(statistics["coincident"]) + 1)
+    most_hidden = _MOST_HIDDEN_PER_OVERLAP * (float(sums["coincident"]) + 1)
     may_merge = pulses - far >= _FEWEST_TO_MERGE and most_hidden > pulses / 2
     if not far:
         return Arrivals(1, 1, is_crowded or may_merge, *crowd)
-    per_s, shaded_s = math.log(clear / far) / reach, float(statistics["shaded_s"])
+    per_s, shaded_s = math.log(clear / far) / reach, float(sums["shaded_s"])
     passed = min(max(clear + per_s * shaded_s, pulses), pulses + most_hidden)
     rate_variance = (1 / far - 1 / clear) / reach**2
     variance = passed**2 / pulses + rate_variance * shaded_s**2
@@ -59,20 +59,20 @@ def arrivals(statistics: IntervalSums) -> Arrivals:
     return Arrivals(passed / pulses, min(passed**2 / variance / pulses, 1), merged or is_crowded, *crowd)
 
 
-def rate_between_pauses(statistics: IntervalSums) -> tuple[float, float]:
+def rate_between_pauses(sums: IntervalSums) -> tuple[float, float]:
     """Per second, from the close spacings alone; and its standard error. Both are 0 with too few of those."""
-    clear, far = float(statistics["clear_spacings"]), float(statistics["far_spacings"])
+    clear, far = float(sums["clear_spacings"]), float(sums["far_spacings"])
     if far < _FEWEST_TO_MERGE:
         return 0.0, 0.0
-    reach = reach_s(statistics.instrument)
+    reach = reach_s(sums.instrument)
     return math.log(clear / far) / reach, math.sqrt(1 / far - 1 / clear) / reach
 
 
-def echoes(statistics: IntervalSums) -> float:
+def echoes(sums: IntervalSums) -> float:
     """The pulses that follow another more closely than random arrivals would: reflections and afterpulses."""
-    close = float(statistics["pulses"] - statistics["clear_spacings"])
-    expected = rate_between_pauses(statistics)[0] * float(statistics["shaded_s"])
-    is_real = statistics["far_spacings"] >= _FEWEST_TO_MERGE and close - expected > 4 * math.sqrt(
+    close = float(sums["pulses"] - sums["clear_spacings"])
+    expected = rate_between_pauses(sums)[0] * float(sums["shaded_s"])
+    is_real = sums["far_spacings"] >= _FEWEST_TO_MERGE and close - expected > 4 * math.sqrt(
         close + expected + 1
     )
     return close - expected if is_real else 0.0

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from edge.contracts.manifest import Manifest
 from edge.contracts.particles import EMPTY, UNKNOWN, Flag, Particles
-from edge.quantify.unmixing import Responses, unmix
+from edge.quantify.unmixing import Templates, unmix
 
 # A label's own share of coincident pulses counts as much as that of all labels once it has this many pulses.
 _TRUSTED_COUNT = 20
@@ -81,8 +81,8 @@ def histogram_length(manifest: Manifest) -> int:
 
 
 def label_histogram(particles: Particles, manifest: Manifest) -> Vector:
-    """Counts by label and grade. Tallies made under one model add up, over batches, intervals or days."""
-    # A row for each class and then one for `unknown`; a column for each grade and then one for coincidence.
+    """Counts by label and margin bin. Those made under one model add up over batches, intervals or days."""
+    # A row for each class and then one for `unknown`; a column for each margin bin and one for coincidence.
     columns, classes = _grades(manifest) + 1, len(manifest.classes)
     column = np.where(particles.flags & int(Flag.COINCIDENT), columns - 1, particles.grade)
     cells = (particles.label.astype(np.intp) - EMPTY) * columns + column
@@ -93,7 +93,7 @@ def label_histogram(particles: Particles, manifest: Manifest) -> Vector:
 def estimate_fractions(tally: Vector, manifest: Manifest) -> Fractions:
     table = np.asarray(tally, np.float64).reshape(len(manifest.classes) + 1, _grades(manifest) + 1)
     seen, counts = np.append(table[:-1, :-1], table[-1, :-1].sum()), table.sum(axis=1)
-    mixture = unmix(seen, _responses(manifest))
+    mixture = unmix(seen, _templates(manifest))
     # A label with hardly an isolated pulse is either blends of others or a class that looks like blends.
     swamped = table[:-1, -1] > _SWAMPED * counts[:-1] + _SWAMPED_SLACK
     return Fractions(
@@ -114,19 +114,19 @@ def estimate_fractions(tally: Vector, manifest: Manifest) -> Fractions:
     )
 
 
-def _responses(manifest: Manifest) -> Responses:
+def _templates(manifest: Manifest) -> Templates:
     """Without a correction, every label is taken to be right."""
     classes, outcomes = len(manifest.classes) + 1, len(manifest.classes) * _grades(manifest) + 1
     known = manifest.correction.responses if manifest.correction else ()
-    chances, doubt, noise = np.eye(classes, outcomes, outcomes - classes), *np.zeros((2, classes))
+    chances, template_error, noise = np.eye(classes, outcomes, outcomes - classes), *np.zeros((2, classes))
     drifts = np.zeros((classes, max((len(each.drifts) for each in known), default=0), outcomes))
     for at, each in enumerate(known):
         chances[at] = *each.chances, 1 - sum(each.chances)
-        doubt[at] = 1 / each.pulses
+        template_error[at] = 1 / each.pulses
         if each.drifts:
             drifts[at, : len(each.drifts), :-1], noise[at] = each.drifts, 1 / each.drift_pulses
     drifts[:, :, -1] = -drifts.sum(axis=2)
-    return Responses(chances, doubt, drifts, noise)
+    return Templates(chances, template_error, drifts, noise)
 
 
 def _coincidence_factor(counts: Vector, coincident: Vector, share: Vector, manifest: Manifest) -> Vector:

@@ -80,7 +80,7 @@ def _layout(version: int, channels: int, classes: int, tallies: int) -> np.dtype
 
 
 class IntervalSums:
-    """One vector, whose parts go by name: `statistics["pulses"]`. `_layout` lists them."""
+    """One vector, whose parts go by name: `sums["pulses"]`. `_layout` lists them."""
 
     def __init__(
         self, instrument: Instrument, manifest: Manifest | None, packed: bytes | None = None

@@ -1,7 +1,7 @@
-"""Quality control from interval to interval: runs the tests, learns their references, and widens the limits.
+"""Quality control from interval to interval: runs the QC tests and keeps their references up to date.
 
-A fault does up to three things to the figures: it hides particles, invents them, or spoils their labels. How
-many pulses or frames that concerns is entered in the interval's sums, so that it adds up to hours and days.
+A fault can hide particles, invent them, or spoil their labels. The pulses or frames concerned are entered in
+the interval's sums as systematic errors, which widen its confidence intervals and add up to hours and days.
 """
 
 import math
@@ -15,7 +15,7 @@ from edge.quantify.coincidence import arrivals, echoes
 from edge.quantify.interval_sums import IntervalSums
 from edge.quantify.pulse_profile import FEWEST_PULSES, speed_against_model
 from edge.quantify.quality import FAILING, FEWEST_PARTICLES, Dimming, Observations, QcResult, Reference
-from edge.quantify.usual_pulses import Change, Fit, UsualPulses
+from edge.quantify.usual_pulses import ModelFit, PulseChange, UsualPulses
 
 # These leave the instrument as it should be: the first two are allowed for, and the last is the water's.
 HARMLESS = QcFlag.SAMPLES_LOST | QcFlag.SATURATION | QcFlag.MISFIT
@@ -31,7 +31,7 @@ _MISLABELLING = {
     0.1: QcFlag.FOULING | QcFlag.LASER_DECAY | QcFlag.NOISE | QcFlag.INTERFERENCE | QcFlag.DIM_MISSED,
 }
 # These show in the pulses, so they stand until there are enough pulses to say otherwise.
-_STANDING = QcFlag.FOULING | QcFlag.LASER_DECAY | QcFlag.FLOW_CHANGE | QcFlag.DIM_MISSED
+_PERSISTENT = QcFlag.FOULING | QcFlag.LASER_DECAY | QcFlag.FLOW_CHANGE | QcFlag.DIM_MISSED
 # False pulses are worth a warning beyond this share and number.
 _MOST_FALSE_SHARE, _MOST_FALSE = 0.05, 5
 # Of the stated width, foot to foot. A Gaussian pulse measures 0.42 of it.
@@ -47,76 +47,74 @@ class Monitor:
     settings: QualitySettings
     reference: Reference | None = None
     usual: UsualPulses | None = None
-    # What the last interval with enough pulses showed of `_STANDING`.
+    # What the last interval with enough pulses showed of `_PERSISTENT`.
     standing: QcFlag = field(default_factory=lambda: QcFlag(0))
     # For how long `unknown_rise` has stood alone.
     new_water_s: float = 0.0
 
-    def judge(self, statistics: IntervalSums, seen: Observations, closed: bool) -> QcResult:
-        """Also enters in `statistics` how far to doubt them. A closed interval teaches the references."""
-        verdict = quality.judge_time(statistics, seen).joined(quality.judge_range(statistics))
+    def judge(self, sums: IntervalSums, seen: Observations, closed: bool) -> QcResult:
+        """Also enters systematic errors in `sums`. A closed interval that passes updates the references."""
+        result = quality.check_dead_time(sums, seen).joined(quality.check_saturation(sums))
         if seen.probes:
-            verdict = verdict.joined(self._judge_probes(statistics, seen))
-        if not statistics.live_s:
-            return verdict
-        found = estimate_abundances(statistics, is_stream=True, merged=arrivals(statistics).merged)
+            result = result.joined(self._check_probes(sums, seen))
+        if not sums.live_s:
+            return result
+        found = estimate_abundances(sums, is_stream=True, merged=arrivals(sums).merged)
         merged = QcResult(QcFlag.MERGED_PULSES.when(found.arrivals.merged), QcFlag.MERGED_PULSES)
-        verdict = verdict.joined(merged).joined(quality.judge_fit(found))
-        fit, untrained_flow = _fit(statistics, seen, found)
+        result = result.joined(merged).joined(quality.check_fit(found))
+        fit, untrained_flow = _fit(sums, seen, found)
         # What was learnt under a worse fit was a fault, or water that has gone.
         usual = self.usual if self.usual and self.usual.fit >= fit else None
-        change = Change()
+        change = PulseChange()
         # A crowd or a dead channel moves every level, and says nothing of the windows or the laser.
-        if seen.probes and not verdict.faults & (QcFlag.MERGED_PULSES | FAILING):
-            levels, change = self._judge_changes(statistics, seen, found, usual)
-            verdict = verdict.joined(levels)
-        change = change.joined(untrained_flow).joined(_false_pulses(statistics, seen, change))
+        if seen.probes and not result.faults & (QcFlag.MERGED_PULSES | FAILING):
+            levels, change = self._check_changes(sums, seen, found, usual)
+            result = result.joined(levels)
+        change = change.joined(untrained_flow).joined(_false_pulses(sums, seen, change))
         faults = change.faults | self.standing.when(len(seen.sample) < FEWEST_PULSES)
-        verdict = verdict.joined(QcResult(faults, faults, change.unplugged))
-        if usual and verdict.faults & _INVENTING:
+        result = result.joined(QcResult(faults, faults, change.unplugged))
+        if usual and result.faults & _INVENTING:
             change = change._replace(
-                false_pulses=max(change.false_pulses, usual.unlabelled_excess(statistics, found))
+                false_pulses=max(change.false_pulses, usual.unlabelled_excess(sums, found))
             )
-        _enter_doubts(statistics, verdict.faults, change)
+        _add_systematic_errors(sums, result.faults, change)
         if closed:
-            self._remember(statistics, seen, verdict.faults)
-            if self._is_sound(statistics, verdict.faults):
-                self.reference = quality.learn(statistics, seen, self.reference)
+            self._remember(sums, seen, result.faults)
+            if self._passes_qc(sums, result.faults):
+                self.reference = quality.update_reference(sums, seen, self.reference)
                 if len(seen.sample) >= FEWEST_PULSES:
-                    self.usual = usual or UsualPulses.first(statistics, seen, found, fit)
-                    self.usual.learn(statistics, seen, found)
-        return verdict
+                    self.usual = usual or UsualPulses.first(sums, seen, found, fit)
+                    self.usual.learn(sums, seen, found)
+        return result
 
-    def _judge_probes(self, statistics: IntervalSums, seen: Observations) -> QcResult:
-        """Takes out of `statistics` the time of a dead sensor, and enters the probes that saw a crowd."""
-        verdict, probes = quality.judge_channels(statistics, seen, self.reference), seen.probes
-        if QcFlag.DEAD_SENSOR in verdict.faults:
-            statistics["frames_blind"] = statistics["frames_read"]
+    def _check_probes(self, sums: IntervalSums, seen: Observations) -> QcResult:
+        """Takes out of `sums` the time of a dead sensor, and enters the probes that saw a crowd."""
+        result, probes = quality.check_channels(sums, seen, self.reference), seen.probes
+        if QcFlag.DEAD_SENSOR in result.faults:
+            sums["frames_blind"] = sums["frames_read"]
         # Once there is a reference, slow swings show as noise, and daylight is told from them.
         is_swinging = not self.reference and sum(each.slow for each in probes) > max(len(probes) / 4, 1)
-        has_tone = (is_swinging or quality.has_tone(probes)) and not self._is_clear_of_tone(statistics, seen)
+        has_tone = (is_swinging or quality.has_tone(probes)) and not self._is_clear_of_tone(sums, seen)
         # A signal that is disturbed in other ways may look like a crowd by chance.
         is_broken = any(seen.dead_frames.get(cause) for cause in (QcFlag.DEAD_SENSOR, QcFlag.STUCK_BUFFER))
-        if not (has_tone or is_broken or _has_reversals(statistics, seen)):
-            statistics["crowded_probes"] = quality.crowded_probes(
-                probes, self.reference, statistics.instrument
-            )
-        return verdict._replace(faults=verdict.faults | QcFlag.INTERFERENCE.when(has_tone))
+        if not (has_tone or is_broken or _has_reversals(sums, seen)):
+            sums["crowded_probes"] = quality.crowded_probes(probes, self.reference, sums.instrument)
+        return result._replace(faults=result.faults | QcFlag.INTERFERENCE.when(has_tone))
 
-    def _is_clear_of_tone(self, statistics: IntervalSums, seen: Observations) -> bool:
+    def _is_clear_of_tone(self, sums: IntervalSums, seen: Observations) -> bool:
         """A steady tone that was always there does no harm if the particles stand well above it."""
         if reference := self.reference:
             return reference.has_tone and seen.high_noise < _STEADY_TONE * reference.trigger_noise
         is_steady = seen.high_noise < _STEADY_TONE * min(each.trigger_noise for each in seen.probes)
-        is_clear = quality.share_near_threshold(statistics) < _MOST_NEAR_A_TONE
+        is_clear = quality.share_near_threshold(sums) < _MOST_NEAR_A_TONE
         return is_steady and is_clear and len(seen.sample) >= FEWEST_PULSES
 
-    def _remember(self, statistics: IntervalSums, seen: Observations, faults: QcFlag) -> None:
+    def _remember(self, sums: IntervalSums, seen: Observations, faults: QcFlag) -> None:
         if seen.brightness:
             outages = QcFlag(sum(cause for cause, frames in seen.dead_frames.items() if frames))
-            self.standing = faults & _STANDING & (self.standing | ~outages)
+            self.standing = faults & _PERSISTENT & (self.standing | ~outages)
         if faults & ~(HARMLESS | QcFlag.STRAY_LIGHT) == QcFlag.UNKNOWN_RISE:
-            self.new_water_s += statistics.duration_s
+            self.new_water_s += sums.duration_s
         elif QcFlag.UNKNOWN_RISE not in faults:
             self.new_water_s = 0
 
@@ -125,72 +123,72 @@ class Monitor:
         if self.new_water_s >= NEW_WATER_S:
             self.usual, self.new_water_s = None, 0
 
-    def _judge_changes(
-        self, statistics: IntervalSums, seen: Observations, found: Abundances, usual: UsualPulses | None
-    ) -> tuple[QcResult, Change]:
+    def _check_changes(
+        self, sums: IntervalSums, seen: Observations, found: Abundances, usual: UsualPulses | None
+    ) -> tuple[QcResult, PulseChange]:
         if reference := self.reference:
             dimming = reference.dimming(seen.brightness, found.misfit)
-            change = usual.compare(statistics, seen, found, dimming) if usual else Change()
+            change = usual.compare(sums, seen, found, dimming) if usual else PulseChange()
             was_dim = bool(self.standing & (QcFlag.FOULING | QcFlag.LASER_DECAY))
-            return quality.judge_levels(statistics, seen, reference, dimming, self.settings, was_dim), change
+            return quality.check_levels(sums, seen, reference, dimming, self.settings, was_dim), change
         # The first interval has only its own quietest moment to go by.
         quiet = min(seen.probes, key=lambda each: each.trigger_noise)
         noisy = [each.trigger_noise > quality.MOST_NOISE_FACTOR * quiet.trigger_noise for each in seen.probes]
         if sum(noisy) <= max(len(noisy) / 4, 1):
-            return QcResult(QcFlag(0), QcFlag(0)), Change()
+            return QcResult(QcFlag(0), QcFlag(0)), PulseChange()
         reference = Reference(quiet.trigger_noise, quiet.channel_noise, quiet.baseline)
-        levels = quality.judge_levels(statistics, seen, reference, Dimming(1, 1), self.settings)
-        return levels, Change(missed=sum(noisy) / len(noisy))
+        levels = quality.check_levels(sums, seen, reference, Dimming(1, 1), self.settings)
+        return levels, PulseChange(missed=sum(noisy) / len(noisy))
 
-    def _is_sound(self, statistics: IntervalSums, faults: QcFlag) -> bool:
+    def _passes_qc(self, sums: IntervalSums, faults: QcFlag) -> bool:
         """Daylight spoils no pulse, so what is usual follows the water by day too."""
-        is_probed = statistics["probes"] >= quality.FEWEST_PROBES and not statistics["railed_probes"]
+        is_probed = sums["probes"] >= quality.FEWEST_PROBES and not sums["railed_probes"]
         return is_probed and not faults & ~(HARMLESS | QcFlag.STRAY_LIGHT.when(self.usual))
 
 
-def _fit(statistics: IntervalSums, seen: Observations, found: Abundances) -> tuple[Fit, Change]:
+def _fit(sums: IntervalSums, seen: Observations, found: Abundances) -> tuple[ModelFit, PulseChange]:
     """How well the model explains the pulses, and what follows if they are not as wide as in training."""
-    if not (statistics.manifest and found.shares) or found.arrivals.merged:
-        return Fit.NONE, Change()
-    if (speed := speed_against_model(seen.sample.profiles, statistics.manifest)) != 1:
-        return Fit.NONE, Change(QcFlag.MISFIT, speed, mislabelled=abs(math.log(speed)) / 2)
+    if not (sums.manifest and found.shares) or found.arrivals.merged:
+        return ModelFit.NONE, PulseChange()
+    if (speed := speed_against_model(seen.sample.profiles, sums.manifest)) != 1:
+        return ModelFit.NONE, PulseChange(QcFlag.MISFIT, speed, mislabelled=abs(math.log(speed)) / 2)
     if found.shares.isolated < FEWEST_PARTICLES:
-        return Fit.NONE, Change()
+        return ModelFit.NONE, PulseChange()
     if not found.misfit:
-        return Fit.WHOLE, Change()
-    return Fit.PART if found.shares.count.sum() >= FEWEST_PARTICLES else Fit.NONE, Change()
+        return ModelFit.WHOLE, PulseChange()
+    return ModelFit.PART if found.shares.count.sum() >= FEWEST_PARTICLES else ModelFit.NONE, PulseChange()
 
 
-def _most_false(statistics: IntervalSums) -> float:
-    return max(_MOST_FALSE_SHARE * float(statistics["pulses"]), _MOST_FALSE)
+def _most_false(sums: IntervalSums) -> float:
+    return max(_MOST_FALSE_SHARE * float(sums["pulses"]), _MOST_FALSE)
 
 
-def _has_reversals(statistics: IntervalSums, seen: Observations) -> bool:
-    return seen.reversals > _most_false(statistics)
+def _has_reversals(sums: IntervalSums, seen: Observations) -> bool:
+    return seen.reversals > _most_false(sums)
 
 
-def _false_pulses(statistics: IntervalSums, seen: Observations, change: Change) -> Change:
-    width_s = statistics.instrument.trigger.pulse_width_s or 0
+def _false_pulses(sums: IntervalSums, seen: Observations, change: PulseChange) -> PulseChange:
+    width_s = sums.instrument.trigger.pulse_width_s or 0
     narrow = seen.sample.share_narrower(max(_NARROWEST_PULSE * width_s, change.least_width_s))
-    odd, found = narrow * float(statistics["pulses"]) + echoes(statistics), Change()
-    if odd + statistics["glitches"] > _most_false(statistics):
-        found = Change(QcFlag.GLITCHES, false_pulses=_FALSE_PER_ODD * odd)
-    if _has_reversals(statistics, seen):
-        found = found.joined(Change(QcFlag.INTERFERENCE, false_pulses=_FALSE_PER_REVERSAL * seen.reversals))
+    odd, found = narrow * float(sums["pulses"]) + echoes(sums), PulseChange()
+    if odd + sums["glitches"] > _most_false(sums):
+        found = PulseChange(QcFlag.GLITCHES, false_pulses=_FALSE_PER_ODD * odd)
+    if _has_reversals(sums, seen):
+        found = found.joined(
+            PulseChange(QcFlag.INTERFERENCE, false_pulses=_FALSE_PER_REVERSAL * seen.reversals)
+        )
     return found
 
 
-def _enter_doubts(statistics: IntervalSums, faults: QcFlag, change: Change) -> None:
-    pulses, live_frames = statistics["pulses"], statistics["frames_read"] - statistics["frames_blind"]
+def _add_systematic_errors(sums: IntervalSums, faults: QcFlag, change: PulseChange) -> None:
+    pulses, live_frames = sums["pulses"], sums["frames_read"] - sums["frames_blind"]
     mislabelled = max(
         [change.mislabelled, *(share for share, kind in _MISLABELLING.items() if faults & kind)]
     )
     # If nearly everything looks like a glitch, the stated pulse width may be what is wrong.
-    is_hiding = faults & _HIDING or statistics["glitches"] > 10 * max(pulses, _MOST_FALSE)
-    statistics["doubted_pulses"] = min(change.false_pulses, pulses)
-    statistics["doubted_labels"] = min(mislabelled * pulses + change.false_pulses, pulses)
-    statistics["flow_excess_frames"] = (change.speed - 1) * live_frames
+    is_hiding = faults & _HIDING or sums["glitches"] > 10 * max(pulses, _MOST_FALSE)
+    sums["doubted_pulses"] = min(change.false_pulses, pulses)
+    sums["doubted_labels"] = min(mislabelled * pulses + change.false_pulses, pulses)
+    sums["flow_excess_frames"] = (change.speed - 1) * live_frames
     missed = 1 if is_hiding else change.missed
-    statistics["frames_insensitive"] = min(
-        statistics["frames_insensitive"] + missed * live_frames, live_frames
-    )
+    sums["frames_insensitive"] = min(sums["frames_insensitive"] + missed * live_frames, live_frames)

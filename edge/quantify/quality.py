@@ -1,4 +1,4 @@
-"""What is wrong with an interval's signal, judged by itself and against the instrument when it was clean."""
+"""The QC tests of an interval's signal, by itself and against the clean instrument, as QARTOD flags."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -76,7 +76,7 @@ class QcResult(NamedTuple):
 
 
 class Observations(NamedTuple):
-    """What was seen of an interval besides its sums. It serves the verdict, and is not stored."""
+    """What the QC tests need of an interval besides its sums. It is not stored."""
 
     probes: Sequence[Levels]
     # The blind frames that have a known cause.
@@ -104,7 +104,7 @@ class Observations(NamedTuple):
 
 @dataclass
 class Reference:
-    """The instrument in its first sound interval, in its own unit."""
+    """The instrument in the first interval that passed QC, in its own unit."""
 
     trigger_noise: float
     channel_noise: list[float]
@@ -126,16 +126,16 @@ class Reference:
         noise = max(float(np.mean(self.channel_noise)), self.trigger_noise)
         return _DRIFT_SIGMAS * noise * math.sqrt(2 * _DRIFT_BAND_HZ / instrument.sample_rate_hz)
 
-    def dimming(self, now: Brightness, has_strangers: bool) -> Dimming:
-        """Most classes must have dimmed, since one may shrink, or take in strangers, by itself."""
+    def dimming(self, now: Brightness, has_untrained: bool) -> Dimming:
+        """Most classes must have dimmed, since one may shrink, or take in untrained particles, by itself."""
         shared = now.keys() & self.brightness.keys()
         classes, by_class, overall = shared - {ALL_PARTICLES}, None, None
-        if len(classes) > has_strangers:
-            by_class = self._factor(now, classes, _MIXTURE_SCATTER if has_strangers else _CLASS_SCATTER)
+        if len(classes) > has_untrained:
+            by_class = self._factor(now, classes, _MIXTURE_SCATTER if has_untrained else _CLASS_SCATTER)
         if ALL_PARTICLES in shared:
             overall = self._factor(now, {ALL_PARTICLES}, _MIXTURE_SCATTER)
-        if has_strangers and by_class == 1 and overall and overall < _FAR_DIMMER:
-            # The classes' own particles have left their labels to strangers, alike in any light.
+        if has_untrained and by_class == 1 and overall and overall < _FAR_DIMMER:
+            # The classes' own particles have left their labels to untrained particles, alike in any light.
             by_class = None
         return Dimming(by_class, overall)
 
@@ -148,43 +148,41 @@ class Reference:
         return math.exp(change) if change < -3 * scatter / math.sqrt(weights.sum()) else 1.0
 
 
-def judge_time(statistics: IntervalSums, seen: Observations) -> QcResult:
+def check_dead_time(sums: IntervalSums, seen: Observations) -> QcResult:
     """Dead time is allowed for, and named once there is much of it."""
-    most = (1 - LEAST_LIVE_SHARE) * float(statistics["frames_read"] + statistics["frames_lost"])
+    most = (1 - LEAST_LIVE_SHARE) * float(sums["frames_read"] + sums["frames_lost"])
     named = {cause: frames for cause, frames in seen.dead_frames.items() if frames > most}
     faults = QcFlag(sum(named))
-    if statistics["frames_lost"] + statistics["frames_blind"] - sum(named.values()) > most:
+    if sums["frames_lost"] + sums["frames_blind"] - sum(named.values()) > most:
         faults |= QcFlag.SAMPLES_LOST
     return QcResult(faults, faults | QcFlag.SAMPLES_LOST)
 
 
-def judge_range(statistics: IntervalSums) -> QcResult:
-    most = MOST_SATURATED_SHARE * statistics["pulses"]
-    many = statistics["saturated"] > most + 2 * max(math.sqrt(most), 1)
-    return QcResult(
-        QcFlag.SATURATION if many or statistics["railed_probes"] else QcFlag(0), QcFlag.SATURATION
-    )
+def check_saturation(sums: IntervalSums) -> QcResult:
+    most = MOST_SATURATED_SHARE * sums["pulses"]
+    many = sums["saturated"] > most + 2 * max(math.sqrt(most), 1)
+    return QcResult(QcFlag.SATURATION if many or sums["railed_probes"] else QcFlag(0), QcFlag.SATURATION)
 
 
-def judge_fit(abundances: Abundances) -> QcResult:
+def check_fit(abundances: Abundances) -> QcResult:
     shares = abundances.shares
     if abundances.misfit or (shares and shares.corrected and shares.isolated):
         return QcResult(QcFlag.MISFIT if abundances.misfit else QcFlag(0), QcFlag.MISFIT)
     return QcResult(QcFlag(0), QcFlag(0))
 
 
-def judge_windows(statistics: IntervalSums) -> QcResult:
-    """Cut windows have neither time nor background."""
-    return judge_range(statistics).joined(judge_fit(estimate_abundances(statistics, False, merged=False)))
+def judge_windows(sums: IntervalSums) -> QcResult:
+    """Segmented windows have neither time nor background."""
+    return check_saturation(sums).joined(check_fit(estimate_abundances(sums, False, merged=False)))
 
 
 def has_tone(probes: Sequence[Levels]) -> bool:
     return sum(each.tonal_share > _MOST_TONAL_SHARE for each in probes) >= max(len(probes) / 10, 2)
 
 
-def share_near_threshold(statistics: IntervalSums) -> float:
+def share_near_threshold(sums: IntervalSums) -> float:
     """Of the particles. Where there are many, others are likely to lie below it."""
-    heights = statistics["heights"].sum(axis=0)
+    heights = sums["heights"].sum(axis=0)
     return float(heights[:_NEAR_THRESHOLD_BINS].sum() / max(heights.sum(), 1))
 
 
@@ -211,16 +209,16 @@ def crowded_probes(probes: Sequence[Levels], reference: Reference | None, instru
     return len(skews) if is_crowd else 0
 
 
-def judge_channels(statistics: IntervalSums, seen: Observations, reference: Reference | None) -> QcResult:
-    instrument, particles = statistics.instrument, statistics["pulses"] - statistics["too_long"]
-    light = statistics["areas"]
+def check_channels(sums: IntervalSums, seen: Observations, reference: Reference | None) -> QcResult:
+    instrument, particles = sums.instrument, sums["pulses"] - sums["too_long"]
+    light = sums["areas"]
     if instrument.calibration:
         light = np.linalg.pinv(instrument.calibration.mixing(instrument.channels)) @ light
     is_dark = np.abs(light) <= _DEAD_CHANNEL_LIGHT * np.abs(light).max()
-    noise = np.sqrt(statistics.mean("channel_variance"))
+    noise = np.sqrt(sums.mean("channel_variance"))
     is_silent = noise == 0
     # At a slow rate one probe holds a handful of samples, which can be quiet by chance.
-    if reference and statistics["probes"] >= FEWEST_PROBES:
+    if reference and sums["probes"] >= FEWEST_PROBES:
         is_silent = noise < _DEAD_CHANNEL_NOISE * np.array(reference.channel_noise)
     if any(each.counted and not each.dead for each in seen.probes):
         is_silent[:] = False
@@ -233,8 +231,8 @@ def judge_channels(statistics: IntervalSums, seen: Observations, reference: Refe
     return QcResult(fault, FAILING, frozenset(np.flatnonzero(is_dead).tolist()))
 
 
-def judge_levels(
-    statistics: IntervalSums,
+def check_levels(
+    sums: IntervalSums,
     seen: Observations,
     reference: Reference,
     dimming: Dimming,
@@ -242,7 +240,7 @@ def judge_levels(
     was_dim: bool = False,
 ) -> QcResult:
     rise = reference.rise(seen.probes)
-    least_rise = settings.background_change or reference.drift(statistics.instrument)
+    least_rise = settings.background_change or reference.drift(sums.instrument)
     # Without labels, dimmer pulses may just be smaller particles, unless something else says otherwise.
     dimmed = dimming.by_class or (dimming.overall if was_dim or abs(rise.mean()) > least_rise else None)
     faults = QcFlag(0)
@@ -251,23 +249,25 @@ def judge_levels(
         faults |= QcFlag.FOULING if rise.max() > least_rise / 2 else QcFlag.LASER_DECAY
     elif rise.mean() > least_rise:
         faults |= QcFlag.STRAY_LIGHT
-    elif rise.mean() < -least_rise and not statistics["pulses"]:
+    elif rise.mean() < -least_rise and not sums["pulses"]:
         # With pulses, it would be nightfall.
         faults |= QcFlag.LASER_DECAY
     if seen.high_noise > MOST_NOISE_FACTOR * reference.trigger_noise:
         # Light brings its own shot noise.
-        is_lit = rise[[each.trigger_noise >= seen.high_noise for each in seen.probes]].mean() > least_rise
-        faults |= (faults & QcFlag.FOULING or QcFlag.STRAY_LIGHT) if is_lit else QcFlag.NOISE
+        is_brighter = (
+            rise[[each.trigger_noise >= seen.high_noise for each in seen.probes]].mean() > least_rise
+        )
+        faults |= (faults & QcFlag.FOULING or QcFlag.STRAY_LIGHT) if is_brighter else QcFlag.NOISE
     return QcResult(faults, _OPTICS | QcFlag.NOISE)
 
 
-def learn(statistics: IntervalSums, seen: Observations, reference: Reference | None) -> Reference:
-    """The reference after a sound interval. It only gains, so that slow decay is not learnt as normal."""
-    noise = np.sqrt(statistics.mean("channel_variance")).tolist()
-    now = Reference(seen.noise, noise, statistics.mean("baseline").tolist(), {}, has_tone(seen.probes))
+def update_reference(sums: IntervalSums, seen: Observations, reference: Reference | None) -> Reference:
+    """After an interval that passed QC. Entries are only added, so slow decay is not learnt as normal."""
+    noise = np.sqrt(sums.mean("channel_variance")).tolist()
+    now = Reference(seen.noise, noise, sums.mean("baseline").tolist(), {}, has_tone(seen.probes))
     before = reference or now
     # The first interval may have been in daylight or noise.
-    is_darker = before.rise(seen.probes).mean() < -now.drift(statistics.instrument)
+    is_darker = before.rise(seen.probes).mean() < -now.drift(sums.instrument)
     kept = now if is_darker or MOST_NOISE_FACTOR * now.trigger_noise < before.trigger_noise else before
     kept.brightness = before.brightness | {
         name: each
@@ -277,15 +277,18 @@ def learn(statistics: IntervalSums, seen: Observations, reference: Reference | N
     return kept
 
 
-def qartod_flags(verdict: QcResult, has_data: bool) -> dict[str, Qartod]:
+def qartod_flags(result: QcResult, has_data: bool) -> dict[str, Qartod]:
     flags = {}
     for test, faults in _SUSPECT_IF.items():
-        if found := verdict.faults & faults:
+        if found := result.faults & faults:
             flags[test] = Qartod.FAIL if found & FAILING else Qartod.SUSPECT
         elif has_data:
-            flags[test] = Qartod.PASS if verdict.tested & faults else Qartod.NOT_EVALUATED
+            flags[test] = Qartod.PASS if result.tested & faults else Qartod.NOT_EVALUATED
         else:
             flags[test] = Qartod.MISSING
-    if not has_data and not verdict.faults & ~QcFlag.SAMPLES_LOST:
+    if not has_data and not result.faults & ~QcFlag.SAMPLES_LOST:
         return flags | {"gap": Qartod.FAIL, "aggregate": Qartod.MISSING}
     return flags | {"aggregate": max(flags.values(), key=_PRECEDENCE.index)}
+
+
+judge_fit = check_fit  # SHIM

@@ -1,11 +1,11 @@
-"""Which mixture of classes gave these counts, and how sure that is.
+"""Label-shift correction by a template fit: which mixture of classes gave these counts, and how surely.
 
-Each class spreads its particles over the same outcomes with known chances, so the counts are linear in the
-mixture. Unknown particles are one more class, which is always rejected. The fit is least squares, reweighted
-by each count's variance and kept from going negative, which comes close to maximum likelihood.
+Each class has a template: the probability of each outcome. The counts are therefore linear in the mixture.
+Unknown particles are one more class, which is always rejected. The fit is iteratively reweighted non-negative
+least squares, which comes close to maximum likelihood.
 
-An interval holds every share from which the estimate lies within 1.96 standard errors, each error being that
-which the share itself implies, as in Wilson's interval. It therefore holds up at counts near zero.
+A confidence interval holds every share from which the estimate lies within 1.96 standard errors, each error
+being that which the share itself implies, as in Wilson's interval. It therefore holds up at counts near zero.
 """
 
 import math
@@ -25,9 +25,9 @@ _Z_MISFIT = 3.090232
 _TOLERATED_MISFIT = 0.05
 _REWEIGHTINGS = 4
 # Expected in any sample that a network labelled, so that a single pulse never proves a class present.
-_FREAK_PARTICLES = 0.15
+_OUTLIER_PARTICLES = 0.15
 # In standard errors. A class is weighted as if it had this many particles more, so that the estimate of an
-# absent one does not rest on a single freak outcome.
+# absent one does not rest on a single outlier.
 _ASSUMED_EXCESS = 3
 # Chi-squared per degree of freedom beyond which a sample widens its own intervals, and the most that it may
 # multiply a variance by. The test allows for drift, so a sample that has none comes out well below 1.
@@ -36,13 +36,13 @@ _USUAL_DISPERSION, _MOST_WIDENING = 0.5, 9.0
 _LEAST_EXPECTED = 5.0
 
 
-class Responses(NamedTuple):
+class Templates(NamedTuple):
     """A row for each class and a last for unknown particles. The last outcome is rejection."""
 
     # (classes, outcomes), each row adding up to 1.
-    chances: Array
+    probabilities: Array
     # 1 over the pulses on which a row was counted.
-    doubt: Array
+    template_error: Array
     # (classes, recordings, outcomes), and 1 over the pulses whose counting noise is in them.
     drifts: Array
     drift_noise: Array
@@ -58,26 +58,26 @@ class Mixture(NamedTuple):
     misfit: bool
 
 
-def unmix(seen: Array, responses: Responses) -> Mixture:
-    chances, total = responses.chances, float(seen.sum())
+def unmix(observed: Array, templates: Templates) -> Mixture:
+    probabilities, total = templates.probabilities, float(observed.sum())
     if total <= 0:
-        zeros, ones = np.zeros(len(chances)), np.ones(len(chances))
+        zeros, ones = np.zeros(len(probabilities)), np.ones(len(probabilities))
         return Mixture(zeros, zeros, ones, ones, misfit=False)
-    assumed = np.full(len(chances), total / len(chances))
+    assumed = np.full(len(probabilities), total / len(probabilities))
     for _ in range(_REWEIGHTINGS):
-        weighted = chances / ((assumed + assumed**2 * responses.doubt) @ chances)
-        normal = weighted @ chances.T
+        weighted = probabilities / ((assumed + assumed**2 * templates.template_error) @ probabilities)
+        normal = weighted @ probabilities.T
         # Classes that the model cannot tell apart then get wide intervals, not an error.
         normal[np.diag_indices_from(normal)] *= 1 + 1e-9
-        particles = _non_negative_solution(normal, weighted @ seen)
+        particles = _non_negative_solution(normal, weighted @ observed)
         assumed = particles + 0.5 + _ASSUMED_EXCESS * np.sqrt(np.abs(np.linalg.inv(normal).diagonal()))
     share = particles / particles.sum()
     # What one particle of each outcome adds to the unconstrained estimate of each class.
     gain = np.linalg.solve(normal, weighted)
-    dispersion, misfit = _goodness_of_fit(seen, particles, responses)
-    low, high, limit = _intervals(gain, seen, share, responses, dispersion)
+    dispersion, misfit = _goodness_of_fit(observed, particles, templates)
+    low, high, limit = _intervals(gain, observed, share, templates, dispersion)
     # Of classes that come out exactly alike, only the sum is known.
-    alike = np.abs((gain * chances).sum(axis=1) - 1) > 1e-3
+    alike = np.abs((gain * probabilities).sum(axis=1) - 1) > 1e-3
     low[alike], high[alike], limit[alike] = 0, 1, 1
     return Mixture(share, np.clip(low, 0, share), np.clip(high, share, 1), np.minimum(limit, 1), misfit)
 
@@ -97,26 +97,26 @@ def _non_negative_solution(normal: Array, target: Array) -> Array:
 
 
 def _intervals(
-    gain: Array, seen: Array, share: Array, responses: Responses, dispersion: float
+    gain: Array, observed: Array, share: Array, templates: Templates, dispersion: float
 ) -> tuple[Array, Array, Array]:
     """The bounds and the detection limit of each class, with the others in their present proportions."""
-    total, own = seen.sum(), np.eye(len(share))
+    total, own = observed.sum(), np.eye(len(share))
     # [j, i]: the variance that class i gives the estimate of class j, through one particle's outcome...
-    scatter = np.maximum(gain**2 @ responses.chances.T - (gain @ responses.chances.T) ** 2, 0)
-    # ...and, were all particles of class i, through its chances being miscounted or differing by recording.
-    drift = ((responses.drifts @ gain.T) ** 2).sum(axis=1).T - scatter * responses.drift_noise
-    doubt = scatter * responses.doubt + np.maximum(drift, 0)
+    scatter = np.maximum(gain**2 @ templates.probabilities.T - (gain @ templates.probabilities.T) ** 2, 0)
+    # ...and, were all particles of class i, through error in its template or a batch effect.
+    drift = ((templates.drifts @ gain.T) ** 2).sum(axis=1).T - scatter * templates.drift_noise
+    template_error = scatter * templates.template_error + np.maximum(drift, 0)
     others = (share + 1e-9) * (1 - own)
     others /= others.sum(axis=1, keepdims=True)
     own_scatter, other_scatter = scatter.diagonal(), (scatter * others).sum(axis=1)
-    own_doubt, other_doubt = doubt.diagonal(), (doubt * others**2).sum(axis=1)
+    own_error, other_error = template_error.diagonal(), (template_error * others**2).sum(axis=1)
     # A sample that fits badly has particles where none were expected, and they may pass for this class.
-    other_doubt *= np.clip(dispersion / _USUAL_DISPERSION, 1, _MOST_WIDENING)
+    other_error *= np.clip(dispersion / _USUAL_DISPERSION, 1, _MOST_WIDENING)
     # The variance of the estimate if the share were s is v0 + v1 s + v2 s^2. It is the sum of sampling,
     # s (1 - s) / total; misclassification, linear in s; and the correction's error, in s^2 and (1 - s)^2.
-    v0 = other_scatter / total + other_doubt + _FREAK_PARTICLES * responses.doubt.any() / total**2
-    v1 = (1 + own_scatter - other_scatter) / total - 2 * other_doubt
-    v2 = own_doubt + other_doubt - 1 / total
+    v0 = other_scatter / total + other_error + _OUTLIER_PARTICLES * templates.template_error.any() / total**2
+    v1 = (1 + own_scatter - other_scatter) / total - 2 * other_error
+    v2 = own_error + other_error - 1 / total
 
     def reach(start: Array, z: float, sign: int) -> Array:
         """The share on one side of `start` that is z of its own standard errors away from it."""
@@ -126,25 +126,25 @@ def _intervals(
         return np.asarray(np.where(a > 0, (b + sign * root) / np.maximum(a, 1e-12), sign))
 
     # Counts are whole, so each bound gives way by half a particle.
-    estimate, slack = np.clip(gain @ seen / total, 0, 1), 0.5 / total
+    estimate, slack = np.clip(gain @ observed / total, 0, 1), 0.5 / total
     low = reach(np.maximum(estimate - slack, 0), Z_INTERVAL, -1)
     high = reach(np.minimum(estimate + slack, 1), Z_INTERVAL, 1)
     return low, high, reach(np.minimum(slack + Z_INTERVAL * np.sqrt(v0), 1), _Z_POWER, 1)
 
 
-def _goodness_of_fit(seen: Array, particles: Array, responses: Responses) -> tuple[float, bool]:
+def _goodness_of_fit(observed: Array, particles: Array, templates: Templates) -> tuple[float, bool]:
     """Pearson's test on the accepted particles, allowing for the correction's own error.
 
     Returns chi-squared per degree of freedom, and whether that is too much.
     """
-    chances = responses.chances
+    probabilities = templates.probabilities
     # The variance of each chance, for want of pulses and between recordings.
-    unsteadiness = chances * responses.doubt[:, None] + (responses.drifts**2).sum(axis=1)
-    expected = particles @ chances
-    variance = expected + particles**2 @ unsteadiness + (_TOLERATED_MISFIT * expected) ** 2
-    seen, expected, variance, particles = seen[:-1], expected[:-1], variance[:-1], particles[:-1]
+    template_variance = probabilities * templates.template_error[:, None] + (templates.drifts**2).sum(axis=1)
+    expected = particles @ probabilities
+    variance = expected + particles**2 @ template_variance + (_TOLERATED_MISFIT * expected) ** 2
+    observed, expected, variance, particles = observed[:-1], expected[:-1], variance[:-1], particles[:-1]
     ample = expected >= _LEAST_EXPECTED
-    excess = np.append((seen - expected)[ample], (seen - expected)[~ample].sum())
+    excess = np.append((observed - expected)[ample], (observed - expected)[~ample].sum())
     variance = np.append(variance[ample], variance[~ample].sum() + _LEAST_EXPECTED)
     freedom = max(len(excess) - int((particles >= _LEAST_EXPECTED).sum()), 1)
     # Wilson and Hilferty's quantile of chi-squared.

@@ -1,7 +1,7 @@
-"""An interval's pulses against those of sound intervals: width, shape, channel ratios and the unknown share.
+"""The QC tests of an interval's pulses against those of earlier intervals that passed QC.
 
-The water changes these too. What tells a fault is that it moves every kind of particle alike, whereas a bloom
-adds a kind and leaves the others where they were.
+They compare width, shape, channel ratios and the unknown share. The water changes these too. A fault moves
+every kind of particle alike, whereas a bloom adds a kind and leaves the others where they were.
 """
 
 import math
@@ -39,7 +39,7 @@ _AGREED_GAIN, _LONE_GAIN, _UNPLUGGED = 1.08, 1.3, 0.1
 _MOST_UNEXPLAINED = 0.3
 # A fault leaves the rate, and the pulses' heights and variety, within this factor.
 _SAME_WATER = 1.5
-# The share of unknown particles from which most labels may be strangers'.
+# The share of unknown particles from which most labels may belong to untrained ones.
 _OPEN_WATER = 0.3
 _MOST_CHANGE_OF_SHAPE = 0.35
 _MOST_MISSED_SHARE = 0.08
@@ -47,7 +47,7 @@ _MOST_MISSED_SHARE = 0.08
 _LEAST_RISE_OF_THRESHOLD = 1.15
 # The unknown particles have risen if their share and their rate both have, by this share of all particles.
 _UNKNOWN_RISE = 0.05
-# A fault or a stranger spoils so many labels for each pulse that it has rejected.
+# A fault or an untrained class spoils so many labels for each pulse that it has rejected.
 _SPOILT_PER_REJECTED = 4
 _MEMORY_S = 3600
 # The share of the particles near the threshold that natural water stays under.
@@ -56,7 +56,7 @@ _PILED_UP = 0.25
 _PERIODIC = 0.15, 0.95
 
 
-class Fit(IntEnum):
+class ModelFit(IntEnum):
     """How much of the water the model explains."""
 
     NONE = 0
@@ -64,7 +64,7 @@ class Fit(IntEnum):
     WHOLE = 2
 
 
-class Change(NamedTuple):
+class PulseChange(NamedTuple):
     faults: QcFlag = QcFlag(0)
     # The flow over the usual one, if the widths differ by more than chance.
     speed: float = 1.0
@@ -76,8 +76,8 @@ class Change(NamedTuple):
     least_width_s: float = 0.0
     unplugged: frozenset[int] = frozenset()
 
-    def joined(self, other: "Change") -> "Change":
-        """Either's speed may be the true one, so the limits are to hold both."""
+    def joined(self, other: "PulseChange") -> "PulseChange":
+        """Either's speed may be the true one, so the confidence interval must hold both."""
         slowest, _, fastest = sorted((1, self.speed, other.speed))
         return self._replace(
             faults=self.faults | other.faults,
@@ -92,7 +92,7 @@ class Change(NamedTuple):
 class UsualPulses:
     """Under one model and one stated flow. It is plain data, which the node stores."""
 
-    # When they were first seen: a `Fit`, their rate, and whether they came at a fixed period.
+    # When they were first seen: a `ModelFit`, their rate, and whether they came at a fixed period.
     fit: int
     first_per_s: float
     is_periodic: bool
@@ -100,7 +100,7 @@ class UsualPulses:
     per_s: float
     unknown_share: float
     unknown_per_s: float
-    # Of the latest sound interval: the pulses' skewness and kurtosis, and their `_variety`.
+    # Of the latest interval to pass QC: the pulses' skewness and kurtosis, and their `_diversity`.
     shape: list[float] = field(default_factory=list)
     variety: list[float] = field(default_factory=list)
     # By label: the pulses so far, and then the centre of their profile, which stays once there are enough.
@@ -109,13 +109,11 @@ class UsualPulses:
     dim_shares: dict[str, list[float]] = field(default_factory=dict)
 
     @classmethod
-    def first(
-        cls, statistics: IntervalSums, seen: Observations, found: Abundances, fit: Fit
-    ) -> "UsualPulses":
-        water = _water(statistics, found)
+    def first(cls, sums: IntervalSums, seen: Observations, found: Abundances, fit: ModelFit) -> "UsualPulses":
+        water = _rate_and_unknowns(sums, found)
         return cls(int(fit), water[0], seen.sample.share_periodic() > _PERIODIC[0], *water)
 
-    def learn(self, statistics: IntervalSums, seen: Observations, found: Abundances) -> None:
+    def learn(self, sums: IntervalSums, seen: Observations, found: Abundances) -> None:
         for name, profile in _genuine(seen.sample, found).items():
             known, *before = self.centres.get(name, [0, *profile.centre])
             if known < _ENOUGH_PULSES:
@@ -124,30 +122,30 @@ class UsualPulses:
         # The mixture sets the channels' shares of all pulses together, so only a jump in those says anything.
         together = seen.sample.profiles[ALL_PARTICLES]
         self.centres[ALL_PARTICLES][2:] = together.centre[1:].tolist()
-        self.shape, self.variety = list(seen.probes[-1].usual_shape), _variety(seen.sample)
-        threshold = statistics.instrument.trigger.threshold_over(seen.noise)
-        heights, names = statistics["heights"], statistics.manifest.classes if statistics.manifest else ()
+        self.shape, self.variety = list(seen.probes[-1].usual_shape), _diversity(seen.sample)
+        threshold = sums.instrument.trigger.threshold_over(seen.noise)
+        heights, names = sums["heights"], sums.manifest.classes if sums.manifest else ()
         for name, row in zip(
             [ALL_PARTICLES, *names], [heights.sum(axis=0), *heights[FIRST_CLASS_ROW:]], strict=True
         ):
             if name not in self.dim_shares and row.sum() >= (FEWEST_PARTICLES if name else 1):
                 self.dim_shares[name] = [threshold, *np.round(row.cumsum() / row.sum(), 3).tolist()]
         # The unknown particles are followed down at once and up slowly, so that no bloom creeps up unseen.
-        per_s, share, unknown_per_s = _water(statistics, found)
-        quickly = -math.expm1(-statistics["pulses"] / FEWEST_PARTICLES) / 2
-        slowly = min(statistics.duration_s / _MEMORY_S, quickly)
+        per_s, share, unknown_per_s = _rate_and_unknowns(sums, found)
+        quickly = -math.expm1(-sums["pulses"] / FEWEST_PARTICLES) / 2
+        slowly = min(sums.duration_s / _MEMORY_S, quickly)
         weight = slowly if share > self.unknown_share and unknown_per_s > self.unknown_per_s else quickly
         self.per_s += quickly * (per_s - self.per_s)
         self.unknown_share += weight * (share - self.unknown_share)
         self.unknown_per_s += weight * (unknown_per_s - self.unknown_per_s)
 
     def compare(
-        self, statistics: IntervalSums, seen: Observations, found: Abundances, dimming: Dimming
-    ) -> Change:
-        per_s, mislabelled = _water(statistics, found)[0], self._newly_mislabelled(found)
-        rate, change = per_s / self.per_s, Change()
+        self, sums: IntervalSums, seen: Observations, found: Abundances, dimming: Dimming
+    ) -> PulseChange:
+        per_s, mislabelled = _rate_and_unknowns(sums, found)[0], self._newly_mislabelled(found)
+        rate, change = per_s / self.per_s, PulseChange()
         if len(seen.sample) >= FEWEST_PULSES:
-            change = self._compare_profiles(statistics, seen.sample, found, rate)
+            change = self._compare_profiles(sums, seen.sample, found, rate)
         faults, missed = change.faults, 0.0
         # A test signal has nothing between its pulses, and pickup has the particles.
         if (
@@ -157,7 +155,7 @@ class UsualPulses:
         ):
             faults |= QcFlag.INTERFERENCE
             # No label vouches for them: a buffer that sticks too briefly to show copies real particles.
-            change = change._replace(false_pulses=(1 - 1 / rate) * float(statistics["pulses"]))
+            change = change._replace(false_pulses=(1 - 1 / rate) * float(sums["pulses"]))
         if mislabelled:
             reshaped = np.abs(np.subtract(seen.probes[-1].usual_shape, self.shape)).max()
             if not faults and reshaped > _MOST_CHANGE_OF_SHAPE and self._is_same_water(seen.sample, rate):
@@ -167,16 +165,16 @@ class UsualPulses:
             missed = max(1 - rate, 0)
         if QcFlag.FLOW_CHANGE in faults and change.speed < 1:
             # Wider pulses hide more of their neighbours than the correction knows.
-            width_s = statistics.instrument.trigger.pulse_width_s or 0
+            width_s = sums.instrument.trigger.pulse_width_s or 0
             missed = max(missed, -math.expm1(per_s * width_s * (1 - 1 / change.speed)))
-        if self._is_intermittent(statistics, seen.sample, per_s):
+        if self._is_intermittent(sums, seen.sample, per_s):
             faults, missed = faults | QcFlag.BLOCKAGE, 1 - rate
-        threshold = statistics.instrument.trigger.threshold_over(seen.high_noise)
+        threshold = sums.instrument.trigger.threshold_over(seen.high_noise)
         lost = [_share_below(each, threshold / (dimming.by_class or 1)) for each in self.dim_shares.values()]
         # With no labels to go by, dimmer pulses count if as many are missing as that would explain.
         overall = _share_below(self.dim_shares[ALL_PARTICLES], threshold / (dimming.overall or 1))
-        is_sudden = (mislabelled or not statistics.manifest) and rate < 1 - overall / 2
-        is_piled_up = dimming.by_class is None and share_near_threshold(statistics) > _PILED_UP
+        is_sudden = (mislabelled or not sums.manifest) and rate < 1 - overall / 2
+        is_piled_up = dimming.by_class is None and share_near_threshold(sums) > _PILED_UP
         if is_sudden or (is_piled_up and per_s < (1 - overall / 2) * self.first_per_s):
             lost.append(overall)
         faults |= QcFlag.DIM_MISSED.when(max(lost) > _MOST_MISSED_SHARE)
@@ -185,12 +183,12 @@ class UsualPulses:
             faults=faults, mislabelled=mislabelled, missed=missed, least_width_s=least_width_s
         )
 
-    def unlabelled_excess(self, statistics: IntervalSums, found: Abundances) -> float:
+    def unlabelled_excess(self, sums: IntervalSums, found: Abundances) -> float:
         """The pulses beyond the usual rate that no label vouches for."""
-        per_s, unknown_share, _ = _water(statistics, found)
+        per_s, unknown_share, _ = _rate_and_unknowns(sums, found)
         is_vouched = found.shares and found.shares.corrected and not found.shares.misfit
         share = min(1 - self.per_s / per_s, _SPOILT_PER_REJECTED * unknown_share if is_vouched else 1)
-        return max(share, 0) * float(statistics["pulses"])
+        return max(share, 0) * float(sums["pulses"])
 
     def _newly_mislabelled(self, found: Abundances) -> float:
         """The share of the labels that a rise in what the model cannot explain puts in doubt."""
@@ -199,7 +197,7 @@ class UsualPulses:
             return 0.0
         # When a bloom ends, the same unknown particles make a larger share.
         usual = max(self.unknown_share, self.unknown_per_s / max(rate.value, 1e-30))
-        if self.fit == Fit.WHOLE and usual < _OPEN_WATER:
+        if self.fit == ModelFit.WHOLE and usual < _OPEN_WATER:
             return (
                 1.0
                 if shares.misfit
@@ -212,23 +210,23 @@ class UsualPulses:
         """A fault of the channels leaves the particles as many, as bright and as varied as they were."""
         if len(sample) < FEWEST_PULSES:
             return False
-        ratios = np.append(np.divide(_variety(sample), self.variety), rate)
+        ratios = np.append(np.divide(_diversity(sample), self.variety), rate)
         return bool(np.abs(np.log(ratios)).max() < math.log(_SAME_WATER))
 
-    def _is_intermittent(self, statistics: IntervalSums, sample: PulseSample, per_s: float) -> bool:
+    def _is_intermittent(self, sums: IntervalSums, sample: PulseSample, per_s: float) -> bool:
         """Whether particles come at their usual rate, but between pauses too short to show singly."""
-        within, error = rate_between_pauses(statistics)
+        within, error = rate_between_pauses(sums)
         frames, particles, _ = np.transpose(sample.slices)
         # A rate that differs from slice to slice also puts more particles close together.
         uneven = (particles * (particles - 1) / np.maximum(frames, 1))[frames > 0].sum() / max(
             particles.sum(), 1
         )
-        even = max(uneven * statistics.instrument.sample_rate_hz, per_s)
+        even = max(uneven * sums.instrument.sample_rate_hz, per_s)
         return bool(per_s < 0.85 * self.per_s and 1.15 * even < within - 3 * error < self.per_s)
 
     def _compare_profiles(
-        self, statistics: IntervalSums, sample: PulseSample, found: Abundances, rate: float
-    ) -> Change:
+        self, sums: IntervalSums, sample: PulseSample, found: Abundances, rate: float
+    ) -> PulseChange:
         """`rate` is over the usual one."""
         profiles = _genuine(sample, found).items()
         known = {name: (now, self.centres[name]) for name, now in profiles if name in self.centres}
@@ -236,15 +234,15 @@ class UsualPulses:
         errors = {name: now.error(before[0]) for name, (now, before) in known.items()}
         overall, error = shifts.pop(ALL_PARTICLES), errors.pop(ALL_PARTICLES)
         agreed = agreed_shift([*shifts.values()], [*errors.values()]) if shifts else 0 * overall
-        # Among many strangers a label is as much theirs as its class's, and changes with them.
+        # Among many untrained particles a label is as much theirs as its class's, and changes with them.
         is_open = max(found.unexplained, self.unknown_share) > _OPEN_WATER
-        is_widely_agreed, is_labelled = len(shifts) >= _AGREEING_LABELS, bool(statistics.manifest)
+        is_widely_agreed, is_labelled = len(shifts) >= _AGREEING_LABELS, bool(sums.manifest)
 
         if is_widely_agreed:
             most_widened = _SLICE_WIDTH if is_open else _AGREED_WIDTH
         else:
             most_widened = _UNLABELLED_WIDTH if found.misfit else _LONE_WIDTH
-        speed = self._speed_by_slices(statistics, sample, is_labelled and not is_open)
+        speed = self._speed_by_slices(sums, sample, is_labelled and not is_open)
         faults = QcFlag.FLOW_CHANGE.when(speed != 1 or abs(agreed[0]) > math.log(most_widened))
         if speed == 1:
             is_real = not is_labelled and abs(overall[0]) > 3 * error[0]
@@ -255,19 +253,19 @@ class UsualPulses:
             cause = _channel_fault(np.array(self.centres[ALL_PARTICLES][2:]), overall[1:], error[1:])
         unplugged = np.flatnonzero(overall[1:] < math.log(_UNPLUGGED)).tolist()
         if labels_fail and unplugged and cause != QcFlag.CHANNEL_ORDER:
-            return Change(faults | QcFlag.DEAD_CHANNEL, speed, unplugged=frozenset(unplugged))
+            return PulseChange(faults | QcFlag.DEAD_CHANNEL, speed, unplugged=frozenset(unplugged))
         if is_widely_agreed and not is_open and rate < _SAME_WATER:
             cause = cause or QcFlag.CHANNEL_GAIN.when(np.abs(agreed[1:]).max() > math.log(_AGREED_GAIN))
-        return Change(faults | cause, speed)
+        return PulseChange(faults | cause, speed)
 
-    def _speed_by_slices(self, statistics: IntervalSums, sample: PulseSample, trusts_labels: bool) -> float:
+    def _speed_by_slices(self, sums: IntervalSums, sample: PulseSample, trusts_labels: bool) -> float:
         """The mean over time, since a slow stretch brings few pulses. It is 1 if no slice stands out."""
         widths, labels = sample.widths()
         widened = widths - self.centres[ALL_PARTICLES][1]
         for name in self.centres.keys() - {ALL_PARTICLES}:
             widened[labels == int(name)] = widths[labels == int(name)] - self.centres[name][1]
         limit = math.log(_SLICE_WIDTH if trusts_labels else _UNLABELLED_WIDTH)
-        usual_per_frame, excess = self.per_s / statistics.instrument.sample_rate_hz, 0.0
+        usual_per_frame, excess = self.per_s / sums.instrument.sample_rate_hz, 0.0
         frames = particles = first = end = 0
         for each in sample.slices:
             frames, particles, end = frames + each.live_frames, particles + each.particles, end + each.sampled
@@ -286,11 +284,11 @@ class UsualPulses:
         return min(speed, 1 / float(np.exp(widened).mean())) if speed < 1 else speed
 
 
-def _water(statistics: IntervalSums, found: Abundances) -> tuple[float, float, float]:
+def _rate_and_unknowns(sums: IntervalSums, found: Abundances) -> tuple[float, float, float]:
     """Particles per second; the share of them that is unknown; and their rate."""
     per_s = found.total.rate_per_s.value if found.total.rate_per_s else 0
     share = found.unknown.share.value if found.unknown and found.unknown.share else 0
-    return per_s or 1 / statistics.live_s, share, share * per_s
+    return per_s or 1 / sums.live_s, share, share * per_s
 
 
 def _genuine(sample: PulseSample, found: Abundances) -> dict[str, Profile]:
@@ -302,7 +300,7 @@ def _genuine(sample: PulseSample, found: Abundances) -> dict[str, Profile]:
     return {name: each for name, each in sample.profiles.items() if not name or int(name) not in mistaken}
 
 
-def _variety(sample: PulseSample) -> list[float]:
+def _diversity(sample: PulseSample) -> list[float]:
     """Of all pulses: the height's upper quartile, the ratio of its quartiles, and the shares' scatter."""
     together = sample.profiles[ALL_PARTICLES]
     return [

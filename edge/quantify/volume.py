@@ -1,4 +1,4 @@
-"""How much of the flow is searched for each kind of particle.
+"""The analysed volume: how much of the flow is searched for each kind of particle.
 
 A particle that passes x radii to the side of a Gaussian beam gives exp(-2 x^2) of its full height. If it
 triggers out to X radii, then the logarithm of height over threshold is 2 (X^2 - x^2), with x uniform: its

@@ -31,7 +31,7 @@ def quantise(
     from host.readers.folder import read_data_folder
     from host.training.evaluation import read_data_for
     from host.training.models import load_model
-    from host.training.quantising import quantise_bundle, quantise_keras
+    from host.training.trainer import quantise_bundle, quantise_keras
 
     require_writable(out)
     if model.suffix.lower() != KERAS_SUFFIX:

@@ -111,7 +111,7 @@ def require_writable(out: Path) -> None:
 def _describe_blank(blank: dict[str, Any]) -> list[str]:
     classes, rate_per_s = blank["classes"], blank["rate_per_s"]
     if rate_per_s is None or any(row["rate_per_s"] is None for row in classes.values()):
-        lines = [f"The blank has {blank['pulses']:,} pulses. Cut windows have no rate to compare."]
+        lines = [f"The blank has {blank['pulses']:,} pulses. Segmented windows have no rate to compare."]
     else:
         rows: list[list[object]] = [["", "pulses/s", "over the blank"], ["blank", f"{rate_per_s:,.2f}", ""]]
         for name, row in classes.items():

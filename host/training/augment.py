@@ -11,20 +11,20 @@ from edge.acquire.source import Gap, Item, Source
 from edge.console import progress
 from edge.contracts.particles import UNCLASSIFIABLE, Flag
 from host.training.dataset import Dataset
-from host.training.pulses import PulseSet, Reservoir, View, scan_recording
+from host.training.pulses import PulseSet, Reservoir, SourceView, scan_recording
 
 # Models learn to do with as few samples in a pulse as this, in a few steps down from the recording's rate.
 _FEWEST_SAMPLES = 20
 _RATE_STEPS = 3
 
 
-def other_views(dataset: Dataset, rng: np.random.Generator) -> PulseSet:
+def augmented_pulses(dataset: Dataset, rng: np.random.Generator) -> PulseSet:
     """No particle of the validation or the test is among them, nor any that was left out as background."""
     folder, framing, train_until = dataset.folder, dataset.encoding.framing, dataset.split.train_until
     reservoir = Reservoir(folder, framing.bins, rng)
 
     train = dataset.split.train
-    # A view moves a pulse's centre a little. A cut window keeps its number.
+    # A view moves a pulse's centre a little. A segmented window keeps its number.
     reach = 0 if folder.segmented else (folder.instrument.trigger.pulse_width_s or 0) / 4
 
     def take(pulses: PulseSet) -> None:
@@ -38,8 +38,8 @@ def other_views(dataset: Dataset, rng: np.random.Generator) -> PulseSet:
             if folder.segmented:
                 scan_recording(folder, index, framing.model_copy(update={"windows_are_whole": False}), take)
             else:
-                for factor in _slowing_factors(folder.recordings[index].instrument.pulse_samples or 0):
-                    scan_recording(folder, index, framing, take, partial(Slower, factor=factor))
+                for factor in _decimation_factors(folder.recordings[index].instrument.pulse_samples or 0):
+                    scan_recording(folder, index, framing, take, partial(Decimated, factor=factor))
             advance(1)
     return reservoir.pulses()
 
@@ -48,12 +48,12 @@ def _near(positions: NDArray[np.float64], known: NDArray[np.float64], reach: flo
     return np.searchsorted(known, positions + reach, "right") > np.searchsorted(known, positions - reach)
 
 
-def _slowing_factors(pulse_samples: float) -> list[int]:
+def _decimation_factors(pulse_samples: float) -> list[int]:
     factors = np.geomspace(1, max(1, pulse_samples / _FEWEST_SAMPLES), _RATE_STEPS + 1)
     return sorted({round(factor) for factor in factors.tolist()} - {1})
 
 
-class Slower(View):
+class Decimated(SourceView):
     """A recorded stream as a slower converter would take it: one frame in `factor`, with no averaging."""
 
     def __init__(self, source: Source, factor: int) -> None:

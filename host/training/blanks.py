@@ -27,7 +27,7 @@ _CHANCE_SIGMAS, _CHANCE = 2, 0.001
 class Blank:
     pulses: PulseSet
     found: int
-    # None for cut windows, which do not say how long they took to collect.
+    # None for segmented windows, which do not say how long they took to collect.
     rate_per_s: float | None
 
 
@@ -50,7 +50,7 @@ def read_blank(data: DataFolder, framing: Framing, rng: np.random.Generator) -> 
     return Blank(reservoir.pulses(), found, float(found / live_s) if is_timed else None)
 
 
-def sift(
+def find_background_pulses(
     data: DataFolder, pulses: PulseSet, rates_per_s: list[float | None], blank: Blank
 ) -> tuple[NDArray[np.bool_], dict[str, Any]]:
     """Which pulses are background-like, and a report on each class."""

@@ -1,4 +1,4 @@
-"""A DATA folder made ready to learn from, for our networks and for a user's own."""
+"""Which of a DATA folder's pulses are fit to learn from, for our networks and for a user's own."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,16 +7,78 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from edge.contracts.manifest import INPUT_CODES_PER_UNIT, Encoding, Framing, Manifest
+from edge.contracts.particles import UNCLASSIFIABLE, Flag
 from edge.contracts.taxa import Taxon
 from host.readers.folder import DataFolder, read_data_folder
 from host.readers.taxa import taxa_of_data
+from host.training.blanks import find_background_pulses, read_blank
 from host.training.encoding import fit_encoding, fit_framing, fit_rejection
 from host.training.mixtures import require_no_mixture
-from host.training.pulses import AlteredFolder, join
-from host.training.selection import select_pulses
+from host.training.pulses import AdaptedFolder, PulseSet, Reservoir, join, scan_folder
 from host.training.split import Split, split_pulses
+
+# Enough to leave a few for validation and for the test.
+LEAST_PULSES = 20
+# A class with fewer isolated pulses gains more from its coincident ones than their blur costs it.
+ENOUGH_ISOLATED = 100
+
+
+@dataclass(frozen=True)
+class Selection:
+    pulses: PulseSet
+    # Per class: how many pulses were `found`, how many `used`, and why the others were not.
+    counts: dict[str, dict[str, int]]
+    # The coincident pulses that were left out.
+    overlapping: PulseSet
+    # Each class beside `blank/`, if DATA has one.
+    blank: dict[str, Any] | None
+
+
+def select_pulses(data: DataFolder, framing: Framing, rng: np.random.Generator) -> Selection:
+    reservoir = Reservoir(data, framing.bins, rng)
+    tally = np.zeros((len(data.classes), 4), int)
+
+    def take(pulses: PulseSet) -> None:
+        too_long, unfit = pulses.having(Flag.TOO_LONG), pulses.having(UNCLASSIFIABLE)
+        reasons = (too_long, unfit & ~too_long, pulses.having(Flag.COINCIDENT) & ~unfit)
+        tally[pulses.label[0]] += [len(pulses), *map(np.count_nonzero, reasons)]
+        reservoir.add(pulses[~unfit])
+
+    live_s = scan_folder(data, framing, take)
+    pulses, blank = reservoir.pulses(), None
+    is_background = np.zeros(len(pulses), bool)
+    if data.blanks:
+        fit = (tally[:, 0] - tally[:, 1] - tally[:, 2]).tolist()
+        rates_per_s = [None if data.segmented or not s else n / s for n, s in zip(fit, live_s, strict=True)]
+        is_background, blank = find_background_pulses(
+            data, pulses, rates_per_s, read_blank(data, framing, rng)
+        )
+    background, pulses = pulses[is_background], pulses[~is_background]
+    overlapping = pulses.having(Flag.COINCIDENT)
+    has_enough = np.bincount(pulses.label[~overlapping], minlength=len(data.classes)) >= ENOUGH_ISOLATED
+    spared = overlapping & has_enough[pulses.label]
+    pulses, spare = pulses[~spared], pulses[spared]
+
+    counts = {}
+    for label, name in enumerate(data.classes):
+        found, too_long, gap, coincident = map(int, tally[label])
+        used = int(np.count_nonzero(pulses.label == label))
+        if used < LEAST_PULSES:
+            check = "" if data.segmented else ", or check the instrument's [trigger] with `host detect`"
+            raise PolarpulseError(
+                f"{data.path / name}: too few pulses: {used} usable of {found} found, and a class needs "
+                f"{LEAST_PULSES}; record more{check}"
+            )
+        debris = background[background.label == label]
+        coincident -= int(debris.having(Flag.COINCIDENT).sum())
+        left_out = {"too_long": too_long, "gap": gap, "coincident": coincident if has_enough[label] else 0}
+        left_out |= {"background": len(debris)}
+        surplus = found - used - sum(left_out.values())
+        counts[name] = {"found": found, "used": used, **left_out, "surplus": surplus}
+    return Selection(pulses, counts, spare, blank)
 
 
 @dataclass(frozen=True)
@@ -37,7 +99,7 @@ class Dataset:
             "recordings": len(folder.recordings),
             "pulses": self.counts,
             "blank": self.blank,
-            "like": folder.estimates if isinstance(folder, AlteredFolder) else None,
+            "like": folder.estimates if isinstance(folder, AdaptedFolder) else None,
             "split": {
                 "train": len(split.train),
                 "validation": len(split.validation),

@@ -1,30 +1,55 @@
-"""`host train --like`: simulated recordings as a user's own instrument would have made them."""
+"""`host train --like`: simulated recordings as a user's own instrument would have made them.
+
+Its noise, speed and bandwidth are estimated from a recording with no labels.
+"""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import signal
+from scipy import optimize, signal, spatial
 
-from edge.acquire.source import Item, Source
+from edge.acquire.source import Gap, Item, Source
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.instrument import unit_factor
+from edge.contracts.instrument import Instrument, unit_factor
+from edge.contracts.manifest import Framing
+from edge.contracts.particles import UNCLASSIFIABLE, Flag
+from edge.pulses.front_end import FrontEnd, Pulses
 from host.readers.folder import DataFolder, Recording
 from host.readers.recordings import open_lab_recording
-from host.training.background import Background
-from host.training.pulses import AlteredFolder, View
-from host.training.traits import Sample, fit_response, survey
+from host.training.noise_spectrum import NoiseSpectrum, mean_spectrum, measure_spectrum
+from host.training.pulses import AdaptedFolder, SourceView
 
 # Recordings of DATA, spread over its classes, that stand for all of it.
-_SURVEYED = 16
+_MEASURED_RECORDINGS = 16
+Floats = NDArray[np.float64]
+Opener = Callable[[], Source]
+
+LEAST_PULSES = 50
+# No more than this many values of a set of recordings are read, which bounds time and memory.
+_MOST_VALUES = 1 << 24
+_OUTLINE_BINS, _OUTLINE_WIDTHS = 96, 3.0
+_NEIGHBOURS = 5
+_MOST_STRETCH = 3.0
 
 
-def make_like(data: DataFolder, recording: Path) -> AlteredFolder:
+@dataclass(frozen=True)
+class CleanPulses:
+    """The clean pulses of some recordings."""
+
+    # (pulses, bins): the trigger channels about the pulse's centre, in a frame of fixed duration.
+    outlines: Floats
+    # (pulses, values): log2 of height and the channels' shares, none of which depends much on speed.
+    features: Floats
+
+
+def match_instrument(data: DataFolder, recording: Path) -> AdaptedFolder:
     """DATA, labels kept, as the instrument that made `recording` would have given it.
 
     DATA keeps its own clock, so that its hum stays at the mains' frequency, where the front end cancels it.
@@ -34,23 +59,23 @@ def make_like(data: DataFolder, recording: Path) -> AlteredFolder:
     with closing(open_wanted()) as source:
         if source.segmented or data.segmented:
             raise PolarpulseError(
-                f"{recording if source.segmented else data.path}: holds cut pulses, which show nothing "
+                f"{recording if source.segmented else data.path}: holds segmented pulses, which show nothing "
                 "of the background between them; --like needs continuous recordings"
             )
         origin = source.origin
-    wanted, wanted_background = survey([open_wanted], data.instrument, recording)
-    model, own_background = _survey_data(data, lag_s=0)
+    wanted, wanted_background = measure_instrument([open_wanted], data.instrument, recording)
+    model, own_background = _measure_data(data, lag_s=0)
     stretch, lag_widths = fit_response(model, wanted, recording)
     lag_s = lag_widths * (data.instrument.trigger.pulse_width_s or 0)
     # The lag smooths DATA's own noise too, so what is missing is known only now.
-    _, lagged_background = _survey_data(data, lag_s / stretch)
+    _, lagged_background = _measure_data(data, lag_s / stretch)
     loop_at = cache(wanted_background.stretched(1 / stretch).beyond(lagged_background).loop)
 
     def alter(source: Source, one: Recording) -> Source:
         # Each recording enters the loop at a place of its own, wherever DATA lies.
         start = zlib.crc32(f"{one.path.parent.name}/{one.path.name}".encode(errors="replace"))
         loop = loop_at(source.instrument.sample_rate_hz)
-        return Noisier(Lagging(source, lag_s / stretch), loop, data.instrument.unit, start)
+        return WithAddedNoise(LowPassed(source, lag_s / stretch), loop, data.instrument.unit, start)
 
     estimates = {
         "recording": recording.name,
@@ -63,18 +88,20 @@ def make_like(data: DataFolder, recording: Path) -> AlteredFolder:
         "data_background": own_background.deviations().tolist(),
     }
     kept = {field.name: getattr(data, field.name) for field in fields(DataFolder)}
-    return AlteredFolder(**kept, alter=alter, stretch=stretch, estimates=estimates)
+    return AdaptedFolder(**kept, alter=alter, stretch=stretch, estimates=estimates)
 
 
-def _survey_data(data: DataFolder, lag_s: float) -> tuple[Sample, Background]:
+def _measure_data(data: DataFolder, lag_s: float) -> tuple[CleanPulses, NoiseSpectrum]:
     def open_lagging(one: Recording) -> Source:
-        return Lagging(open_lab_recording(one.path, one.instrument), lag_s)
+        return LowPassed(open_lab_recording(one.path, one.instrument), lag_s)
 
-    chosen = np.unique(np.linspace(0, len(data.recordings) - 1, _SURVEYED).round().astype(int))
-    return survey([partial(open_lagging, data.recordings[at]) for at in chosen], data.instrument, data.path)
+    chosen = np.unique(np.linspace(0, len(data.recordings) - 1, _MEASURED_RECORDINGS).round().astype(int))
+    return measure_instrument(
+        [partial(open_lagging, data.recordings[at]) for at in chosen], data.instrument, data.path
+    )
 
 
-class Lagging(View):
+class LowPassed(SourceView):
     """A stream through a one-pole low-pass filter."""
 
     def __init__(self, source: Source, lag_s: float) -> None:
@@ -95,7 +122,7 @@ class Lagging(View):
                 yield item
 
 
-class Noisier(View):
+class WithAddedNoise(SourceView):
     """A stream laid on a loop of background, whose values are in `unit`."""
 
     def __init__(self, source: Source, loop: NDArray[np.float32], unit: str, start: int) -> None:
@@ -113,3 +140,117 @@ class Noisier(View):
                 yield item + self._counts_per_unit * self._loop.take(rows, axis=0)
             else:
                 yield item
+
+
+def measure_instrument(
+    openers: Sequence[Opener], instrument: Instrument, name: object
+) -> tuple[CleanPulses, NoiseSpectrum]:
+    """Read the start of each recording. Heights and background are in the unit of `instrument`."""
+    outlines, features, backgrounds, weights = [], [], [], []
+    for opener in openers:
+        with closing(opener()) as source:
+            stretches = list(_stretches(source, _MOST_VALUES // len(openers)))
+            own = source.instrument
+        scale = own.units_per_count * (unit_factor(own.unit, instrument.unit) or 1)
+        for counts in stretches:
+            found = _find_pulses(counts, own, instrument.unit, source.name)
+            clean = found["flags"] & int(UNCLASSIFIABLE | Flag.COINCIDENT | Flag.SATURATED) == 0
+            outlines.append(_outlines(found["shape"][clean], found["summary"][clean], own))
+            features.append(np.delete(found["summary"][clean], 1, axis=1))
+            is_quiet = _quiet_frames(len(counts), found, own)
+            if background := measure_spectrum(counts * np.float32(scale), is_quiet, own):
+                backgrounds.append(background)
+                weights.append(len(counts))
+    if (pulses := sum(map(len, outlines))) < LEAST_PULSES:
+        raise PolarpulseError(
+            f"{name}: has {pulses} clean pulses, and {LEAST_PULSES} are needed to learn what they are like; "
+            "record for longer, or check the instrument's [trigger] with `host detect`"
+        )
+    if not backgrounds:
+        raise PolarpulseError(
+            f"{name}: has too little quiet between its pulses and gaps to show the noise; record a more "
+            "dilute sample"
+        )
+    return CleanPulses(np.vstack(outlines), np.vstack(features)), mean_spectrum(backgrounds, weights)
+
+
+def _stretches(source: Source, most_values: int) -> Iterator[NDArray[np.float32]]:
+    """The samples from gap to gap."""
+    blocks: list[NDArray[np.float32]] = []
+    for item in source.items(wait_s=1):
+        if isinstance(item, np.ndarray):
+            blocks.append(item.astype(np.float32))
+            most_values -= item.size
+        if isinstance(item, Gap) and blocks:
+            yield np.concatenate(blocks)
+            blocks = []
+        if most_values <= 0:
+            break
+    if blocks:
+        yield np.concatenate(blocks)
+
+
+def _find_pulses(counts: NDArray[np.float32], own: Instrument, unit: str, name: str) -> dict[str, Any]:
+    channels = len(own.channels)
+    columns: dict[str, list[NDArray[Any]]] = {
+        "centre_s": [np.empty(0)],
+        "width_s": [np.empty(0)],
+        "flags": [np.empty(0, np.uint8)],
+        "shape": [np.empty((0, _OUTLINE_BINS, channels), np.int8)],
+        "summary": [np.empty((0, 2 + 2 * channels), np.float32)],
+    }
+
+    def take(pulses: Pulses) -> None:
+        for key, parts in columns.items():
+            parts.append(getattr(pulses, key).copy())
+
+    front_end = FrontEnd(own, name, False, take)
+    window_s = _OUTLINE_WIDTHS * (own.trigger.pulse_width_s or 0)
+    front_end.frame_with(Framing(bins=_OUTLINE_BINS, window_s=window_s, window_widths=0), unit)
+    front_end.push(counts)
+    front_end.finish()
+    return {key: np.concatenate(parts) for key, parts in columns.items()}
+
+
+def _outlines(shape: NDArray[np.int8], summary: NDArray[np.float32], own: Instrument) -> Floats:
+    shares = np.exp2(summary[:, 2 : 2 + len(own.channels)]) * np.isin(own.channels, own.trigger_channels)
+    return np.asarray(np.einsum("pbc,pc->pb", shape, shares / shares.sum(axis=1, keepdims=True)), float)
+
+
+def _quiet_frames(frames: int, found: dict[str, Any], own: Instrument) -> NDArray[np.bool_]:
+    # Three times area over height is seven standard deviations of a Gaussian, which leaves room for a tail.
+    centres, reaches = found["centre_s"] * own.sample_rate_hz, 3 * found["width_s"] * own.sample_rate_hz
+    starts, ends = (np.clip(centres + side * reaches, 0, frames).astype(int) for side in (-1, 1))
+    entered = np.bincount(starts, minlength=frames + 1) - np.bincount(ends, minlength=frames + 1)
+    return np.asarray(entered.cumsum()[:frames] == 0)
+
+
+def fit_response(model: CleanPulses, wanted: CleanPulses, name: object) -> tuple[float, float]:
+    """The stretch, and the one-pole lag in pulse widths, that turn `model`'s outlines into `wanted`'s.
+
+    The two hold different mixtures, and big particles give wide pulses. So each wanted pulse is compared with
+    the model's pulses that look most like it. Only the brighter half count: noise hides the others' tails.
+    """
+    is_bright = wanted.features[:, 0] >= np.median(wanted.features[:, 0])
+    spread = model.features.std(axis=0) + 0.01
+    _, neighbours = spatial.KDTree(model.features / spread).query(
+        wanted.features[is_bright] / spread, _NEIGHBOURS
+    )
+    before, after = model.outlines[neighbours].mean(axis=(0, 1)), wanted.outlines[is_bright].mean(axis=0)
+    if before.sum() * after.sum() < 0:
+        raise PolarpulseError(
+            f"{name}: its pulses and those of DATA have opposite signs; state the polarity in the "
+            "instrument's [trigger], and simulate DATA with that instrument"
+        )
+    # In pulse widths. The lag is applied as a spectrum, so that the fit is smooth in it down to zero.
+    times = (np.arange(_OUTLINE_BINS) + 0.5 - _OUTLINE_BINS / 2) * _OUTLINE_WIDTHS / _OUTLINE_BINS
+    turns = 2j * np.pi * np.fft.rfftfreq(_OUTLINE_BINS, times[1] - times[0])
+
+    def residuals(guess: Floats) -> Floats:
+        stretch, lag, delay, gain = guess
+        waves = np.fft.rfft(np.interp(times / stretch, times, before)) * np.exp(turns * (lag - delay))
+        return np.asarray(gain * np.fft.irfft(waves / (1 + turns * lag), _OUTLINE_BINS) - after)
+
+    limits = ([1 / _MOST_STRETCH, 0, -0.5, 0], [_MOST_STRETCH, 1, 0.5, np.inf])
+    stretch, lag, _, _ = optimize.least_squares(residuals, [1, 0.05, 0, 1], bounds=limits).x
+    return float(stretch), float(lag)

@@ -16,7 +16,7 @@ from host.training.pulses import PulseSet
 
 Inputs = tuple[NDArray[np.float32], NDArray[np.float32]]
 
-_SURVEY_WINDOWS = 20_000
+_MEASURED_WINDOWS = 20_000
 # Each class may have this share of its pulses clipped at either end of a summary value's range.
 _CLIPPED_SHARE = 0.005
 _RANGE_MARGIN = 1.1
@@ -29,12 +29,12 @@ _LOG2_DIMMER, _LOG2_BRIGHTER = math.log2(10), math.log2(3)
 
 
 def fit_framing(data: DataFolder, bins: int | None = None) -> Framing:
-    """For cut windows, the framing under which a stream's pulses look most like those windows."""
+    """For segmented windows, the framing under which a stream's pulses look most like those windows."""
     if not data.segmented:
         return Framing(bins=bins or _bins_for(data.instrument.pulse_samples or math.inf))
-    each = math.ceil(_SURVEY_WINDOWS / len(data.recordings))
-    surveys, extremes_s = zip(*(_survey(one, each) for one in data.recordings), strict=True)
-    frames, length_s, width_s, centre_s = np.hstack(surveys)
+    each = math.ceil(_MEASURED_WINDOWS / len(data.recordings))
+    measurements, extremes_s = zip(*(_measure_windows(one, each) for one in data.recordings), strict=True)
+    frames, length_s, width_s, centre_s = np.hstack(measurements)
     window_s, window_widths = _length_from_width(length_s, width_s)
     return Framing(
         bins=bins or _bins_for(float(np.quantile(frames, 0.9))),
@@ -50,7 +50,7 @@ def _bins_for(samples: float) -> int:
     return 16 if samples <= 20 else 32
 
 
-def _survey(recording: Recording, most: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def _measure_windows(recording: Recording, most: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Rows of frames, length, width and centre for the first windows, and the extreme lengths of all."""
     frames: list[int] = []
     shortest, longest = math.inf, 0

@@ -1,4 +1,4 @@
-"""Gradient descent, keeping the weights from before any overfitting."""
+"""Gradient descent with AdamW, and early stopping by the one-standard-error rule."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -9,13 +9,40 @@ from numpy.typing import NDArray
 
 from edge.console import progress
 from edge.contracts.manifest import Encoding
-from host.training.batches import Batches
+from host.training.batches import BATCH, Batches, Hyperparameters
 from host.training.encoding import float_inputs
-from host.training.hyperparameters import BATCH, Hyperparameters
+from host.training.metrics import balanced_mean
 from host.training.networks import Model
 from host.training.pulses import PulseSet
-from host.training.stopping import EarlyStopping
 from host.training.tf_import import keras, silenced, tf
+
+
+class EarlyStopping:
+    """Keeps the latest round whose validation loss is within a standard error of the best.
+
+    The very best of many noisy rounds is often an early, lucky one. The loss is the Brier score, which a few
+    wrong labels cannot dominate as they do cross-entropy.
+    """
+
+    def __init__(self, labels: NDArray[np.int16]) -> None:
+        self.rounds = self.kept_round = 0
+        self._labels = labels
+        self._best: NDArray[np.float32] | None = None
+
+    def accepts(self, probabilities: NDArray[np.float32]) -> bool:
+        """Take a round's answers on the validation pulses, and say whether its weights are to be kept."""
+        self.rounds += 1
+        losses = (
+            np.square(probabilities).sum(axis=1)
+            - 2 * probabilities[np.arange(len(self._labels)), self._labels]
+        )
+        excess, error = balanced_mean(losses - (losses if self._best is None else self._best), self._labels)
+        if excess <= 0:
+            self._best = losses
+        if excess <= error:
+            self.kept_round = self.rounds
+        return self.kept_round == self.rounds
+
 
 ROUNDS = 20
 # Drawn at once, to spread NumPy's cost per call.
@@ -47,7 +74,7 @@ def fit_arrays(
     round_steps = math.ceil(recipe.steps / ROUNDS)
     stopping, kept = EarlyStopping(labels), model.get_weights()
     with silenced():
-        step = _compiled_step(model, recipe, ROUNDS * round_steps, draw)
+        step = _make_train_step(model, recipe, ROUNDS * round_steps, draw)
         predict = tf.function(
             lambda *inputs: tf.nn.softmax(model(list(inputs))), autograph=False, reduce_retracing=True
         )
@@ -76,7 +103,7 @@ def optimiser_for(model: Model, learning_rate: float, weight_decay: float, steps
     return optimiser
 
 
-def _compiled_step(model: Model, recipe: Hyperparameters, steps: int, draw: Draw) -> Callable[..., None]:
+def _make_train_step(model: Model, recipe: Hyperparameters, steps: int, draw: Draw) -> Callable[..., None]:
     optimiser = optimiser_for(model, recipe.learning_rate, recipe.weight_decay, steps)
 
     def step(*batch: NDArray[Any]) -> None:

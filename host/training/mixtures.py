@@ -38,7 +38,7 @@ _LEAST_SHARED, _LEAST_APART, _MOST_AT_THE_ENDS = 0.5, 0.1, 0.08
 _CHANNELS_FOR_TRACES = 3
 
 
-class Mixture(NamedTuple):
+class MixedFolder(NamedTuple):
     folder: int
     # By class: the share of the folder that is like it.
     shares: dict[int, float]
@@ -98,7 +98,7 @@ def require_no_mixture(data: DataFolder, pulses: PulseSet) -> None:
         )
 
 
-def find_mixtures(classes: Sequence[PulseSet]) -> list[Mixture]:
+def find_mixtures(classes: Sequence[PulseSet]) -> list[MixedFolder]:
     classes = [_sample(one, _MOST_PULSES) for one in classes]
     held: list[dict[int, float]] = [{} for _ in classes]
     traces: list[dict[int, float]] = [{} for _ in classes]
@@ -114,10 +114,10 @@ def find_mixtures(classes: Sequence[PulseSet]) -> list[Mixture]:
             if overlap.is_trace:
                 traces[folder][other] = overlap.core
         if shared := _shared_part(ours, theirs):
-            mutual.append(Mixture(first, {second: shared}, is_mutual=True))
+            mutual.append(MixedFolder(first, {second: shared}, is_mutual=True))
     has_traces = classes[0].shape.shape[2] >= _CHANNELS_FOR_TRACES
     found = [
-        Mixture(folder, faint | whole)
+        MixedFolder(folder, faint | whole)
         for folder, (whole, faint) in enumerate(zip(held, traces, strict=True))
         if whole or (has_traces and len(faint) > 1)
     ]

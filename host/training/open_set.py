@@ -29,11 +29,11 @@ MOST_REJECTED, CONFIDENCE = 0.025, 0.98
 # The farthest of fewer pulses than this is too near to be a limit.
 _LEAST_PULSES = 70
 # With fewer held-out pulses than this, the limit would be the very farthest, which is often stray debris.
-_AMPLE_HELD_OUT = 250
+_ENOUGH_HELD_OUT = 250
 # The quantile at which held-out and training pulses are compared: well out, but short of the strays.
 _COMPARED_AT = 0.8
 # The same two figures for the training pulses of a class that has a single recording.
-_LONE_REJECTED, _LONE_PULSES = 0.002, 1000
+_ONE_RECORDING_REJECTED, _ONE_RECORDING_PULSES = 0.002, 1000
 _MOST_GAUSSIANS, _PULSES_PER_GAUSSIAN_AND_FEATURE = 3, 12
 _DRAWS_PER_CLASS, _MOST_DRAWS = 3000, 60_000
 # Standard deviations, in log2, of what is no sign of novelty: laser power or fouling, flow speed, gains.
@@ -49,7 +49,7 @@ class _Gaussian(NamedTuple):
     # -2 log density at the centre, weight included, less a constant.
     floor: float
 
-    def surprise(self, features: Array) -> Array:
+    def deviance(self, features: Array) -> Array:
         return np.asarray((((features - self.centre) @ self.whitening.T) ** 2).sum(axis=1) + self.floor)
 
     def region(self, limit: float) -> Region:
@@ -74,16 +74,16 @@ def fit_regions(network: Network, manifest: Manifest, split: Split, rng: np.rand
     counts = np.bincount(split.train.label, minlength=classes).tolist()
     mixtures = [_gaussians(*each) for each in zip(by_top_class(drawn), counts, strict=True)]
 
-    def surprises(features: list[Array]) -> list[Array]:
+    def deviances(features: list[Array]) -> list[Array]:
         return [
-            np.min([one.surprise(rows) for one in mixture], axis=0) if mixture else np.empty(0)
+            np.min([one.deviance(rows) for one in mixture], axis=0) if mixture else np.empty(0)
             for mixture, rows in zip(mixtures, features, strict=True)
         ]
 
     held_out = join([split.validation, split.overlapping])
     coincident = held_out.having(Flag.COINCIDENT)
-    seen = surprises(by_top_class(held_out[~coincident]))
-    trained = surprises(by_top_class(split.train[~split.train.having(Flag.COINCIDENT)]))
+    seen = deviances(by_top_class(held_out[~coincident]))
+    trained = deviances(by_top_class(split.train[~split.train.having(Flag.COINCIDENT)]))
     evidence = [_topped_up(*each) for each in zip(seen, trained, strict=True)]
     # A compact class gets the limit of all classes together: the room costs little, and drift needs it.
     together = np.concatenate(evidence)
@@ -97,9 +97,11 @@ def fit_regions(network: Network, manifest: Manifest, split: Split, rng: np.rand
     # With one recording, held-out pulses are too like the training ones to show what another would lose.
     for label in range(classes):
         own = split.train[split.train.label == label]
-        if len(np.unique(own.recording)) == 1 and len(lone := surprises(by_top_class(own))[label]):
-            far = np.quantile(lone, 1 - _LONE_REJECTED, method="higher")
-            limits[label] = max(limits[label], _widened(mixtures[label], far, len(lone) / _LONE_PULSES))
+        if len(np.unique(own.recording)) == 1 and len(lone := deviances(by_top_class(own))[label]):
+            far = np.quantile(lone, 1 - _ONE_RECORDING_REJECTED, method="higher")
+            limits[label] = max(
+                limits[label], _widened(mixtures[label], far, len(lone) / _ONE_RECORDING_PULSES)
+            )
     regions = [
         [one.region(limit) for one in mixture if one.floor < limit < np.inf]
         for mixture, limit in zip(mixtures, limits, strict=True)
@@ -156,19 +158,19 @@ def _gaussians(features: Array, particles: int) -> list[_Gaussian]:
     for at in np.argsort(-mixture.weights_):
         covariance, weight = mixture.covariances_[at], mixture.weights_[at]
         # Few particles show correlations that are not there.
-        doubt = (size / (size + weight * particles)) ** 2
-        root = np.linalg.cholesky((1 - doubt) * covariance + doubt * np.diag(covariance.diagonal()))
+        shrinkage = (size / (size + weight * particles)) ** 2
+        root = np.linalg.cholesky((1 - shrinkage) * covariance + shrinkage * np.diag(covariance.diagonal()))
         floor = 2 * float(np.log(root.diagonal()).sum() - np.log(weight))
         gaussians.append(_Gaussian(mixture.means_[at], np.tril(np.linalg.inv(root)), floor))
     return gaussians
 
 
 def _topped_up(held_out: Array, trained: Array) -> Array:
-    """Surprises enough for a limit. Training pulses fit too well, so they are moved out to the others."""
-    if len(held_out) >= _AMPLE_HELD_OUT or not len(held_out) or not len(trained):
+    """Deviances enough for a limit. Training pulses fit too well, so they are moved out to the others."""
+    if len(held_out) >= _ENOUGH_HELD_OUT or not len(held_out) or not len(trained):
         return held_out
-    flattery = np.quantile(held_out, _COMPARED_AT) - np.quantile(trained, _COMPARED_AT)
-    return np.concatenate([held_out, trained + max(float(flattery), 0)])
+    optimism = np.quantile(held_out, _COMPARED_AT) - np.quantile(trained, _COMPARED_AT)
+    return np.concatenate([held_out, trained + max(float(optimism), 0)])
 
 
 def _tolerance_limit(values: Array) -> float:

@@ -11,8 +11,8 @@ from edge.contracts.manifest import Manifest
 from edge.contracts.particles import UNKNOWN
 from edge.pulses.classifier import Classifier, pack_self_test, summary_codes
 from edge.pulses.network import Network
-from host.training import metrics as scores
-from host.training.correction import decide_all, with_correction
+from host.training import metrics
+from host.training.confusion_model import decide_all, with_confusion_model
 from host.training.encoding import float_inputs
 from host.training.models import FLOAT_MODEL
 from host.training.pulses import PulseSet, join
@@ -43,8 +43,7 @@ def package(
     beat_chance: bool = False,
 ) -> Bundle:
     """Convert a Keras model, score both forms on the held-out pulses, and pack them with `manifest`."""
-    from host.training.convert import to_tflite
-    from host.training.keras_io import pack_keras
+    from host.training.conversion import pack_keras, to_tflite
 
     def seal(results: dict[str, Any], members: dict[str, bytes]) -> Bundle:
         return unpack_bundle(pack_bundle(manifest.model_copy(update={"results": results}), members), source)
@@ -52,7 +51,7 @@ def package(
     encoding, held_out = manifest.encoding, join([split.validation, split.test])
     members = {FLOAT_MODEL: to_tflite(model, source), **pack_keras(model)}
     exact = Network(members[FLOAT_MODEL], source)
-    float_right = scores.answers_of(exact, held_out, encoding) == held_out.label
+    float_right = metrics.answers_of(exact, held_out, encoding) == held_out.label
     if beat_chance:
         _require_better_than_chance(float_right, held_out, manifest, source)
     results = {
@@ -61,12 +60,12 @@ def package(
         "float": _scores(exact, split.test, manifest),
     }
 
-    weights = scores.balanced_weights(split.train.label)
+    weights = metrics.balanced_weights(split.train.label)
     typical = split.train[rng.choice(len(weights), CALIBRATION_PULSES, p=weights)]
     try:
         int8_model = to_tflite(model, source, float_inputs(typical.shape, typical.summary, encoding))
         int8 = Network(int8_model, source)
-        require_little_cost(float_right, scores.answers_of(int8, held_out, encoding), held_out.label, source)
+        require_little_cost(float_right, metrics.answers_of(int8, held_out, encoding), held_out.label, source)
     except PolarpulseError as error:
         raise QuantisationError(str(error).rstrip("."), seal(results, members)) from None
 
@@ -74,7 +73,7 @@ def package(
     inputs = vectors.shape, summary_codes(vectors.summary, encoding)
     members |= {INT8_MODEL: int8_model, SELF_TEST: pack_self_test(*inputs, int8(*inputs))}
     # This runs the node's classifier, so what a node would refuse is refused here.
-    bundle = with_correction(seal(_scores(int8, split.test, manifest) | results, members), split)
+    bundle = with_confusion_model(seal(_scores(int8, split.test, manifest) | results, members), split)
     return _with_rejected_share(bundle, split.test)
 
 
@@ -88,7 +87,7 @@ def _with_rejected_share(bundle: Bundle, test: PulseSet) -> Bundle:
 def require_little_cost(
     float_right: NDArray[np.bool_], answers: NDArray[np.intp], labels: NDArray[np.int16], source: str
 ) -> None:
-    cost, error = scores.balanced_mean(float_right.astype(int) - (answers == labels), labels)
+    cost, error = metrics.balanced_mean(float_right.astype(int) - (answers == labels), labels)
     if cost - CHANCE_SIGMAS * error > ALLOWED_INT8_COST:
         raise PolarpulseError(
             f"{source}: int8 costs {100 * cost:.1f} points of balanced accuracy, and "
@@ -99,7 +98,7 @@ def require_little_cost(
 def _require_better_than_chance(
     right: NDArray[np.bool_], pulses: PulseSet, manifest: Manifest, source: str
 ) -> None:
-    accuracy, error = scores.balanced_mean(right, pulses.label)
+    accuracy, error = metrics.balanced_mean(right, pulses.label)
     if not _beats_chance(accuracy, error, manifest):
         raise PolarpulseError(
             f"{source}: does no better than chance on DATA (balanced accuracy {accuracy:.0%}); train it on "
@@ -113,10 +112,10 @@ def _beats_chance(accuracy: float, error: float, manifest: Manifest) -> bool:
 
 
 def _scores(network: Network, pulses: PulseSet, manifest: Manifest) -> dict[str, Any]:
-    answers = scores.answers_of(network, pulses, manifest.encoding)
-    confusion = scores.confusion_of(pulses.label, answers, len(manifest.classes))
-    accuracy, error = scores.balanced_mean(answers == pulses.label, pulses.label)
-    return scores.scores_of(confusion, manifest.classes) | {
+    answers = metrics.answers_of(network, pulses, manifest.encoding)
+    confusion = metrics.confusion_of(pulses.label, answers, len(manifest.classes))
+    accuracy, error = metrics.balanced_mean(answers == pulses.label, pulses.label)
+    return metrics.scores_of(confusion, manifest.classes) | {
         "balanced_accuracy_error": error,
         "beats_chance": _beats_chance(accuracy, error, manifest),
     }

@@ -59,7 +59,7 @@ def no_pulses(bins: int, channels: int) -> PulseSet:
     )
 
 
-class View:
+class SourceView:
     """A recorded stream as another instrument would have given it."""
 
     live = segmented = False
@@ -83,7 +83,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class AlteredFolder(DataFolder):
+class AdaptedFolder(DataFolder):
     """DATA whose recordings are changed as they are read."""
 
     alter: Callable[[Source, Recording], Source]
@@ -102,7 +102,7 @@ def scan_recording(
 ) -> float:
     """Pass on every pulse of one recording, as seen through `view`, in batches. Returns its live seconds."""
     recording = data.recordings[index]
-    altered = data if isinstance(data, AlteredFolder) else None
+    altered = data if isinstance(data, AdaptedFolder) else None
 
     def deliver(pulses: Pulses) -> None:
         count = len(pulses.flags)
@@ -149,7 +149,7 @@ class Reservoir:
         self._room = max(1, MEMORY_BYTES // row_bytes // len(data.classes))
         self._rng = rng
         self._parts = [[no_pulses(bins, channels)] for _ in data.classes]
-        self._lots = [[np.empty(0)] for _ in data.classes]
+        self._priorities = [[np.empty(0)] for _ in data.classes]
         self._held = [0] * len(data.classes)
 
     def add(self, pulses: PulseSet) -> None:
@@ -158,15 +158,15 @@ class Reservoir:
             return
         label = int(pulses.label[0])
         self._parts[label].append(pulses)
-        self._lots[label].append(self._rng.random(len(pulses)))
+        self._priorities[label].append(self._rng.random(len(pulses)))
         self._held[label] += len(pulses)
         if self._held[label] > 1.25 * self._room:
             self._thin(label)
 
     def _thin(self, label: int) -> None:
-        lots = np.concatenate(self._lots[label])
-        kept = np.sort(np.argsort(lots)[: self._room])
-        self._parts[label], self._lots[label] = [join(self._parts[label])[kept]], [lots[kept]]
+        priorities = np.concatenate(self._priorities[label])
+        kept = np.sort(np.argsort(priorities)[: self._room])
+        self._parts[label], self._priorities[label] = [join(self._parts[label])[kept]], [priorities[kept]]
         self._held[label] = len(kept)
 
     def pulses(self) -> PulseSet:

@@ -11,7 +11,7 @@ from host.training.pulses import PulseSet
 TEST_SHARE = 0.15
 VALIDATION_SHARE = 0.1
 # Whole recordings make the test only if they hold this much of their class, or this many pulses...
-_LEAST_TEST_SHARE, _AMPLE_TEST_PULSES = 0.05, 200
+_LEAST_TEST_SHARE, _ENOUGH_TEST_PULSES = 0.05, 200
 # ...and no more than this.
 _MOST_TEST_SHARE = 0.5
 
@@ -70,7 +70,7 @@ def _whole_recordings(counts: NDArray[np.intp]) -> NDArray[np.bool_]:
     for index in reversed(range(len(counts))):
         held = counts[chosen].sum()
         chosen[index] = held < TEST_SHARE * total and held + counts[index] <= _MOST_TEST_SHARE * total
-    enough = counts[chosen].sum() >= min(_LEAST_TEST_SHARE * total, _AMPLE_TEST_PULSES)
+    enough = counts[chosen].sum() >= min(_LEAST_TEST_SHARE * total, _ENOUGH_TEST_PULSES)
     return chosen if enough else np.zeros_like(chosen)
 
 

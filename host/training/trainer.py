@@ -1,6 +1,6 @@
-"""`host train`: from a DATA folder to a bundle."""
+"""`host train` and `host quantise`: from a DATA folder, and perhaps a float network, to a bundle."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +9,10 @@ from edge.contracts.bundle import Bundle
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from host.readers.folder import DataFolder, read_data_folder
-from host.training.augment import other_views
-from host.training.batches import Batches, pulses_to_learn
+from host.training.augment import augmented_pulses
+from host.training.batches import Batches, choose_recipe, pulses_to_learn
 from host.training.dataset import load_dataset
 from host.training.encoding import fit_framing
-from host.training.hyperparameters import choose_recipe
 from host.training.packaging import package
 
 # Names of builders in `networks`, with the bins that each was designed for if it is particular.
@@ -50,14 +49,14 @@ def train_folder(
     if architecture not in ARCHITECTURES:
         raise PolarpulseError(f"no architecture is called '{architecture}'; use {', '.join(ARCHITECTURES)}")
     if like is not None:
-        from host.training.domain_adaptation import make_like
+        from host.training.domain_adaptation import match_instrument
 
-        folder = make_like(folder, Path(like))
+        folder = match_instrument(folder, Path(like))
     dataset = load_dataset(folder, fit_framing(folder, ARCHITECTURES[architecture]))
     dataset.require_pure_classes()
     encoding, split, rng = dataset.encoding, dataset.split, np.random.default_rng(seed)
-    recipe = choose_recipe(split.train.label, epochs)
-    batches = Batches(pulses_to_learn(split), other_views(dataset, rng), encoding, recipe, rng)
+    hyperparameters = choose_recipe(split.train.label, epochs)
+    batches = Batches(pulses_to_learn(split), augmented_pulses(dataset, rng), encoding, hyperparameters, rng)
 
     # Only now, so that a mistake in DATA is reported at once.
     from host.training import networks
@@ -66,8 +65,52 @@ def train_folder(
 
     keras.utils.set_random_seed(seed)
     channels = len(folder.instrument.channels)
-    size = networks.Dimensions(encoding.framing.bins, channels, len(folder.classes), recipe.ample)
+    size = networks.Dimensions(encoding.framing.bins, channels, len(folder.classes), hyperparameters.ample)
     model = getattr(networks, architecture)(size)
-    course = fit(model, batches, split.validation, encoding, recipe)
-    manifest = dataset.manifest(architecture=architecture, seed=seed, recipe=asdict(recipe), **course)
+    history = fit(model, batches, split.validation, encoding, hyperparameters)
+    manifest = dataset.manifest(
+        architecture=architecture, seed=seed, recipe=asdict(hyperparameters), **history
+    )
     return package(model, manifest, split, str(folder.path), rng)
+
+
+def quantise_bundle(bundle: Bundle, folder: DataFolder, *, seed: int = 0) -> Bundle:
+    """Keep the bundle's encoding and classes. `folder` comes from `evaluation.read_data_for`."""
+    manifest = bundle.manifest
+    if missing := [name for name in manifest.classes if name not in folder.classes]:
+        raise PolarpulseError(
+            f"{folder.path}: has no folder for {', '.join(missing)}, and int8 ranges set without a class "
+            "may clip it; give DATA with all of the model's classes"
+        )
+    recordings = tuple(
+        replace(recording, label=manifest.classes.index(folder.classes[recording.label]))
+        for recording in folder.recordings
+    )
+    folder = replace(folder, classes=manifest.classes, recordings=recordings)
+    dataset = load_dataset(folder, manifest.encoding.framing)
+    dataset.require_pure_classes()
+
+    from host.training.conversion import unpack_keras
+
+    training = dataset.provenance() | {
+        "quantised_from": {"model_id": bundle.model_id, "training": manifest.training},
+        "data_origin": folder.origin,
+        "may_have_seen_test": True,
+    }
+    manifest = manifest.model_copy(update={"training": training})
+    return package(unpack_keras(bundle), manifest, dataset.split, bundle.source, np.random.default_rng(seed))
+
+
+def quantise_keras(path: Path, folder: DataFolder, *, seed: int = 0) -> Bundle:
+    """The model takes the arrays of `encode_data`, and has an output for each class in that order."""
+    if not path.is_file():
+        raise PolarpulseError(f"{path}: no such file")
+
+    from host.training.user_model import UserModel
+
+    model = UserModel(path, folder)
+    dataset = load_dataset(folder, fit_framing(folder, model.bins))
+    dataset.require_pure_classes()
+    manifest = dataset.manifest(architecture="user", may_have_seen_test=True)
+    network = model.adapted(dataset.encoding)
+    return package(network, manifest, dataset.split, str(path), np.random.default_rng(seed), beat_chance=True)

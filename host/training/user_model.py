@@ -12,7 +12,7 @@ from edge.contracts.documents import parse_json
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.manifest import MAX_BINS, Encoding, feature_count
 from host.readers.folder import DataFolder
-from host.training.keras_io import unreadable
+from host.training.conversion import unreadable
 from host.training.networks import Model, Tensor, input_tensors
 from host.training.tf_import import keras, silenced
 

@@ -9,8 +9,7 @@ import math
 import numpy as np
 
 from hw_sim.optics.geometry import KNOT_SHARES, Geometry
-from hw_sim.optics.particles import ParticleType
-from hw_sim.optics.population import Population
+from hw_sim.optics.particles import ParticleType, Population
 from hw_sim.optics.spheres import Array
 from hw_sim.optics.table import granule_table, sphere_table
 

@@ -9,7 +9,7 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument, unit_factor
 from edge.contracts.optics import Polarisation, analyser_row, stokes_vector
 from hw_sim.optics.geometry import FOOT_TO_FOOT_SIGMAS, Geometry
-from hw_sim.optics.population import bounded_normal
+from hw_sim.optics.particles import bounded_normal
 from hw_sim.optics.spheres import Array
 from hw_sim.optics.table import blended_elements
 from hw_sim.signal.scenario import Hardware

@@ -19,7 +19,7 @@ from edge.contracts.outputs import require_own
 from edge.contracts.sidecar import Sidecar, claim_sidecar, write_sidecar
 from edge.contracts.taxa import TAXA_FILE
 from hw_sim.optics.spheres import Array
-from hw_sim.signal.scenario import Course
+from hw_sim.signal.scenario import TimeSeries
 from hw_sim.signal.simulation import Simulation
 
 SUFFIXES = (".wav", ".npy")
@@ -139,8 +139,8 @@ def _check_space(path: Path, needed_bytes: int) -> None:
         )
 
 
-def _scaled(course: Course, factor: float) -> Course:
-    return tuple((time_s, value * factor) for time_s, value in course)
+def _scaled(series: TimeSeries, factor: float) -> TimeSeries:
+    return tuple((time_s, value * factor) for time_s, value in series)
 
 
 def _sidecar(simulation: Simulation) -> Sidecar:

@@ -23,22 +23,22 @@ _SETUPS = Path(__file__).with_name("setups")
 _LONGEST_AEROSOL_PULSE_S = 300e-6
 
 # Points of [seconds, value], joined by straight lines and level beyond the ends. A number is a constant.
-Course = tuple[tuple[float, float], ...]
+TimeSeries = tuple[tuple[float, float], ...]
 
 
-def _as_points(course: object) -> object:
-    return course if isinstance(course, list | tuple) else ((0.0, course),)
+def _as_points(series: object) -> object:
+    return series if isinstance(series, list | tuple) else ((0.0, series),)
 
 
 def _between(lowest: float, highest: float) -> AfterValidator:
-    def check(course: Course) -> Course:
-        times = [time_s for time_s, _ in course]
-        if not course or times != sorted(times):
+    def check(series: TimeSeries) -> TimeSeries:
+        times = [time_s for time_s, _ in series]
+        if not series or times != sorted(times):
             raise ValueError("expected a number, or [seconds, value] pairs in order of time")
-        for _, value in course:
+        for _, value in series:
             if not lowest <= value <= highest:
                 raise ValueError(f"must be from {lowest:g} to {highest:g}, found {value:g}")
-        return course
+        return series
 
     return AfterValidator(check)
 
@@ -51,14 +51,14 @@ def _check_name(name: str) -> str:
     return name
 
 
-Varying = Annotated[Course, BeforeValidator(_as_points)]
+Varying = Annotated[TimeSeries, BeforeValidator(_as_points)]
 Rate = Annotated[Varying, _between(0, 1e6)]
 
 
-def value_at(course: Course, times_s: Array) -> Array:
-    if len(course) == 1:
-        return np.full(times_s.shape, course[0][1])
-    return np.asarray(np.interp(times_s, *np.transpose(course)))
+def value_at(series: TimeSeries, times_s: Array) -> Array:
+    if len(series) == 1:
+        return np.full(times_s.shape, series[0][1])
+    return np.asarray(np.interp(times_s, *np.transpose(series)))
 
 
 class Hardware(StrictModel):
@@ -113,8 +113,8 @@ class Scenario(StrictModel):
         """Arrival rates (names, times). A faster flow brings more particles."""
         mixed = value_at(self.rate_per_s, times_s) / (math.fsum(self.mixture.values()) or 1)
         rates = np.outer([self.mixture.get(name, 0.0) for name in names], mixed)
-        for name, course in self.added_per_s.items():
-            rates[names.index(name)] += value_at(course, times_s)
+        for name, series in self.added_per_s.items():
+            rates[names.index(name)] += value_at(series, times_s)
         return rates * value_at(self.flow_speed, times_s)
 
 

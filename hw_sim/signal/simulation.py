@@ -14,11 +14,10 @@ from edge.contracts.instrument import Instrument, load_instrument
 from edge.contracts.optics import Polarisation
 from hw_sim.optics.geometry import REACH_SIGMAS
 from hw_sim.optics.spheres import Array
-from hw_sim.signal.arrivals import Traffic
+from hw_sim.signal.arrivals import PARTICLE, TRUTH_FIELDS, ParticleArrivals, blank_crossings
 from hw_sim.signal.detectors import Detectors
 from hw_sim.signal.faults import FaultInjector
 from hw_sim.signal.optical_setup import Rig
-from hw_sim.signal.particle_pool import PARTICLE, TRUTH_FIELDS, blank_crossings
 from hw_sim.signal.scenario import resolve_scenario
 
 # The truth of this many particles waits for `take_truth`; a stream that never asks stays in bounded memory.
@@ -57,7 +56,7 @@ class Simulation:
         self.rig = Rig(self.instrument, self.scenario.hardware, relit)
         # Frames delivered so far.
         self.frames = 0
-        self._traffic = Traffic(self.rig, self.scenario, seed)
+        self._arrivals = ParticleArrivals(self.rig, self.scenario, seed)
         self._detectors = Detectors(self.rig, self.scenario, np.random.default_rng([seed, 0]))
         rate_hz, dark_v = self.instrument.sample_rate_hz, self._detectors.dark_v
         self._faults = [
@@ -74,7 +73,7 @@ class Simulation:
     @property
     def classes(self) -> tuple[str, ...]:
         """The kinds of particle that can arrive, in alphabetical order."""
-        return self._traffic.names
+        return self._arrivals.names
 
     def light(self, frames: int) -> NDArray[np.float32]:
         """The next (frames, channels) detector volts, before any clipping or digitising."""
@@ -131,9 +130,9 @@ class Simulation:
         return truth
 
     def _render(self) -> NDArray[np.float32]:
-        rate_hz, lead_s = self.instrument.sample_rate_hz, self._traffic.lead_s
+        rate_hz, lead_s = self.instrument.sample_rate_hz, self._arrivals.lead_s
         start_s, end_s = self.frames / rate_hz, (self.frames + self._chunk_frames) / rate_hz
-        while self._traffic.drawn_until_s < end_s + lead_s:
+        while self._arrivals.drawn_until_s < end_s + lead_s:
             self._admit_slice()
         first, last = np.searchsorted(self._crossings.particles["time_s"], [start_s - lead_s, end_s + lead_s])
         near, self._crossings = self._crossings[first:last], self._crossings[first:]
@@ -150,7 +149,7 @@ class Simulation:
         return volts
 
     def _admit_slice(self) -> None:
-        crossings = self._traffic.next_slice()
+        crossings = self._arrivals.next_slice()
         particles = crossings.particles
         if not len(particles):
             return

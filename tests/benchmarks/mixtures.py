@@ -8,10 +8,10 @@ import numpy as np
 
 from edge.console import format_table
 from host.readers.folder import read_data_folder
+from host.training.dataset import select_pulses
 from host.training.encoding import fit_framing
 from host.training.mixtures import find_mixtures
 from host.training.pulses import join
-from host.training.selection import select_pulses
 from hw_sim.testing import record_data
 
 SIZES, DRAWS = (150, 400, 1000), 8

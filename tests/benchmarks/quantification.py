@@ -14,7 +14,7 @@ from edge.console import format_table
 from edge.contracts.particles import UNKNOWN, Flag
 from edge.pulses.classifier import Classifier, summary_codes
 from edge.quantify.fractions import estimate_fractions, label_histogram
-from host.training.correction import decide_all, with_correction
+from host.training.confusion_model import decide_all, with_confusion_model
 from host.training.metrics import logits_of
 from host.training.pulses import join
 from host.training.reference_quantifiers import area_shares_of, bin_counts, read_baselines
@@ -216,8 +216,8 @@ def left_out(cache, instrument, trial):
     for label, name in enumerate(trial.dataset.folder.classes):
         dataset = without_class(trial.dataset, label)
         plain = uncorrected_bundle(cache, f"{instrument}-without-{name}", dataset, LEAVE_OUT_STEPS)
-        water = Water(pulses, with_correction(plain, dataset.split))
-        accepting = Water(pulses, with_correction(plain, dataset.split, reject=False))
+        water = Water(pulses, with_confusion_model(plain, dataset.split))
+        accepting = Water(pulses, with_confusion_model(plain, dataset.split, reject=False))
         new, rejected, score = (
             water.pulses.label == label,
             water.decision.label == UNKNOWN,
@@ -287,7 +287,7 @@ def main():
     for instrument in SIZES:
         trial = load_trial(options.cache, instrument)
         plain, split = uncorrected_bundle(options.cache, instrument, trial.dataset), trial.dataset.split
-        water = Water(trial.water, with_correction(plain, split))
+        water = Water(trial.water, with_confusion_model(plain, split))
         right, rejected = water.decision.top_class == water.pulses.label, water.decision.label == UNKNOWN
         worst = max(np.bincount(water.pulses.label, rejected) / np.bincount(water.pulses.label))
         print(
@@ -302,7 +302,7 @@ def main():
             rare_classes(water)
             # No accuracy is reported on the test here, so it can show what more held-out pulses would buy.
             ample = replace(split, validation=join([split.validation, split.test]))
-            rare_classes(Water(trial.water, with_correction(plain, ample)))
+            rare_classes(Water(trial.water, with_confusion_model(plain, ample)))
         left_out(options.cache, instrument, trial)
         cost(water, Classifier(plain))
 

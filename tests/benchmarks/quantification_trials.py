@@ -11,10 +11,9 @@ from edge.contracts.particles import UNCLASSIFIABLE
 from edge.pulses.classifier import pack_self_test, summary_codes
 from edge.pulses.network import Network
 from host.readers.folder import read_data_folder
-from host.training.batches import Batches
+from host.training.batches import Batches, choose_recipe
 from host.training.dataset import Dataset, load_dataset
 from host.training.encoding import fit_encoding, fit_framing, float_inputs
-from host.training.hyperparameters import choose_recipe
 from host.training.pulses import PulseSet, join, scan_folder
 from hw_sim.testing import record_data
 
@@ -85,7 +84,7 @@ def uncorrected_bundle(cache, name, dataset, steps=None):
 
 def _train(dataset, steps):
     from host.training import networks
-    from host.training.convert import to_tflite
+    from host.training.conversion import to_tflite
     from host.training.fitting import fit
     from host.training.tf_import import keras
 

@@ -39,6 +39,6 @@ def cultures():
 
 @cache
 def corrected_bundle():
-    from host.training.correction import with_correction
+    from host.training.confusion_model import with_confusion_model
 
-    return with_correction(variant(), cultures())
+    return with_confusion_model(variant(), cultures())

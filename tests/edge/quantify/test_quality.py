@@ -13,7 +13,7 @@ from edge.pulses.front_end import Levels
 from edge.quantify.fractions import estimate_fractions
 from edge.quantify.interval_sums import IntervalSums
 from edge.quantify.pulse_profile import PulseSample
-from edge.quantify.quality import Observations, Reference, judge_channels
+from edge.quantify.quality import Observations, Reference, check_channels
 from edge.quantify.recording import quantify_recording
 from edge.records.reader import Records
 from edge.runtime.status import describe_status, node_status
@@ -178,9 +178,9 @@ def test_a_dead_sensors_time_is_missing_and_dilutes_nothing(tmp_path, length_s):
 def test_one_of_two_classes_dimming_is_not_the_laser(factors, dimmed):
     reference = Reference(1.0, [1.0], [0.0], {"a": [0, 200], "b": [0, 200]})
     now = {name: [np.log(factor), 200] for name, factor in zip("ab", factors, strict=True)}
-    assert reference.dimming(now, has_strangers=False) == (pytest.approx(dimmed), None)
+    assert reference.dimming(now, has_untrained=False) == (pytest.approx(dimmed), None)
     # Among strangers, a lone class may have been taken over by them.
-    assert reference.dimming({"b": now["b"]}, has_strangers=True).by_class is None
+    assert reference.dimming({"b": now["b"]}, has_untrained=True).by_class is None
 
 
 def test_one_quiet_probe_is_no_dead_channel():
@@ -188,5 +188,5 @@ def test_one_quiet_probe_is_no_dead_channel():
     seen, found = Observations([], {}, 0, PulseSample(), ()), []
     for _ in range(3):
         statistics.add_probe(Levels([0.0] * 4, [1.0, 1.0, 0.2, 1.0], 1.0, 1))
-        found.append(judge_channels(statistics, seen, reference).dead_channels)
+        found.append(check_channels(statistics, seen, reference).dead_channels)
     assert found == [set(), set(), {2}]

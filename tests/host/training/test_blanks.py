@@ -8,7 +8,7 @@ import pytest
 from edge.contracts.errors import PolarpulseError
 from host.cli.train import _describe_blank, _describe_thin
 from host.readers.folder import read_data_folder
-from host.training.augment import other_views
+from host.training.augment import augmented_pulses
 from host.training.dataset import load_dataset
 from host.training.encoding import fit_framing
 from host.training.pulses import join
@@ -44,7 +44,7 @@ def test_debris_is_kept_out_of_every_part_of_its_class(tmp_path, cut):
 
     dataset = dataset_of(tmp_path)
 
-    split, views = dataset.split, other_views(dataset, np.random.default_rng(0))
+    split, views = dataset.split, augmented_pulses(dataset, np.random.default_rng(0))
     used = join([split.train, split.validation, split.test, split.overlapping, views])
     slots = (used.position[used.label == 1] / (1 if cut else SLOT_S)).astype(int)
     assert np.count_nonzero(shapes[np.unique(slots)] == "flat") <= 3

@@ -6,7 +6,7 @@ import pytest
 from edge.contracts.particles import UNKNOWN, Flag
 from edge.pulses.classifier import Classifier, Decision
 from edge.quantify.fractions import estimate_fractions, label_histogram
-from host.training.correction import decide_all, with_correction
+from host.training.confusion_model import decide_all, with_confusion_model
 from host.training.pulses import join
 from host.training.reference_quantifiers import (
     area_shares_of,
@@ -61,7 +61,10 @@ def test_corrected_shares_beat_counting_on_recordings_that_were_held_out():
 
 def test_the_test_decides_nothing():
     split = cultures()
-    assert with_correction(variant(), replace(split, test=split.test[:0])).packed == corrected_bundle().packed
+    assert (
+        with_confusion_model(variant(), replace(split, test=split.test[:0])).packed
+        == corrected_bundle().packed
+    )
 
 
 @pytest.mark.parametrize(
@@ -74,7 +77,7 @@ def test_the_test_decides_nothing():
 )
 def test_little_data_rejects_less(scarcer):
     test = cultures().test
-    bundle = with_correction(variant(), replace(with_parts(scarcer), overlapping=test[:0]))
+    bundle = with_confusion_model(variant(), replace(with_parts(scarcer), overlapping=test[:0]))
     assert rejected_share(bundle, test) < min(0.01, rejected_share(corrected_bundle(), test))
 
 
@@ -88,7 +91,7 @@ def test_stray_debris_among_few_held_out_pulses_does_not_let_strangers_in():
 
     few = split.validation[np.arange(0, len(split.validation), 2)]
     debris = recoloured(few[np.unique(few.label, return_index=True)[1]], 2)
-    bundle = with_correction(variant(), replace(split, validation=join([few, debris])))
+    bundle = with_confusion_model(variant(), replace(split, validation=join([few, debris])))
     assert rejected_share(bundle, recoloured(split.test, 0.5)) > 0.8
     assert rejected_share(bundle, split.test) <= 0.03
 
@@ -97,7 +100,7 @@ def test_one_bright_stray_does_not_raise_the_limit_on_height():
     split = cultures()
     summary = split.train.summary.copy()
     summary[0, 0] += 20
-    bundle = with_correction(variant(), replace(split, train=replace(split.train, summary=summary)))
+    bundle = with_confusion_model(variant(), replace(split, train=replace(split.train, summary=summary)))
     assert bundle.manifest.rejection.log2_height[1] < split.train.summary[:, 0].max() + 2
 
 
@@ -108,7 +111,7 @@ def test_a_class_that_the_network_never_names_or_that_is_always_coincident_still
         pulses = join([pulses[pulses.label != 6], twins])
         return replace(pulses, flags=np.where(pulses.label == 0, Flag.COINCIDENT, 0).astype(np.uint8))
 
-    manifest = with_correction(
+    manifest = with_confusion_model(
         variant(), replace(with_parts(spoil), overlapping=cultures().test[:0])
     ).manifest
     assert manifest.correction.responses[0].coincident_share == 1

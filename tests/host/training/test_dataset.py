@@ -14,13 +14,12 @@ from host.readers.folder import read_data_folder
 from host.readers.recordings import open_lab_recording
 from host.training import encoding as encoding_module
 from host.training import pulses as pulses_module
-from host.training.augment import Slower, other_views
-from host.training.batches import Batches, pulses_to_learn
+from host.training.augment import Decimated, augmented_pulses
+from host.training.batches import Batches, choose_recipe, pulses_to_learn
 from host.training.dataset import encode_data, load_dataset
 from host.training.encoding import fit_framing, fit_rejection
-from host.training.hyperparameters import choose_recipe
+from host.training.fitting import EarlyStopping
 from host.training.pulses import join
-from host.training.stopping import EarlyStopping
 from tests.host.training import made_up
 from tests.host.training.made_up import instrument, write_csv, write_data, write_stream, write_windows
 
@@ -63,7 +62,7 @@ def test_whole_recordings_are_held_out_where_a_class_can_spare_them(tmp_path, si
 @pytest.mark.parametrize("write", [write_stream, write_windows])
 def test_a_lone_recording_is_split_in_time_and_views_stay_in_its_training_part(tmp_path, write):
     dataset = dataset_of(write_data(tmp_path, write, {"round": 100, "flat": 100}))
-    split, views = dataset.split, other_views(dataset, np.random.default_rng(0))
+    split, views = dataset.split, augmented_pulses(dataset, np.random.default_rng(0))
     assert (len(split.train), len(split.validation), len(split.test)) == (150, 20, 30)
     assert max(split.train.position.max(), views.position.max()) < split.validation.position.min() - 0.01
     assert split.validation.position.max() < split.test.position.min()
@@ -140,7 +139,7 @@ def test_the_framing_repeats_how_the_windows_were_cut(tmp_path):
 
 
 def test_the_range_of_whole_windows_covers_those_that_the_survey_passed_over(tmp_path, monkeypatch):
-    monkeypatch.setattr(encoding_module, "_SURVEY_WINDOWS", 2)
+    monkeypatch.setattr(encoding_module, "_MEASURED_WINDOWS", 2)
     framing = dataset_of(write_data(tmp_path, write_csv, {"round": 200, "flat": 200})).encoding.framing
     assert np.multiply(framing.window_range_s, made_up.RATE_HZ) == pytest.approx([50, 90])
 
@@ -159,7 +158,9 @@ def test_a_dead_window_spoils_neither_the_scales_nor_the_rejection_range(tmp_pat
 def test_batches_balance_the_classes_and_vary_each_pulse(tmp_path):
     dataset = dataset_of(write_data(tmp_path, write_windows, {"round": 1000, "flat": 20}))
     train, rng = dataset.split.train, np.random.default_rng(0)
-    batches = Batches(train, other_views(dataset, rng), dataset.encoding, choose_recipe(train.label), rng)
+    batches = Batches(
+        train, augmented_pulses(dataset, rng), dataset.encoding, choose_recipe(train.label), rng
+    )
     (shape, summary), targets = batches.draw(2000)
     assert (shape.shape, summary.shape) == ((2000, 1, 32, 1), (2000, 4))
     assert targets.mean(axis=0) == pytest.approx([0.5, 0.5], abs=0.04)
@@ -171,7 +172,7 @@ def test_a_slower_view_keeps_its_place_across_blocks_and_gaps(tmp_path):
     clock = np.r_[np.arange(20_000), np.arange(20_011, 40_000)].astype(np.float32)
     np.save(tmp_path / "clock.npy", clock[:, None])
     (tmp_path / "clock.json").write_text('{"gaps": [[20000, 11]]}')
-    with closing(Slower(open_lab_recording(tmp_path / "clock.npy", instrument()), 7)) as slower:
+    with closing(Decimated(open_lab_recording(tmp_path / "clock.npy", instrument()), 7)) as slower:
         parts = [
             np.full(item.frames, -1) if isinstance(item, Gap) else item[:, 0].copy()
             for item in slower.items(1)

@@ -4,8 +4,8 @@ import pytest
 from edge.contracts.bundle import INT8_MODEL, pack_bundle, unpack_bundle
 from edge.pulses.network import Network
 from host.training import networks
-from host.training.convert import to_tflite
-from host.training.hyperparameters import choose_recipe
+from host.training.batches import choose_recipe
+from host.training.conversion import to_tflite
 from host.training.model_summary import describe_model
 from host.training.tf_import import keras
 from host.training.trainer import ARCHITECTURES

@@ -11,8 +11,8 @@ from host.training.encoding import fit_framing, float_inputs
 from host.training.evaluation import evaluate, read_data_for
 from host.training.model_summary import describe_model
 from host.training.models import ARCHITECTURE, FLOAT_MODEL
-from host.training.quantising import quantise_bundle, quantise_keras
 from host.training.tf_import import keras
+from host.training.trainer import quantise_bundle, quantise_keras
 from host.training.user_model import UserModel
 from tests.host.training.made_up import instrument, instrument_file, write_data, write_windows
 from tests.support.commands import refusal

@@ -12,7 +12,7 @@ from host.cli.train import _describe_likeness
 from host.readers.folder import read_data_folder
 from host.readers.recordings import open_lab_recording
 from host.training.dataset import load_dataset
-from host.training.domain_adaptation import make_like
+from host.training.domain_adaptation import match_instrument
 from host.training.encoding import fit_framing
 from tests.host.training import made_up
 
@@ -56,7 +56,7 @@ def test_stretch_lag_noise_and_shared_hum_are_estimated_and_applied(data, tmp_pa
     samples += np.random.default_rng(0).normal(0, NOISE, samples.shape)
     samples += HUM * 2**0.5 * np.sin(2 * np.pi * 50 * np.arange(len(samples)) / made_up.RATE_HZ)[:, None]
 
-    altered = make_like(data, save(tmp_path, samples, gaps=[[100_000, 50]], origin="measured"))
+    altered = match_instrument(data, save(tmp_path, samples, gaps=[[100_000, 50]], origin="measured"))
 
     found = altered.estimates
     assert found["stretch"] == pytest.approx(STRETCH, rel=0.06)
@@ -77,7 +77,7 @@ def test_stretch_lag_noise_and_shared_hum_are_estimated_and_applied(data, tmp_pa
 
 
 def test_a_recording_of_the_same_instrument_changes_next_to_nothing(data, tmp_path):
-    altered = make_like(data, save(tmp_path, stream()))
+    altered = match_instrument(data, save(tmp_path, stream()))
     assert altered.estimates["stretch"] == pytest.approx(1, abs=0.04)
     assert altered.estimates["lag_s"] * made_up.RATE_HZ < 2
     assert background_of(altered).std() == pytest.approx(3, rel=0.1)
@@ -95,4 +95,4 @@ def test_a_recording_of_the_same_instrument_changes_next_to_nothing(data, tmp_pa
 )
 def test_a_recording_that_cannot_teach_is_refused(data, tmp_path, change, sidecar, cause):
     with pytest.raises(PolarpulseError, match=f"own.npy: .*{cause}"):
-        make_like(data, save(tmp_path, change(stream()), **sidecar))
+        match_instrument(data, save(tmp_path, change(stream()), **sidecar))

@@ -7,8 +7,7 @@ import pytest
 
 from edge.contracts.optics import stokes_vector
 from hw_sim.optics.geometry import KNOTS, Geometry
-from hw_sim.optics.particles import ParticleType
-from hw_sim.optics.population import draw_population
+from hw_sim.optics.particles import ParticleType, draw_population
 from hw_sim.optics.scattering import mueller_matrices, scattered_stokes
 from hw_sim.testing import Simulation
 

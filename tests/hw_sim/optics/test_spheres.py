@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scipy.special import spherical_jn, spherical_yn
 
-from hw_sim.optics.aperture import COLUMNS, ROWS, Aperture
 from hw_sim.optics.spheres import amplitudes, coated_coefficients, plain_coefficients
+from hw_sim.optics.table import COLUMNS, ROWS, Aperture
 
 ANGLES = np.radians([0, 10, 45, 90, 120, 180])
 

@@ -1,4 +1,4 @@
-"""The signal between pulses, as mains hum and a spectrum: measuring it, and making more of it."""
+"""The signal between pulses, as mains hum and a Welch cross-spectrum: measuring it, and making more."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,14 +16,14 @@ Matrices = NDArray[np.complex128]
 _TONES_HZ = np.outer([50, 60], [1, 2, 3]).ravel()
 # Long enough to tell the tones apart, and too short for the mains to wander.
 _HUM_BLOCK_S = 0.2
-# A spectrum resolves drift that is this many pulse widths slow. Slower drift the front end removes.
+# A spectrum resolves drift that is this many pulse widths slow. Decimated drift the front end removes.
 _SEGMENT_WIDTHS, _MOST_SPECTRUM_VALUES = 32, 1 << 22
 _LEAST_QUIET_SHARE = 0.2
 _LOOP_SEGMENTS, _MOST_LOOP_VALUES = 128, 1 << 23
 
 
 @dataclass(frozen=True)
-class Background:
+class NoiseSpectrum:
     """Both parts are (frequencies, channels, channels). Off the diagonal is what two channels share."""
 
     # In the unit squared per hertz, at multiples of `step_hz`.
@@ -32,20 +32,20 @@ class Background:
     # In the unit squared, for each tone.
     hum: Matrices
 
-    def density_like(self, other: "Background") -> Matrices:
+    def density_like(self, other: "NoiseSpectrum") -> Matrices:
         """At the other's frequencies. There is nothing above the highest that was recorded."""
         rows = np.rint(np.arange(len(other.density)) * other.step_hz / self.step_hz).astype(int)
         return np.asarray(self.density.take(rows, 0, mode="clip") * (rows < len(self.density))[:, None, None])
 
-    def stretched(self, stretch: float) -> "Background":
+    def stretched(self, stretch: float) -> "NoiseSpectrum":
         """As if time ran slower for everything but the mains."""
         return replace(self, density=self.density * stretch, step_hz=self.step_hz / stretch)
 
-    def beyond(self, other: "Background") -> "Background":
+    def beyond(self, other: "NoiseSpectrum") -> "NoiseSpectrum":
         """What this has more of than the other. Noise can be added, but not taken away."""
         roots = (_root(self.density - other.density_like(self)), _root(self.hum - other.hum))
         density, hum = (root @ root.conj().transpose(0, 2, 1) for root in roots)
-        return Background(density, self.step_hz, hum)
+        return NoiseSpectrum(density, self.step_hz, hum)
 
     def deviations(self) -> Floats:
         return np.asarray(
@@ -75,16 +75,16 @@ def _root(matrices: Matrices) -> Matrices:
     return np.asarray(modes * np.sqrt(powers.clip(0))[:, None])
 
 
-def mean_background(parts: Sequence[Background], weights: Sequence[float]) -> Background:
+def mean_spectrum(parts: Sequence[NoiseSpectrum], weights: Sequence[float]) -> NoiseSpectrum:
     shares = np.divide(weights, sum(weights))
     density = sum(share * part.density_like(parts[0]) for share, part in zip(shares, parts, strict=True))
     hum = np.average([part.hum for part in parts], axis=0, weights=shares)
-    return Background(np.asarray(density), parts[0].step_hz, np.asarray(hum))
+    return NoiseSpectrum(np.asarray(density), parts[0].step_hz, np.asarray(hum))
 
 
-def measure_background(
+def measure_spectrum(
     values: NDArray[np.float32], is_quiet: NDArray[np.bool_], instrument: Instrument
-) -> Background | None:
+) -> NoiseSpectrum | None:
     """None if the stretch is too short or too busy."""
     rate_hz, pulse_frames = instrument.sample_rate_hz, instrument.pulse_samples or 0
     longest = min(_SEGMENT_WIDTHS * pulse_frames, _MOST_SPECTRUM_VALUES / values.shape[1] ** 2)
@@ -98,7 +98,7 @@ def measure_background(
     segments = bridged[: len(values) // segment * segment].reshape(-1, segment, values.shape[1])
     window = signal.get_window("hann", segment).astype(np.float32)[:, None]
     waves = fft.rfft((segments - segments.mean(axis=1, keepdims=True)) * window, axis=1)
-    return Background(_cross_power(waves) * 2 / rate_hz / np.square(window).sum(), rate_hz / segment, hum)
+    return NoiseSpectrum(_cross_power(waves) * 2 / rate_hz / np.square(window).sum(), rate_hz / segment, hum)
 
 
 def _cross_power(waves: NDArray[np.complex128]) -> Matrices:
