@@ -28,7 +28,7 @@ _SCHEMA = f"""
 PRAGMA user_version = {_VERSION};
 CREATE TABLE IF NOT EXISTS messages (
     payload BLOB NOT NULL UNIQUE,  -- as it arrived
-    kind TEXT NOT NULL,            -- a class of edge.contracts.satellite
+    kind TEXT NOT NULL,            -- a value of _KINDS
     time_s INTEGER,                -- by the buoy's clock; of a summary, its end
     received_s INTEGER NOT NULL,   -- by the gateway's clock if it told, else by the collector's
     body TEXT NOT NULL             -- JSON
@@ -36,6 +36,13 @@ CREATE TABLE IF NOT EXISTS messages (
 CREATE INDEX IF NOT EXISTS messages_of_kind ON messages (kind, time_s);
 CREATE INDEX IF NOT EXISTS messages_received ON messages (received_s, time_s);
 """
+# Stored files hold these names, so they never change.
+_KINDS = {
+    SbdReport: "Summary",
+    SbdMetadataPart: "LegendPart",
+    SbdAlert: "AlertNews",
+    SbdHeartbeat: "Heartbeat",
+}
 _MOST_LEGEND_BYTES = 1 << 20
 
 M = TypeVar("M", SbdReport, SbdMetadataPart, SbdAlert, SbdHeartbeat)
@@ -72,7 +79,7 @@ def utc_of(time_s: int) -> datetime:
 def add_messages(folder: Path, arrivals: Iterable[tuple[bytes, int, Message]]) -> int:
     """Payload, time received and meaning of each. Returns how many were new."""
     rows = [
-        (payload, type(one).__name__, _time_of(one), received_s, _adapter(type(one)).dump_json(one).decode())
+        (payload, _KINDS[type(one)], _time_of(one), received_s, _adapter(type(one)).dump_json(one).decode())
         for payload, received_s, one in arrivals
     ]
     path = folder / SUMMARIES_FILE
@@ -106,7 +113,7 @@ def read_payloads(folder: Path) -> list[tuple[bytes, int]]:
 def read_messages(folder: Path, kind: type[M], latest: bool = False) -> list[M]:
     """By the buoy's clock: all, or those of the latest moment."""
     recent = " AND time_s = (SELECT max(time_s) FROM messages WHERE kind = ?1)" * latest
-    rows = _rows(folder, f"SELECT body FROM messages WHERE kind = ?1{recent} ORDER BY time_s", kind.__name__)
+    rows = _rows(folder, f"SELECT body FROM messages WHERE kind = ?1{recent} ORDER BY time_s", _KINDS[kind])
     return [_adapter(kind).validate_json(body) for (body,) in rows]
 
 

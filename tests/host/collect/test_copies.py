@@ -13,13 +13,14 @@ import pytest
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import write_atomically
 from edge.contracts.intervals import QcFlag
+from edge.contracts.satellite import SbdAlert, SbdMetadataPart, SbdReport
 from edge.links import databases
 from edge.links.mqtt import link as mqtt
 from edge.links.mqtt import messages
 from edge.links.mqtt.messages import in_parts, topic
 from edge.links.mqtt.ota import Answer, UpdateReport
 from edge.records.reader import Records
-from edge.records.satellite import read_alerts
+from edge.records.satellite import read_alerts, read_messages, read_payloads
 from edge.records.schema import PAGE_BYTES
 from edge.records.store import Store
 from host.collect import collector, parts, progress
@@ -107,6 +108,12 @@ class TestCapturedMessages:
         assert [one[2] for one in spans(store / "north")] == [
             sum(one[2] for one in self.truth[first:end]) for first, end in ((0, 1), (1, 4), (4, 8), (8, 10))
         ]
+
+    def test_satellite_messages_that_a_released_version_stored_are_read(self, captured):
+        folder = captured / "fleet/north"
+        found = [len(read_messages(folder, kind)) for kind in (SbdReport, SbdAlert, SbdMetadataPart)]
+        assert all(found)
+        assert sum(found) == len(read_payloads(folder))
 
     def test_an_upgraded_iridium_link_keeps_its_place(self, captured):
         with Modem() as modem:
