@@ -24,18 +24,6 @@ os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/
 for _library in ("OMP_NUM", "OPENBLAS_NUM", "TF_NUM_INTRAOP", "TF_NUM_INTEROP"):
     os.environ.setdefault(f"{_library}_THREADS", "1")
 
-# Simulated chips convert by the wall clock, as real ones do, so a stall of the machine can starve one test.
-_BY_THE_CLOCK = (
-    *("tests/edge/acquire/test_spi", "tests/edge/acquire/test_field_reports", "tests/edge/cli/"),
-    *("tests/edge/runtime/test_cycle", "tests/edge/test_attached_node", "tests/hw_sim/devices/"),
-)
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.nodeid.startswith(_BY_THE_CLOCK):
-            item.add_marker(pytest.mark.flaky(reruns=2, reruns_delay=2))
-
 
 @pytest.fixture(scope="session")
 def real_data():

@@ -41,6 +41,9 @@ def attach(
     precomputed: Annotated[
         bool, typer.Option("--precomputed", help="For benchmarks: ready-made frames and no bus delay.")
     ] = False,
+    virtual_time: Annotated[
+        bool, typer.Option("--virtual-time", help="For tests: a clock that a busy machine cannot disturb.")
+    ] = False,
 ) -> None:
     """Run a command against the node's ADC and wet end, simulated behind /dev/spidev* and /dev/gpiochip*.
 
@@ -64,6 +67,7 @@ def attach(
             gpio_label=gpio_label,
             bufsiz=bufsiz,
             precomputed=precomputed,
+            virtual_time=virtual_time,
             seed=seed,
             mixture=options.parse_mixture(mixture),
             rate_per_s=rate,

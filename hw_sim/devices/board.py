@@ -31,6 +31,7 @@ class Board:
     Time zero, for the light and for `faults`, is when a command first opens the SPI or GPIO device.
     Further keywords go to `Simulation`; `light` replaces the simulation with an object of the same shape.
     With `precomputed`, the chip serves a loop of ready-made frames and the bus takes no time.
+    With `virtual_time`, the command's monotonic clock stands still while the machine stalls it.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Board:
         gpio_label: str | None = None,
         bufsiz: int = 4096,
         precomputed: bool = False,
+        virtual_time: bool = False,
         seed: int = 0,
         light: Any = None,
         **simulation: Any,
@@ -107,6 +109,7 @@ class Board:
                 ring,
                 computer.labels,
                 seed % 2**64,
+                virtual_time,
             )
             for fault in planned:
                 self._add(fault, 0.0)
@@ -121,6 +124,8 @@ class Board:
             "POLARPULSE_BOARD": str(root),
             ORIGIN_VARIABLE: "simulated",
         }
+        if virtual_time:
+            self._variables["POLARPULSE_VIRTUAL_TIME"] = "1"
 
     @property
     def environment(self) -> dict[str, str]:

@@ -52,7 +52,7 @@ class LightSupply:
 
     def stop(self) -> None:
         """Raises whatever stopped the simulation early."""
-        self._stopped_ns = self._stopped_ns or time.monotonic_ns()
+        self._stopped_ns = self._stopped_ns or self._board.now_ns
         self._stopping.set()
         if self._thread.is_alive():
             self._thread.join()
@@ -63,7 +63,7 @@ class LightSupply:
     def elapsed_s(self) -> float:
         """Time since a device was first opened."""
         epoch_ns = self._board.epoch_ns
-        return ((self._stopped_ns or time.monotonic_ns()) - epoch_ns) / 1e9 if epoch_ns else 0.0
+        return ((self._stopped_ns or self._board.now_ns) - epoch_ns) / 1e9 if epoch_ns else 0.0
 
     def take_truth(self) -> NDArray[Any]:
         with self._truth_lock:

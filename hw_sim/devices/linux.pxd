@@ -15,6 +15,7 @@ cdef extern from "<pthread.h>" nogil:
 cdef extern from "<dlfcn.h>" nogil:
     void* RTLD_NEXT
     void* dlsym(void* library, const char* name)
+    void* dlvsym(void* library, const char* name, const char* version)
 
 
 cdef extern from "<fcntl.h>" nogil:
@@ -36,7 +37,6 @@ cdef extern from "<poll.h>" nogil:
         short revents
     enum:
         POLLIN
-    int poll(pollfd*, unsigned long count, int timeout_ms)
 
 
 cdef extern from "<sys/stat.h>" nogil:
@@ -51,6 +51,18 @@ cdef extern from "<sys/syscall.h>" nogil:
         SYS_newfstatat
         SYS_statx
     long syscall(long number, ...)
+
+
+cdef extern from "<unistd.h>" nogil:
+    """
+    #include <sys/syscall.h>
+
+    static inline int pp_thread_id(void) {
+        static __thread int id;
+        return id ? id : (id = syscall(SYS_gettid));
+    }
+    """
+    int thread_id "pp_thread_id"()
 
 
 cdef extern from "<sys/sysmacros.h>" nogil:

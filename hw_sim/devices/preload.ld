@@ -19,6 +19,11 @@ read = wrap_read;
 write = wrap_write;
 ioctl = wrap_ioctl;
 close = wrap_close;
+clock_gettime = wrap_clock_gettime;
+clock_nanosleep = wrap_clock_nanosleep;
+select = wrap_select;      poll = wrap_poll;
+sem_clockwait = wrap_sem_clockwait;
+pthread_cond_timedwait = wrap_cond_timedwait;
 
 VERSION {
     {
@@ -27,6 +32,7 @@ VERSION {
             stat; stat64; lstat; lstat64; __xstat; __xstat64; __lxstat; __lxstat64;
             fstatat; fstatat64; statx; access; faccessat; realpath; __realpath_chk;
             read; write; ioctl; close;
+            clock_gettime; clock_nanosleep; select; poll; sem_clockwait; pthread_cond_timedwait;
         local: *;
     };
 }

@@ -5,7 +5,8 @@
 # `noexcept nogil`, and no global has an initial value other than zero. A use of Python fails the link.
 
 from libc.errno cimport (
-    EAGAIN, EBUSY, EFAULT, EINVAL, EIO, EMFILE, EMSGSIZE, ENODEV, ENOTTY, EPERM, ESRCH, ETIMEDOUT, errno
+    EAGAIN, EBUSY, EFAULT, EINTR, EINVAL, EIO, EMFILE, EMSGSIZE, ENODEV, ENOTTY, EPERM, ESRCH, ETIMEDOUT,
+    errno,
 )
 from libc.math cimport M_PI, cos, floor, log, log1p, sin
 from libc.stdint cimport INT64_MAX, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
@@ -16,13 +17,13 @@ from posix.fcntl cimport F_GETFL, O_CREAT, O_NONBLOCK, O_RDWR, fcntl
 from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap
 from posix.signal cimport kill
 from posix.stat cimport S_IFCHR, struct_stat
-from posix.time cimport CLOCK_MONOTONIC, CLOCK_REALTIME, TIMER_ABSTIME, clock_gettime, clock_nanosleep
-from posix.time cimport itimerspec, timespec
+from posix.time cimport CLOCK_MONOTONIC, CLOCK_REALTIME, TIMER_ABSTIME, itimerspec, timespec, timeval
 from posix.unistd cimport SEEK_END, getpid, lseek
 
 from hw_sim.devices.linux cimport *
 from hw_sim.devices.state cimport *
 
+include "native/clock.pxi"
 include "native/board.pxi"
 include "native/wet_end.pxi"
 include "native/ad7606.pxi"

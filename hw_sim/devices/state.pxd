@@ -1,5 +1,5 @@
 # The board, as it lies in memory shared by the simulator and every process of the command.
-# Times are nanoseconds of CLOCK_MONOTONIC.
+# Times are nanoseconds of CLOCK_MONOTONIC, or of the virtual time that replaces it.
 
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uint64_t
 
@@ -12,6 +12,7 @@ cdef extern from "<pthread.h>" nogil:
 cdef extern from * nogil:
     int64_t load_acquire "__atomic_load_n"(int64_t* place, int order)
     void store_release "__atomic_store_n"(int64_t* place, int64_t value, int order)
+    int64_t atomic_add "__atomic_add_fetch"(int64_t* place, int64_t value, int order)
     enum:
         ACQUIRE "__ATOMIC_ACQUIRE"
         RELEASE "__ATOMIC_RELEASE"
@@ -31,7 +32,7 @@ cdef enum:
     MAX_SWITCHINGS = 4096
 
 
-# A frame of light holds these layers in turn, as many as `Light.layers` says. See signal/layers.py.
+# A frame of light holds these layers in turn, as many as `Light.layers` says. See signal/light_states.py.
 cdef enum:
     FLOWING
     STILL
@@ -228,6 +229,9 @@ cdef struct Board:
     int64_t light_frames  # written so far
     int64_t epoch_ns  # when a device was first opened: time zero of the light and the faults
     int64_t time_ns  # how far the chip has run, which during a message is ahead of the clock
+    int64_t virtual_ns  # 0 on a board that keeps the wall clock
+    int64_t lag_ns  # how far virtual time has fallen behind the wall clock
+    int clock_owner  # the thread that last used a device
     uint64_t random_state
     int64_t fault_count
     Fault faults[MAX_FAULTS]

@@ -47,7 +47,10 @@ class SharedBoard:
         light: Mapping[str, object],
         labels: Sequence[bytes],
         seed: int,
+        virtual_time: bool,
     ) -> None: ...
+    @property
+    def now_ns(self) -> int: ...
     @property
     def epoch_ns(self) -> int: ...
     @property

@@ -1,5 +1,7 @@
 """The simulator's side of the shared board: it sets the board up, supplies light and reads counters."""
 
+import time
+
 from libc.string cimport memcpy, strncpy
 
 
@@ -25,7 +27,7 @@ cdef class SharedBoard:
 
     def __init__(
         self, unsigned char[::1] memory, Wiring wiring, WetEnd wet_end, Host host, Light light, labels,
-        uint64_t seed
+        uint64_t seed, bint virtual_time,
     ):
         cdef pthread_mutexattr_t attributes
         cdef size_t frame_bytes = light.layers * wiring.channels * sizeof(float)
@@ -38,6 +40,7 @@ cdef class SharedBoard:
         self.board.host = host
         self.board.light = light
         self.board.random_state = seed
+        self.board.virtual_ns = time.monotonic_ns() if virtual_time else 0
         for chip in range(GPIOCHIPS):
             strncpy(self.board.gpiochip_labels[chip], labels[chip], 31)
         # Robust, so that a command killed in mid-transfer does not lock out the next.
@@ -45,6 +48,10 @@ cdef class SharedBoard:
         pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED)
         pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST)
         pthread_mutex_init(&self.board.lock, &attributes)
+
+    @property
+    def now_ns(self):
+        return load_acquire(&self.board.virtual_ns, ACQUIRE) or time.monotonic_ns()
 
     @property
     def epoch_ns(self):

@@ -1,7 +1,6 @@
 """Nodes with a simulated ADC, and running the `edge` command in this process."""
 
 import json
-import subprocess
 import time
 
 import pytest
@@ -10,7 +9,7 @@ from typer.testing import CliRunner
 from edge.cli.main import app
 from edge.contracts.errors import PolarpulseError
 from edge.runtime.folder import create_node
-from tests.support.commands import command
+from hw_sim.devices.board import Board
 
 # Bright and well apart, so that every particle can be found and told from its neighbours.
 BEAD, RATE_PER_S = "polystyrene-10um", 60
@@ -43,17 +42,16 @@ def edit(path, old, new):
 
 
 def favour_polling(node):
-    """Where the system allows it, this keeps other programs from taking most of the samples."""
+    """For benchmarks, which keep the wall clock: other programs then cannot take most of the samples."""
     edit(node / "node.toml", "[adc]\n", "[adc]\nrealtime_priority = 10\n")
 
 
 def wired_node(folder, chip):
     create_node(folder / "node", "seawater", chip)
-    favour_polling(folder / "node")
     return folder / "node"
 
 
-def wait_until(condition, child, timeout_s=60):
+def wait_until(condition, child, timeout_s=300):
     deadline = time.monotonic() + timeout_s
     while not condition():
         assert child.poll() is None, child.communicate()
@@ -61,16 +59,6 @@ def wait_until(condition, child, timeout_s=60):
         time.sleep(0.005)
 
 
-def run_with_faults(board, faults, *arguments):
-    """Faults count from when acquisition is under way, however long the command takes to start."""
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command("edge", *arguments), env=board.environment, **pipes) as child:
-        try:
-            # The trial at start-up makes a few hundred reads, and an MCP3208 counts each input's.
-            wait_until(lambda: board.counters()["conversions_read"] > 1500, child)
-            for fault in faults:
-                board.inject(fault)
-            output, errors = child.communicate(timeout=60)
-        finally:
-            child.kill()
-    return subprocess.CompletedProcess(child.args, child.returncode, output, errors)
+def virtual_board(node, **options):
+    """A node has set its chip up and begun to acquire within 0.1 s of time zero."""
+    return Board(node, virtual_time=True, **options)

@@ -1,6 +1,6 @@
 """The real commands on every simulated chip and under every fault, judged against the simulator's truth.
 
-A busy machine costs samples, so everything is judged over the time in which the node was looking.
+They run in virtual time, so only a fault costs samples.
 """
 
 import json
@@ -12,15 +12,13 @@ import pytest
 from edge.acquire.chips import DRIVERS
 from edge.contracts.particles import Flag, concatenate
 from edge.records.reader import Records
-from hw_sim.devices.board import Board
 from tests.edge.attached import (
     BEAD,
     BEADS,
     RATE_PER_S,
     edge,
     edge_json,
-    favour_polling,
-    run_with_faults,
+    virtual_board,
     wired_node,
 )
 from tests.support.commands import command, run
@@ -68,9 +66,7 @@ class Outcome:
         # Each particle that passed in full view was found once, and nothing else was found there.
         in_view = np.flatnonzero(self.clear_of_gaps(self.true_s, PULSE_S))
         is_real = np.abs(self.error_s) < PULSE_S
-        if len(in_view) < 10 and "adc_priority" in [event["kind"] for event in self.status["events"]]:
-            pytest.skip("polling was refused its priority, and a busy machine left it too little to judge")
-        assert len(in_view) >= 3
+        assert len(in_view) >= 20
         assert np.bincount(self.nearest[is_real], minlength=len(self.truth))[in_view].tolist() == [1] * len(
             in_view
         )
@@ -81,9 +77,9 @@ class Outcome:
         unseen = RATE_PER_S * self.status["samples_blind"] / self.rate_hz
         passed = np.count_nonzero(self.clear_of_gaps(self.true_s, 0)) - unseen
         at_edges = np.count_nonzero(self.clear_of_gaps(self.true_s, -PULSE_S)) - len(in_view)
-        assert len(particles) == self.status["particles"] == pytest.approx(passed, abs=1 + 2 * at_edges**0.5)
+        assert len(particles) == self.status["particles"] == pytest.approx(passed, abs=1 + at_edges**0.5)
         expected = RATE_PER_S * self.read / self.rate_hz - unseen
-        assert len(particles) == pytest.approx(expected, abs=2 + 2 * min(len(self.gaps), expected) ** 0.5)
+        assert len(particles) == pytest.approx(expected, abs=1.5 + 0.5 * len(self.gaps) ** 0.5)
 
         whole = is_real & (particles.flags & int(Flag.GAP | Flag.TOO_LONG) == 0)
         widths = particles.width_s[whole] / matched["width_s"][whole] / WIDTH_PER_TRUE_WIDTH
@@ -99,8 +95,8 @@ class Outcome:
 
 def suffer(folder, chip, faults, seconds):
     node = wired_node(folder, chip)
-    with Board(node, **BEADS) as board:
-        done = run_with_faults(board, faults, "run", node, "--seconds", seconds)
+    with virtual_board(node, faults=faults, **BEADS) as board:
+        done = board.run(command("edge", "run", node, "--seconds", seconds))
         return done, Outcome(node, board.take_truth()), board.counters()
 
 
@@ -108,15 +104,14 @@ def suffer(folder, chip, faults, seconds):
 def test_each_chip_records_the_particles_that_passed(tmp_path, chip):
     node, truth, counters = tmp_path / "node", tmp_path / "truth.csv", tmp_path / "counters.json"
     edge("init", node, "--instrument", "seawater", "--adc", chip)
-    favour_polling(node)
-    beads = ("--mixture", BEAD, "--rate", RATE_PER_S, "--evenly-spaced")
+    beads = ("--mixture", BEAD, "--rate", RATE_PER_S, "--evenly-spaced", "--virtual-time")
     files = ("--truth", truth, "--counters", counters)
     run("hw-sim", "attach", node, *beads, *files, "--", *command("edge", "run", node, "--seconds", 1))
     outcome = Outcome(node, np.genfromtxt(truth, delimiter=",", names=True))
     outcome.assert_accounted(json.loads(counters.read_text()), seconds=1)
     outcome.assert_true()
     assert outcome.status["last_run"]["origin"] == "simulated"
-    assert outcome.status["health"]["bad_frames"] == 0
+    assert outcome.status["health"]["bad_frames"] == outcome.lost == 0
 
 
 @pytest.mark.parametrize(
@@ -129,7 +124,7 @@ def test_each_chip_records_the_particles_that_passed(tmp_path, chip):
 )
 def test_passing_faults_cost_only_their_time_and_make_no_particle(tmp_path, chip, own_faults):
     # Out of step with the evenly spaced beads, or every gap would cut a pulse at the same point.
-    faults = ["miso-low@0.1+0.04", "miso-high@0.303+0.04", "stall@0.506+0.08", "timeout@0.709+0.04"]
+    faults = ["miso-low@0.15+0.04", "miso-high@0.303+0.04", "stall@0.506+0.08", "timeout@0.709+0.04"]
     faults += [*own_faults, "bit-errors=2e-4@1.5"]
     done, outcome, counters = suffer(tmp_path, chip, faults, seconds=2.2)
     assert done.returncode == 0, done.stderr
@@ -145,10 +140,13 @@ def test_passing_faults_cost_only_their_time_and_make_no_particle(tmp_path, chip
 @pytest.mark.parametrize(
     ("chip", "faults"),
     [
-        ("ad7606c", ["slow-sclk=10"]),
+        ("ad7606c", ["slow-sclk=10@0.1"]),
         # A stall of 0.1 to 0.5 ms in every 31.
-        ("ad7606c", ["slow-bus=3", *(f"stall@{0.031 * k:.3f}+{(1 + k % 5) / 1e4}" for k in range(30))]),
-        ("ads131m04", ["slow-clkin=1.1"]),
+        (
+            "ad7606c",
+            ["slow-bus=3@0.1", *(f"stall@{0.1 + 0.031 * k:.3f}+{(1 + k % 5) / 1e4}" for k in range(30))],
+        ),
+        ("ads131m04", ["slow-clkin=1.1@0.1"]),
     ],
     ids=["slow", "jittery", "slow-crystal"],
 )
@@ -156,6 +154,16 @@ def test_widths_and_concentration_do_not_depend_on_the_bus(tmp_path, chip, fault
     _, outcome, counters = suffer(tmp_path, chip, faults, seconds=1.2)
     assert outcome.status["health"]["achieved_rate_hz"] < 0.97 * outcome.rate_hz
     outcome.assert_accounted(counters, seconds=1.2)
+    outcome.assert_true()
+
+
+@pytest.mark.parametrize("chip", ["ad7606c", "ads131m04"])
+def test_pulses_cut_by_many_gaps_leave_the_count_unbiased(tmp_path, chip):
+    # The stalls drift through every phase of the evenly spaced beads.
+    faults = [f"stall@{0.1 + k * (2 + 1 / 64) / RATE_PER_S:.6f}+0.005" for k in range(64)]
+    _, outcome, counters = suffer(tmp_path, chip, faults, seconds=2.3)
+    assert len(outcome.gaps) == 64
+    outcome.assert_accounted(counters, seconds=2.3)
     outcome.assert_true()
 
 
@@ -168,10 +176,10 @@ def test_widths_and_concentration_do_not_depend_on_the_bus(tmp_path, chip, fault
     ],
 )
 def test_a_lasting_fault_stops_the_node_with_its_cause(tmp_path, chip, fault, cause):
-    done, outcome, counters = suffer(tmp_path, chip, [f"{fault}@0.4"], seconds=60)
+    done, outcome, counters = suffer(tmp_path, chip, [f"{fault}@0.5"], seconds=60)
     assert done.returncode == 1
     assert re.match(f"error: {chip} on /dev/spidev0.0: gave up .*{cause}", done.stderr.splitlines()[-1])
     assert re.search(cause, outcome.status["last_run"]["ending"])
-    # A stuck AD7606 gives its last result again, which passes for noise up to 72 times.
-    outcome.assert_accounted(counters, repeats=72 if fault == "stuck-busy" else 0)
+    # A stuck AD7606 gives its last result again, which passes for noise three times.
+    outcome.assert_accounted(counters, repeats=3 if fault == "stuck-busy" else 0)
     outcome.assert_true()

@@ -1,12 +1,9 @@
-# What the chips share: time, light, faults, the BUSY or DRDY pin, and precomputed frames.
+# What the chips share: light, faults, the BUSY or DRDY pin, and precomputed frames.
 #
 # Nothing runs in the background. Each call from the command first runs the chip up to the present,
 # so conversions and edges have exact times however busy the machine is.
 
 cdef enum:
-    US = 1000
-    MS = 1000000
-    SECOND = 1000000000
     PRECOMPUTED_FRAMES = 4096
     PRECOMPUTED_BYTES = 40
 
@@ -38,39 +35,11 @@ cdef Precomputed precomputed[PRECOMPUTED_FRAMES]
 cdef bint light_failed
 
 
-cdef int64_t clock_ns(int clock) noexcept nogil:
-    cdef timespec time
-    clock_gettime(clock, &time)
-    return <int64_t>time.tv_sec * SECOND + time.tv_nsec
-
-
-cdef int64_t now_ns() noexcept nogil:
-    return clock_ns(CLOCK_MONOTONIC)
-
-
-cdef void set_timespec(timespec* time, int64_t time_ns) noexcept nogil:
-    time.tv_sec = time_ns // SECOND
-    time.tv_nsec = time_ns % SECOND
-
-
-cdef void sleep_until(int64_t time_ns) noexcept nogil:
-    cdef timespec time
-    set_timespec(&time, time_ns)
-    while now_ns() < time_ns:
-        clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &time, NULL)
-
-
-cdef void wait_until(int64_t time_ns) noexcept nogil:
-    # A sleep overshoots by the timer's slack of 50 us and more, so the last stretch is spun.
-    sleep_until(time_ns - 100 * US)
-    while now_ns() < time_ns:
-        pass
-
-
 cdef int64_t enter() noexcept nogil:
     """Lock the board, run it up to the present and return its time."""
     if pthread_mutex_lock(&board.lock):
         pthread_mutex_consistent(&board.lock)
+    board.clock_owner = thread_id()
     cdef int64_t time_ns = max(now_ns(), board.time_ns)
     if not board.epoch_ns:
         store_release(&board.epoch_ns, time_ns, RELEASE)
@@ -155,12 +124,12 @@ cdef bint await_light(int64_t frame, int64_t due_ns) noexcept nogil:
     if frame < load_acquire(&board.light_frames, ACQUIRE):
         return True
     board.counters.light_waits += 1
-    cdef int64_t deadline_ns = max(due_ns, now_ns()) + board.light.patience_ns
+    cdef int64_t deadline_ns = wall_ns(CLOCK_MONOTONIC) + max(due_ns - now_ns(), 0) + board.light.patience_ns
     while frame >= load_acquire(&board.light_frames, ACQUIRE):
-        if light_failed or now_ns() > deadline_ns:
+        if light_failed or wall_ns(CLOCK_MONOTONIC) > deadline_ns:
             light_failed = True
             return False
-        sleep_until(now_ns() + MS)
+        wall_sleep_until(wall_ns(CLOCK_MONOTONIC) + MS)
     return True
 
 

@@ -57,7 +57,7 @@ cdef void set_wake_up(Request* request, int64_t time_ns) noexcept nogil:
 
 
 cdef void schedule_wake_up() noexcept nogil:
-    if not watcher:
+    if not watcher or virtual_time:
         return
     cdef int64_t time_ns = next_event_ns()
     # A timer that has run out stays readable, so one past time is as good as another.
@@ -71,7 +71,7 @@ cdef int take_events(gpio_v2_line_event* events, int room) noexcept nogil:
     cdef Edge* edge
     cdef int64_t present_ns = now_ns(), clock_offset_ns = 0
     if ready_line().flags & LINE_CLOCK_REALTIME:
-        clock_offset_ns = clock_ns(CLOCK_REALTIME) - present_ns
+        clock_offset_ns = wall_ns(CLOCK_REALTIME) - present_ns
     while taken < room and queue.count and next_event_ns() <= present_ns:
         edge = &queue.edges[queue.oldest % MAX_EDGES]
         memset(&events[taken], 0, sizeof(gpio_v2_line_event))
@@ -98,7 +98,7 @@ cdef int read_events(Request* request, void* buffer, size_t length) noexcept nog
             return taken * sizeof(gpio_v2_line_event)
         if fcntl(request.fd, F_GETFL) & O_NONBLOCK:
             return -EAGAIN
-        if poll(&waiting, 1, -1) < 0:
+        if wrap_poll(&waiting, 1, -1) < 0:
             return -errno
 
 
@@ -140,10 +140,14 @@ cdef bint kernel_holds(int chip, int offset) noexcept nogil:
     return chip == HEADER and offset in (board.host.chip_select_lines[0], board.host.chip_select_lines[1])
 
 
+cdef bint has_ended(int process_or_thread) noexcept nogil:
+    return kill(process_or_thread, 0) and errno == ESRCH
+
+
 cdef bint line_in_use(int chip, int offset) noexcept nogil:
     cdef int pid = board.lines[chip][offset].owner_pid
     # A process that has ended holds no lines.
-    return kernel_holds(chip, offset) or (pid and not (kill(pid, 0) and errno == ESRCH))
+    return kernel_holds(chip, offset) or (pid and not has_ended(pid))
 
 
 cdef const gpio_v2_line_attribute* attribute(

@@ -16,19 +16,29 @@ cdef struct Libc:
     ssize_t (*write)(int, const void*, size_t) noexcept nogil
     int (*ioctl)(int, unsigned long, void*) noexcept nogil
     int (*close)(int) noexcept nogil
+    int (*clock_gettime)(int, timespec*) noexcept nogil
+    int (*clock_nanosleep)(int, int, const timespec*, timespec*) noexcept nogil
+    int (*select)(int, void*, void*, void*, timeval*) noexcept nogil
+    int (*poll)(pollfd*, unsigned long, int) noexcept nogil
+    int (*sem_clockwait)(void*, int, const timespec*) noexcept nogil
+    int (*cond_timedwait)(void*, void*, const timespec*) noexcept nogil
 
 
 cdef Libc real
 cdef int64_t started
 cdef char root[PATH_MAX]
+cdef bint virtual_time
 
 
 cdef inline void look_up(void* function, const char* name) noexcept nogil:
-    (<void**>function)[0] = dlsym(RTLD_NEXT, name)
+    # On x86-64, an older glibc's dlsym gives the condition variables from before this version.
+    cdef void* found = dlvsym(RTLD_NEXT, name, "GLIBC_2.3.2") if begins(name, "pthread_cond") else NULL
+    (<void**>function)[0] = found if found else dlsym(RTLD_NEXT, name)
 
 
 cdef Libc* libc() noexcept nogil:
     """The functions that were replaced. The first call also notes where the board is."""
+    global virtual_time
     if not load_acquire(&started, ACQUIRE):
         look_up(&real.openat, "openat")
         look_up(&real.fopen, "fopen")
@@ -39,6 +49,13 @@ cdef Libc* libc() noexcept nogil:
         look_up(&real.write, "write")
         look_up(&real.ioctl, "ioctl")
         look_up(&real.close, "close")
+        look_up(&real.clock_gettime, "clock_gettime")
+        look_up(&real.clock_nanosleep, "clock_nanosleep")
+        look_up(&real.select, "select")
+        look_up(&real.poll, "poll")
+        look_up(&real.sem_clockwait, "sem_clockwait")
+        look_up(&real.cond_timedwait, "pthread_cond_timedwait")
+        virtual_time = getenv("POLARPULSE_VIRTUAL_TIME") != NULL
         if getenv("POLARPULSE_BOARD"):
             strncpy(root, getenv("POLARPULSE_BOARD"), PATH_MAX - 1)
         store_release(&started, 1, RELEASE)

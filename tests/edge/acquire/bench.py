@@ -55,12 +55,12 @@ def make_node(folder, chip, *, instrument=None, rate_hz=None, gpio=None, **adc):
 def acquire(
     node, *, seconds=0.3, then=(), channels=4, setup="", environment=None, wired_as=None, **board_options
 ):
-    """Acquire for so long, and on until samples come. The faults in `then` count from the first samples."""
+    """Acquire for so long in virtual time. The faults in `then` count from the start of acquisition."""
     script = Path(__file__).with_name("capture.py")
-    with Board(wired_as or node, light=Tones(rig(channels)), **board_options) as board:
+    with Board(wired_as or node, light=Tones(rig(channels)), virtual_time=True, **board_options) as board:
         command = [sys.executable, script, node, str(seconds), setup]
         env = board.environment | (environment or {})
-        with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as child:
+        with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
             child.stdout.readline()
             for fault in then:
                 board.inject(fault)
@@ -106,6 +106,11 @@ class Capture(SimpleNamespace):
         volts = np.concatenate(self.of(np.ndarray)) * self.instrument.units_per_count
         time_s = (self.time_ns(self.frame_numbers()) - self.counters["epoch_ns"]) / 1e9
         return np.abs(volts - tones(time_s, volts.shape[1]))
+
+    def assert_unbroken(self):
+        """Only the moment between the last read and the stop may be lost."""
+        assert (self.frame_numbers()[-1], self.bridged) == (self.read - 1, 0)
+        assert self.lost <= 1
 
     def assert_refused(self, cause):
         assert re.search(cause, self.error or ""), self.error

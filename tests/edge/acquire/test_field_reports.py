@@ -39,6 +39,7 @@ sys.modules["RPi.GPIO"] = types.SimpleNamespace(
 """
 # As on a Jetson, where gpiod sees no chip with BCM numbers.
 NO_HEADER_CHIP = "import edge.acquire.gpio; edge.acquire.gpio.HEADER_LABELS = ()"
+NEEDS_LGPIO = pytest.mark.skipif(not find_spec("lgpio"), reason="rpi-lgpio is not installed")
 
 
 def hiding(*modules):
@@ -49,7 +50,7 @@ def test_a_bus_slowed_by_a_tenth_keeps_time_and_warns(tmp_path):
     """raspberrypi/linux#6854: a kernel update cut the rate and added jitter."""
     # A read takes 1.13 ms of a 1.18 ms period, so the slowed bus cannot keep up.
     node = make_node(tmp_path, "ad7606c", spi_hz=100_000, rate_hz=850, instrument=rig(width_s=0.02))
-    capture = acquire(node, then=["slow-bus=1.1"], seconds=1.2)
+    capture = acquire(node, then=["slow-bus=1.1@0.02"], seconds=1.2)
     assert_true_to_the_light(capture)
     assert "of 850 samples/s" in capture.notices("adc_slow")
     assert capture.health["achieved_rate_hz"] < 0.97 * 850
@@ -83,9 +84,10 @@ def test_no_message_nears_512_transfers():
 
 def test_a_message_that_reports_success_but_moves_nothing_is_a_fault(tmp_path):
     """The same report, from a kernel that answers every call with 0."""
+    compiler = need("cc")
     source, library = tmp_path / "mute.c", tmp_path / "mute.so"
     source.write_text("int ioctl(int fd, unsigned long request, ...) { return 0; }")
-    subprocess.run([need("cc"), "-shared", "-fPIC", "-o", library, source], check=True)
+    subprocess.run([compiler, "-shared", "-fPIC", "-o", library, source], check=True)
     node = make_node(tmp_path, "mcp3208")
     setup = "bus.Bus.fileno = lambda _: -1; bus.Bus.transfer = lambda *_: b''; spi.open_spi = lambda *_: None"
     acquire(node, environment={"LD_PRELOAD": str(library)}, setup=setup).assert_refused(
@@ -149,18 +151,16 @@ def test_a_stuck_pin_causes_resets_and_then_a_named_fault(tmp_path, chip, pin):
     """EngineerZone 601211: BUSY stayed high on a new batch of boards."""
     setup = "spi._RETRY_DELAYS_S = (0, 0)"
     capture = acquire(make_node(tmp_path, chip), then=[f"stuck-{pin}@0.15"], seconds=30, setup=setup)
-    # A few repeats of the last result pass before they are known to be repeats.
-    assert_true_to_the_light(capture, stale_frames=30)
+    # Three repeats of the last result pass before they are known to be repeats.
+    assert_true_to_the_light(capture, stale_frames=3 if pin == "busy" else 0)
     assert f"{pin.upper()} stays high after a reset" in capture.error
     assert capture.counters["resets"] >= 3
 
 
 @pytest.mark.parametrize("chip", ["ad7606c", "ads131m04"])
-@pytest.mark.parametrize("library", ["rpi-lgpio", "stand-in"])
+@pytest.mark.parametrize("library", [pytest.param("rpi-lgpio", marks=NEEDS_LGPIO), "stand-in"])
 def test_where_gpiod_cannot_serve_the_rpi_api_does(tmp_path, chip, library):
     """raspberrypi/linux#6037: a GPIO library broke with a kernel update."""
-    if library == "rpi-lgpio" and not find_spec("lgpio"):
-        pytest.skip("rpi-lgpio is not installed")
     setup = (RPI_GPIO if library == "stand-in" else "") + NO_HEADER_CHIP
     capture = acquire(make_node(tmp_path, chip), setup=setup, seconds=0.15)
     assert_true_to_the_light(capture)

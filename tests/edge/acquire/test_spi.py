@@ -1,4 +1,4 @@
-"""Every chip and every fault, on a simulated board. A busy machine makes gaps, so none is ruled out."""
+"""Every chip and every fault, on a simulated board. In virtual time, only a fault makes a gap."""
 
 import os
 
@@ -28,6 +28,7 @@ def test_each_chip_delivers_the_light_in_volts_at_the_right_times(tmp_path, chip
     assert_true_to_the_light(capture)
     assert (capture.error, capture.origin, capture.instrument.unit) == (None, "simulated", "V")
     assert capture.health["reinitialisations"] == capture.health["bad_frames"] == 0
+    capture.assert_unbroken()
     assert capture.counters["frames_misclocked"] == capture.counters["messages_refused"] == 0
 
 
@@ -52,7 +53,7 @@ def test_passing_faults_cost_a_gap_and_no_false_sample(tmp_path, chip):
 
 @pytest.mark.parametrize("chip", ["ad7606c", "ads131m04", "mcp3208"])
 def test_no_frame_that_a_bit_error_damaged_gets_through(tmp_path, chip):
-    capture = acquire(make_node(tmp_path, chip), then=["bit-errors=3e-4"], seconds=1.1)
+    capture = acquire(make_node(tmp_path, chip), then=["bit-errors=3e-4@0.02"], seconds=1.1)
     assert_true_to_the_light(capture)
     assert 0 < capture.health["crc_errors"] <= capture.counters["frames_corrupted"]
     assert capture.bridged > 0
@@ -61,7 +62,7 @@ def test_no_frame_that_a_bit_error_damaged_gets_through(tmp_path, chip):
 
 @pytest.mark.parametrize(("chip", "wiring"), [("ad7606c", {"range_v": [0, 10]}), ("ads131m04", NO_LINES)])
 def test_a_chip_that_resets_itself_is_configured_again(tmp_path, chip, wiring):
-    capture = acquire(make_node(tmp_path, chip, **wiring), then=["reset"])
+    capture = acquire(make_node(tmp_path, chip, **wiring), then=["reset@0.02"])
     assert_true_to_the_light(capture)
     assert (capture.error, capture.health["reinitialisations"]) == (None, 1)
     assert "supply" in capture.notices("adc_fault")
@@ -91,13 +92,13 @@ def test_another_chip_is_refused(tmp_path, wired, named):
 
 def test_reads_that_always_end_too_late_are_a_fault(tmp_path):
     node, setup = make_node(tmp_path, "ads131m04"), "spi._RETRY_DELAYS_S = ()"
-    capture = acquire(node, then=["slow-bus=20"], seconds=30, setup=setup)
+    capture = acquire(node, then=["slow-bus=20@0.02"], seconds=30, setup=setup)
     assert_true_to_the_light(capture)
     assert "too late to be timed" in capture.error
 
 
 def test_durations_stay_right_when_the_chips_clock_slows(tmp_path):
-    capture = acquire(make_node(tmp_path, "ads131m04"), then=["slow-clkin=1.1"])
+    capture = acquire(make_node(tmp_path, "ads131m04"), then=["slow-clkin=1.1@0.02"])
     assert_true_to_the_light(capture)
     assert capture.bridged > 0
 
@@ -111,8 +112,18 @@ def test_a_consumer_that_stalls_loses_an_exact_count(tmp_path):
 
 
 def test_samples_are_handed_over_every_few_milliseconds(tmp_path):
-    capture = acquire(make_node(tmp_path, "ads131m04"))
-    assert np.median([len(block) for block in capture.of(np.ndarray)]) <= 0.005 * 4000
+    capture = acquire(make_node(tmp_path, "ads131m04"), setup="min_blocks = 40", seconds=0)
+    # A consumer that is late gets several batches at once.
+    assert np.gcd.reduce([len(block) for block in capture.of(np.ndarray)[:39]]) == 0.003 * 4000
+
+
+def test_a_stall_of_the_machine_costs_no_sample_in_virtual_time(tmp_path):
+    stall = "while kill -STOP $PPID; do sleep 0.03; kill -CONT $PPID; sleep 0.01; done"
+    setup = f"import subprocess; subprocess.Popen({stall!r}, shell=True, env={{}}, stderr=subprocess.DEVNULL)"
+    capture = acquire(make_node(tmp_path, "ad7606c"), setup=setup, seconds=0.1)
+    assert_true_to_the_light(capture)
+    capture.assert_unbroken()
+    assert capture.health["longest_interval_us"] < 41
 
 
 def test_a_second_reader_is_turned_away(tmp_path):

@@ -13,8 +13,7 @@ from edge.bench.doctor import Doctor
 from edge.contracts.bundle import read_bundle
 from edge.runtime.folder import locked
 from edge.updates.install import install_model
-from hw_sim.devices.board import Board
-from tests.edge.attached import BEADS, edge, edge_json, edit, run_with_faults, wired_node
+from tests.edge.attached import BEADS, edge, edge_json, edit, virtual_board, wired_node
 from tests.support.bundles import SEAWATER_MODEL
 from tests.support.commands import command
 from tests.support.signals import gaussians, noise, rig
@@ -177,46 +176,43 @@ def test_a_running_node_is_reported_and_not_disturbed(node, water):
 
 
 class TestOnAnAdc:
-    def examine(self, board, node, faults=()):
-        arguments = ("doctor", node, "--seconds", 0.8, "--json")
-        done = (
-            run_with_faults(board, faults, *arguments) if faults else board.run(command("edge", *arguments))
-        )
+    def examine(self, board, node):
+        done = board.run(command("edge", "doctor", node, "--seconds", 0.8, "--json"))
         result = json.loads(done.stdout)
         assert done.returncode == (0 if result["ok"] else 1)
         return result
 
     def test_a_sound_board_is_identified_and_timed(self, tmp_path):
         node = with_model(wired_node(tmp_path, "ad7606c"))
-        with Board(node, **BEADS) as board:
+        with virtual_board(node, **BEADS) as board:
             result = self.examine(board, node)
         passed = {each["check"] for each in result["findings"] if each["status"] == "ok"}
         assert result["ok"]
-        assert passed >= {"wiring", "spi", "gpio", "chip", "frames", "model", "fit"}
-        assert result["samples_read"] + result["samples_lost"] == 20_000
-        assert result["achieved_rate_hz"] == pytest.approx(result["samples_read"] / 0.8, rel=0.25)
+        assert passed >= {"wiring", "spi", "gpio", "chip", "rate", "jitter", "frames", "model", "fit"}
+        assert (result["samples_read"], result["samples_lost"]) == (20_000, 0)
+        assert result["achieved_rate_hz"] == pytest.approx(25_000, rel=1e-4)
         # Fourteen bytes at 20 MHz, and the simulated kernel's 8 us.
-        assert result["read_us"] > 13
+        assert 13.6 < result["read_us"] < 16
         assert all(words in result["summary"] for words in ("ad7606c", "origin simulated", "jitter"))
 
     def test_the_bus_and_the_lines_are_both_reported(self, tmp_path):
         node = wired_node(tmp_path, "ad7606c")
         edit(node / "node.toml", "[adc.gpio]", '[adc.gpio]\nlibrary = "gpiod"')
-        with Board(node, bufsiz=64, gpio_label="another-board", **BEADS) as board:
+        with virtual_board(node, bufsiz=64, gpio_label="another-board", **BEADS) as board:
             result = self.examine(board, node)
         assert_found(result, "failed spi", "spidev.bufsiz=4096")
         assert_found(result, "failed gpio", "another-board", "chip_label")
 
     def test_another_chip_than_the_one_named(self, tmp_path):
         node = wired_node(tmp_path, "ad7606b")
-        with Board(node, **BEADS) as board:
+        with virtual_board(node, **BEADS) as board:
             edit(node / "node.toml", '"ad7606b"', '"ad7606c"')
             assert_found(self.examine(board, node), "failed chip", "ID reads 0x1", "adc.chip names the part")
 
     def test_noisy_wires(self, tmp_path):
         node = wired_node(tmp_path, "ads131m04")
-        with Board(node, **BEADS) as board:
-            result = self.examine(board, node, ["bit-errors=7e-4"])
+        with virtual_board(node, faults=["bit-errors=7e-4@0.1"], **BEADS) as board:
+            result = self.examine(board, node)
         assert_found(result, "failed frames", "lower adc.spi_hz")
         assert_found(result, "warning rate")
 

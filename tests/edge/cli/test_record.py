@@ -17,8 +17,7 @@ from edge.contracts.settings import read_node_instrument
 from edge.contracts.sidecar import Sidecar, read_sidecar, write_sidecar
 from edge.runtime.folder import locked
 from host.readers.folder import read_data_folder
-from hw_sim.devices.board import Board
-from tests.edge.attached import BEADS, edge_json, edge_refusal, edit, run_with_faults, wait_until, wired_node
+from tests.edge.attached import BEADS, edge_json, edge_refusal, edit, virtual_board, wait_until, wired_node
 from tests.support.commands import command, refusal
 
 GAPS = ((0, 7), (1000, 250_000), (30_000, 1))
@@ -184,14 +183,13 @@ def test_a_nan_in_a_pipe_ends_the_recording_before_it(node, data):
 
 def test_a_bus_fault_is_a_gap_and_a_lasting_one_keeps_the_rest(tmp_path, data):
     node = wired_node(tmp_path, "ads131m04")
-    with Board(node, **BEADS) as board:
-        faults = ["stall@0.05+0.1", "timeout@0.4"]
-        done = run_with_faults(board, faults, "record", node, "--out", data, "--label", "silt")
+    with virtual_board(node, faults=["stall@0.15+0.1", "timeout@0.5"], **BEADS) as board:
+        done = board.run(command("edge", "record", node, "--out", data, "--label", "silt"))
     assert done.returncode == 1
     assert "timed out); see 'dmesg'" in done.stderr.splitlines()[-1]
     sidecar, samples = read_sidecar(data / "silt" / "recording-1.wav"), read_back(node, data)
     assert (sidecar.origin, sidecar.sample_rate_hz, sidecar.clip_counts[1]) == ("simulated", 4000, 2**23 - 1)
-    assert max(lost for _, lost in sidecar.gaps[:-1]) > 300
+    assert sidecar.gaps[0][1] == pytest.approx(0.1 * 4000, abs=2)
     assert sidecar.gaps[-1][0] == len(samples)
     # The simulated detectors rest at about 35 mV, and the lowest of 24 bits is in use.
     assert np.median(samples) * sidecar.units_per_count == pytest.approx(0.035, abs=0.01)

@@ -12,7 +12,7 @@ from edge.runtime.folder import locked
 from edge.wet_end.switch_off import IN_USE_FILE
 from hw_sim.devices.board import Board
 from hw_sim.signal.simulation import Simulation
-from tests.edge.attached import BEADS, edge_json, edge_refusal, edit, wait_until, wired_node
+from tests.edge.attached import BEADS, edge_json, edge_refusal, edit, virtual_board, wait_until, wired_node
 from tests.support.commands import command
 
 SWITCHES = """
@@ -48,7 +48,7 @@ def run_edge(board, *arguments, status=0, **options):
 
 
 def beads_board(node, **options):
-    return Board(node, **BEADS, hardware={"reference_v": 0.5, "stray_light_v": 0.05}, **options)
+    return virtual_board(node, **BEADS, hardware={"reference_v": 0.5, "stray_light_v": 0.05}, **options)
 
 
 def analysed(heights):
@@ -116,7 +116,7 @@ def test_the_plates_give_the_polarisation_asked_for_wherever_they_start(tmp_path
 
 def test_a_plate_that_does_not_turn_keeps_the_laser_off(tmp_path):
     node = wet_node(tmp_path, SWITCHES + PLATES)
-    with Board(node, faults=["stuck-plate"], rate_per_s=0) as board:
+    with virtual_board(node, faults=["stuck-plate"], rate_per_s=0) as board:
         done = run_edge(board, "doctor", node, status=1)
         assert board.switchings() == []
     assert "FAILED   wet end    wet_end.half_wave: found no home in 800 steps" in done.stdout
@@ -127,7 +127,7 @@ def warming_up(tmp_path):
     """`edge scope` with the laser on, and an hour to wait."""
     node = wet_node(tmp_path, SWITCHES.replace("warm_up_s = 0.1", "warm_up_s = 3600"))
     scope = command("edge", "scope", node)
-    with Board(node, rate_per_s=0) as board, subprocess.Popen(scope, env=board.environment) as child:
+    with virtual_board(node, rate_per_s=0) as board, subprocess.Popen(scope, env=board.environment) as child:
         try:
             wait_until(lambda: "laser" in left_on(board), child, 300)
             yield node, board, child

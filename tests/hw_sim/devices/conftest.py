@@ -57,20 +57,25 @@ def on_board(make_node, attach, request, tmp_path):  # noqa: F811
     """A decorator that runs a function at once, in a process on a new board, and gives the board.
 
     The function sees the module `bench` and its keyword arguments, and nothing else of the test.
+    Time is virtual unless the test says otherwise, as it must to wait for an edge by `select` or `epoll`.
     """
 
-    def decorator(chip, volts=(1.0, -2.0, 0.5, 7.0), volts_per_s=0.0, adc=None, given=None, **options):
+    def decorator(
+        chip, volts=(1.0, -2.0, 0.5, 7.0), volts_per_s=0.0, adc=None, given=None, on_attach=id, **options
+    ):
         def run(function):
             options.setdefault("light", KnownLight(volts, volts_per_s))
+            options.setdefault("virtual_time", True)
             board = attach(make_node(chip, **adc or {}), **options)
+            on_attach(board)
             source = textwrap.dedent(inspect.getsource(function))
             script = tmp_path / "on_board.py"
             script.write_text(
                 f"import sys; sys.path.insert(0, {str(request.path.parent)!r})\n"
-                "import errno, glob, os, pathlib, select, time, bench, gpiod, spidev\n"
+                "import errno, glob, os, pathlib, select, threading, time, bench, gpiod, spidev\n"
                 f"{source[source.index('def ') :]}\n{function.__name__}(**{given or {}!r})\n"
             )
-            done = board.run([sys.executable, script], timeout=60, cwd=tmp_path)
+            done = board.run([sys.executable, script], timeout=300, cwd=tmp_path)
             assert done.returncode == 0, done.stderr
             return board
 

@@ -148,7 +148,7 @@ def test_the_strapped_chip_has_no_registers_and_may_be_read_word_by_word(on_boar
 
 
 def test_a_stuck_busy_stays_high_and_freezes_the_results(on_board):
-    @on_board("ad7606c", faults=["stuck-busy"])
+    @on_board("ad7606c", faults=["stuck-busy"], virtual_time=False)
     def board():
         spi, busy = bench.open_spi(2), bench.watch()
         assert bench.ad_sample(spi, 8) == bytes(8)

@@ -44,7 +44,7 @@ def test_gain_input_selection_and_word_lengths(on_board):
 
 
 def test_lock_reset_and_standby_commands(on_board):
-    @on_board("ads131m04")
+    @on_board("ads131m04", virtual_time=False)
     def _():
         spi = bench.open_spi(1)
         bench.ads_command(spi, 0x6200, 0x0001)
@@ -77,15 +77,15 @@ def test_a_wrong_input_crc_is_flagged_but_does_not_stop_a_write(on_board):
 
 
 def test_a_long_pulse_resets_and_a_short_one_only_synchronises(on_board):
-    # At this clock a reset takes 0.2 s, which no busy machine turns a short pulse into.
-    @on_board("ads131m04", adc={"clkin_hz": 10_000})
+    # A reset takes 2,048 clocks, which is 250 us.
+    @on_board("ads131m04")
     def _():
         spi, pin = bench.open_spi(1), bench.output(bench.RESET, high=True)
         bench.ads_command(spi, 0x6200, 0x0001)
-        bench.pulse(pin, 0)
+        bench.pulse(pin, 240e-6)
         assert bench.exchange(spi, "", 18)[0] & 0x40
         assert bench.ads_command(spi, 0xA200) == 1
-        bench.pulse(pin, 0.21)
+        bench.pulse(pin, 260e-6)
         assert bench.ads_sample(spi)[:2] == b"\xff\x24"
 
 
@@ -139,7 +139,7 @@ def test_a_conversion_that_ends_during_a_read_gives_no_edge(on_board):
 
 
 def test_a_stuck_drdy_gives_no_edges_until_it_is_freed(on_board):
-    @on_board("ads131m04", faults=["stuck-drdy+0.1"])
+    @on_board("ads131m04", faults=["stuck-drdy+0.1"], virtual_time=False)
     def _():
         opened_ns = time.monotonic_ns()
         drdy = bench.watch(events=1024)
@@ -158,7 +158,7 @@ def test_a_frame_that_outlasts_the_timeout_is_ignored(on_board):
 
 
 def test_precomputed_samples_give_edges_whether_or_not_they_are_read(on_board):
-    @on_board("ads131m04", precomputed=True)
+    @on_board("ads131m04", precomputed=True, virtual_time=False)
     def _():
         spi, drdy, numbers = bench.open_spi(1), bench.watch(), []
         for reads in [False] * 3 + [True] * 100:

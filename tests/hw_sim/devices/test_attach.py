@@ -16,13 +16,13 @@ from hw_sim.testing import Simulation
 from tests.hw_sim.devices.conftest import KnownLight
 from tests.support.commands import command, refusal, run
 
-# The times are those of BUSY's edges, so they are right however the machine delays the loop.
+# The times are those of BUSY's edges.
 POLL = """
 import json, sys, time
 sys.path.insert(0, sys.argv[1])
 import bench
 spi, busy, samples, times_ns = bench.open_spi(2), bench.watch(bench.Edge.RISING), [], []
-end_s = time.monotonic() + 1
+end_s = time.monotonic() + 0.5
 while time.monotonic() < end_s:
     samples += [sum(bench.words(frame)) for frame in bench.message(spi, [bytes(16)] * 32)[1]]
     times_ns += [event.timestamp_ns for event in busy.read_edge_events(32)]
@@ -33,6 +33,7 @@ print(json.dumps([times_ns[:-1], samples[1:]]))
 def test_samples_and_truth_are_the_simulations_on_the_monotonic_clock(make_node, tmp_path, request):
     truth_file, counters_file = tmp_path / "truth.csv", tmp_path / "counters.json"
     options = ["--truth", truth_file, "--counters", counters_file, "--mixture", "silica-10um", "--seed", 3]
+    options += ["--virtual-time"]
     program = [sys.executable, "-c", POLL, request.path.parent]
     output = run("hw-sim", "attach", make_node("ad7606"), *options, "--", *program)
     times_ns, counts = np.array(json.loads(output))
@@ -50,7 +51,7 @@ def test_samples_and_truth_are_the_simulations_on_the_monotonic_clock(make_node,
     rows = list(csv.DictReader(truth_file.read_text().splitlines()))[: len(centres_ns)]
     assert len(rows) > 20
     assert [int(row["monotonic_ns"]) for row in rows] == pytest.approx(centres_ns, abs=10)
-    assert 0 < time.time() - float(rows[0]["unix_s"]) < 120
+    assert 0 < time.time() - float(rows[0]["unix_s"]) < 600
     assert {row["class"] for row in rows} == {"silica-10um"}
 
 
@@ -75,7 +76,7 @@ def test_a_signal_ends_the_command(make_node, sent, status):
         attached.stdout.readline()
         attached.send_signal(sent)
         # The pipe closes only when the command, which holds it too, has ended.
-        attached.communicate(timeout=30)
+        attached.communicate(timeout=120)
     assert attached.returncode == status
 
 

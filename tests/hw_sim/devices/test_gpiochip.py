@@ -57,7 +57,7 @@ def test_a_killed_process_frees_its_lines(make_node, attach):
 
 
 def test_a_native_loop_can_poll_and_read_a_request(on_board):
-    @on_board("ad7606c")
+    @on_board("ad7606c", virtual_time=False)
     def _():
         spi, busy = bench.open_spi(2), bench.watch()
         os.set_blocking(busy.fd, False)
@@ -78,7 +78,7 @@ def test_a_native_loop_can_poll_and_read_a_request(on_board):
 
 @pytest.mark.skipif(not find_spec("lgpio"), reason="rpi-lgpio is not installed")
 def test_rpi_lgpio_drives_and_waits_on_the_same_lines(on_board):
-    @on_board("ads131m04", gpiochip=4)
+    @on_board("ads131m04", gpiochip=4, virtual_time=False)
     def board():
         from RPi import GPIO
 
@@ -87,7 +87,7 @@ def test_rpi_lgpio_drives_and_waits_on_the_same_lines(on_board):
         GPIO.setup(bench.RESET, GPIO.OUT, initial=GPIO.LOW)
         time.sleep(0.001)
         GPIO.output(bench.RESET, GPIO.HIGH)
-        assert GPIO.wait_for_edge(bench.READY, GPIO.FALLING, timeout=5000) == bench.READY
+        assert GPIO.wait_for_edge(bench.READY, GPIO.FALLING, timeout=60_000) == bench.READY
         assert GPIO.input(bench.READY) == GPIO.LOW
         GPIO.cleanup()
 

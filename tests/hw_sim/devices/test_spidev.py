@@ -1,5 +1,6 @@
 import os
 import pathlib
+import select
 import sys
 import threading
 import time
@@ -10,6 +11,7 @@ import spidev
 from edge.contracts.errors import PolarpulseError
 from tests.hw_sim.devices import bench
 from tests.hw_sim.devices.conftest import KnownLight
+from tests.support.waiting import wait_for
 
 
 @pytest.mark.parametrize(("bufsiz", "most"), [(4096, 32), (8192, 64)])
@@ -145,8 +147,23 @@ def test_a_timeout_fails_the_call_and_a_stall_holds_it(on_board):
         assert bench.seconds_taken(lambda: bench.exchange(bench.open_spi(2), "", 8)) >= 0.1
 
 
-def test_the_chip_outlives_a_process_but_not_an_injected_reset(on_board):
+def test_virtual_time_passes_by_transfers_and_sleeps_but_not_by_work_or_locks(on_board):
     @on_board("ad7606c")
+    def _():
+        spi = bench.open_spi(2, hz=1_000_000)
+        # 64 bits and the call; then Python's sleep, and the one that it used before 3.11.
+        assert 72e-6 < bench.seconds_taken(bench.exchange, spi, "", 8) < 73e-6
+        assert 0.01 < bench.seconds_taken(time.sleep, 0.01) < 0.010_002
+        assert 0.01 < bench.seconds_taken(select.select, [], [], [], 0.01) < 0.010_003
+        for _ in range(2):
+            began_s = time.time()
+            assert bench.seconds_taken(threading.Event().wait, 0.05) < 1e-5
+            assert time.time() - began_s > 0.049
+
+
+def test_the_chip_outlives_a_process_but_not_an_injected_reset(on_board):
+    # The chip is deaf for 274 us after a reset, and no virtual time would pass between the processes.
+    @on_board("ad7606c", virtual_time=False)
     def board():
         bench.ad_configure(bench.open_spi(2), "0311")
 
@@ -160,7 +177,7 @@ def test_the_chip_outlives_a_process_but_not_an_injected_reset(on_board):
 def test_precomputed_frames_repeat_and_take_no_bus_time(on_board, chip, mode, length):
     given = {"mode": mode, "length": length}
 
-    @on_board(chip, volts=(0, 0, 0, 0), volts_per_s=50, precomputed=True, given=given)
+    @on_board(chip, volts=(0, 0, 0, 0), volts_per_s=50, precomputed=True, virtual_time=False, given=given)
     def _(mode, length):
         # At this clock the bus would take minutes, and the test's own deadline would pass.
         spi = bench.open_spi(mode, hz=1000)
@@ -180,7 +197,7 @@ def test_an_error_in_the_simulation_is_raised_on_closing(make_node, attach):
     failed = threading.Event()
     board = attach(make_node(), light=FailingLight((0, 0, 0, 0)))
     board.run(["sh", "-c", ": < /dev/spidev0.0"], check=True)
-    assert failed.wait(10)
+    assert failed.wait(120)
     with pytest.raises(PolarpulseError, match="out of light"):
         board.close()
 
@@ -189,10 +206,12 @@ def test_a_command_waits_for_late_light(on_board):
     class LateLight(KnownLight):
         def light(self, frames):
             if self.frames == 200_000:
-                time.sleep(1.3)
+                wait_for(lambda: boards[0].counters()["light_waits"])
             return super().light(frames)
 
-    @on_board("mcp3208", light=LateLight((1, 0, 0, 0)))
+    boards = []
+
+    @on_board("mcp3208", light=LateLight((1, 0, 0, 0)), on_attach=boards.append)
     def board():
         spi, end_s = bench.open_spi(0, hz=1_000_000), time.monotonic() + 1.1
         while time.monotonic() < end_s:
@@ -216,7 +235,7 @@ def test_without_light_messages_fail_rather_than_hang(on_board, monkeypatch):
 
 
 def test_a_device_cannot_be_opened_once_the_board_is_gone(on_board):
-    @on_board("mcp3208")
+    @on_board("mcp3208", virtual_time=False)
     def _():
         pathlib.Path(os.environ["POLARPULSE_BOARD"], "board").unlink()
         with bench.fails_with("ENODEV"):
