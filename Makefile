@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 CYTHON := $(wildcard cython_ext/*.p[xy][dx] hw_sim/devices/*.p[xy][dx] hw_sim/devices/native/*)
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo quick test lint benchmark
 
 install: $(INSTALLED)
 
@@ -15,6 +15,10 @@ $(INSTALLED): pyproject.toml setup.py $(CYTHON)
 
 demo: install
 	$(BIN)/host demo
+
+# For the edit loop. tests/quick.py says what it leaves out.
+quick: install
+	$(BIN)/python -m pytest -q -p tests.quick --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test: install
 	$(BIN)/python -m pytest -q -rfEs --numprocesses auto --maxprocesses 4 --dist loadfile

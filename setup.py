@@ -11,7 +11,7 @@ from setuptools import Extension, find_namespace_packages, setup
 # Memoryviews joined the limited API in 3.11, so one wheel serves that and every later Python.
 LIMITED_API = sys.version_info >= (3, 11)
 POSIX_ONLY = {"ring", "pipe_pump"}
-LINUX_ONLY = {"spi_poll", "regrid"}
+LINUX_ONLY = {"spi_poll", "resample"}
 # The simulated devices, in hw_sim/devices.
 LINUX_64_ONLY = {"state", "preload"}
 

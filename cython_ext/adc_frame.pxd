@@ -8,9 +8,9 @@ cdef enum:
     FRAME_BUFFER_BYTES = MAX_FRAME_BYTES + 4
 
 
-# The same numbers as Verdict in edge.acquire.chips.plan.
-cdef enum Verdict:
-    GOOD, NOT_NEW, LATE, SILENT, CORRUPT, BAD_STATUS, FROZEN, NO_DATA, SHORT_TRANSFER, VERDICTS
+# The same numbers as FrameStatus in edge.acquire.chips.driver.
+cdef enum FrameStatus:
+    GOOD, NOT_NEW, LATE, SILENT, CORRUPT, BAD_STATUS, FROZEN, NO_DATA, SHORT_TRANSFER, FRAME_STATUSES
 
 
 cdef class FrameDecoder:
@@ -26,6 +26,6 @@ cdef class FrameDecoder:
     cdef uint8_t _status_mask[MAX_FRAME_BYTES]
     cdef uint8_t _status[MAX_FRAME_BYTES]
 
-    cdef Verdict decode(self, const uint8_t* frame, int32_t* values, bint only_new) noexcept nogil
+    cdef FrameStatus decode(self, const uint8_t* frame, int32_t* values, bint only_new) noexcept nogil
     cdef bint _is_frozen(self, bint same) noexcept nogil
-    cdef Verdict _check(self, const uint8_t* frame) noexcept nogil
+    cdef FrameStatus _check(self, const uint8_t* frame) noexcept nogil

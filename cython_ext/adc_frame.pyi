@@ -5,7 +5,7 @@ class FrameDecoder:
     channels: Final[int]
 
     def __init__(self, layout: object) -> None:
-        """`layout` is an edge.acquire.chips.plan.FrameLayout."""
+        """`layout` is an edge.acquire.chips.driver.FrameLayout."""
 
     def unpack(self, frame: bytes, only_new: bool = False) -> tuple[int, list[int]]:
-        """The verdict on a frame, and its samples if it is good."""
+        """A frame's status, and its samples if it is good."""

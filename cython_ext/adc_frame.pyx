@@ -63,17 +63,17 @@ cdef class FrameDecoder:
             self._crc_bytes, self._crc_initial = layout.crc_bytes, layout.crc.initial
             self._crc_table = layout.crc.table
 
-    cdef Verdict decode(self, const uint8_t* frame, int32_t* values, bint only_new) noexcept nogil:
+    cdef FrameStatus decode(self, const uint8_t* frame, int32_t* values, bint only_new) noexcept nogil:
         cdef Py_ssize_t channel
         cdef int32_t value
         cdef bint same = True, clipped = True, near_zero = True, dropped = False
         cdef bint flat = is_flat(frame, self.length), was_silent = self._silent
-        cdef Verdict verdict = self._check(frame)
-        self._silent = flat and (verdict != GOOD or not self._near_zero)
+        cdef FrameStatus status = self._check(frame)
+        self._silent = flat and (status != GOOD or not self._near_zero)
         if self._silent:
             return SILENT
-        if verdict != GOOD:
-            return verdict
+        if status != GOOD:
+            return status
         if only_new and self._new_data_bit >= 0 and not field(frame, self._new_data_bit, 1):
             return NOT_NEW
         for channel in range(self.channels):
@@ -107,7 +107,7 @@ cdef class FrameDecoder:
         self._repeat_share += (same + 1e-9 - self._repeat_share) / 256
         return False
 
-    cdef Verdict _check(self, const uint8_t* frame) noexcept nogil:
+    cdef FrameStatus _check(self, const uint8_t* frame) noexcept nogil:
         cdef Py_ssize_t index
         cdef uint8_t wrong = 0
         cdef uint16_t crc = self._crc_initial
@@ -131,5 +131,5 @@ cdef class FrameDecoder:
             raise ValueError(f"expected a frame of {self.length} bytes")
         frame += bytes(4)
         memcpy(padded, <const char*>frame, len(frame))
-        verdict = self.decode(padded, values, only_new)
-        return verdict, [values[channel] for channel in range(self.channels if verdict == GOOD else 0)]
+        status = self.decode(padded, values, only_new)
+        return status, [values[channel] for channel in range(self.channels if status == GOOD else 0)]

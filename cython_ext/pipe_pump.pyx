@@ -7,8 +7,8 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 from posix.unistd cimport read
 
-from cython_ext.clock cimport monotonic_ns
 from cython_ext.ring cimport Ring
+from cython_ext.system cimport monotonic_ns
 
 
 def pump(int fd, Ring ring not None, double anchor_interval_s, bytes begun=b""):

@@ -40,4 +40,4 @@ cdef class Ring:
     cdef int64_t _mark_room(self) noexcept nogil
     cdef void _mark(self, int64_t kind, int64_t frames, int64_t time_ns) noexcept nogil
     cdef void _mark_gap(self) noexcept nogil
-    cdef bint _has_news(self) noexcept nogil
+    cdef bint _has_items(self) noexcept nogil

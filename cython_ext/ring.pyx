@@ -1,4 +1,4 @@
-"""A lock-free ring of frames between one producer thread and one consumer thread.
+"""A lock-free single-producer, single-consumer ring buffer of frames.
 
 Marks (gaps, bridged frames, clock anchors) ride in a second ring, each with the position of the frame
 that it precedes. Counters only grow. Each side fills or empties a slot and then publishes its counter
@@ -19,9 +19,9 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 from posix.unistd cimport close, read, write
 
-from cython_ext.atomics cimport exchange, full_fence, load_acquire, store_release
-from cython_ext.clock cimport monotonic_ns
-from cython_ext.posix_poll cimport POLLIN, poll, pollfd
+from cython_ext.system cimport (
+    POLLIN, exchange, full_fence, load_acquire, monotonic_ns, poll, pollfd, store_release,
+)
 
 
 cdef enum:
@@ -48,7 +48,7 @@ cdef inline void announce_sleep(Sleeper* sleeper) noexcept nogil:
     full_fence()
 
 
-cdef bint doze(Sleeper* sleeper, int fd, int timeout_ms) noexcept nogil:
+cdef bint wait_readable(Sleeper* sleeper, int fd, int timeout_ms) noexcept nogil:
     """Sleep until woken, signalled or timed out, or `fd` (unless negative) is ready; say if it is."""
     cdef char drained[64]
     cdef pollfd watched[2]
@@ -60,7 +60,7 @@ cdef bint doze(Sleeper* sleeper, int fd, int timeout_ms) noexcept nogil:
     return watched[1].revents != 0
 
 
-cdef inline bint ring_bell(Sleeper* sleeper) noexcept nogil:
+cdef inline bint notify(Sleeper* sleeper) noexcept nogil:
     # This fails only on a full pipe, which wakes the sleeper just as well.
     return write(sleeper.write_fd, b"!", 1) == 1
 
@@ -68,7 +68,7 @@ cdef inline bint ring_bell(Sleeper* sleeper) noexcept nogil:
 cdef inline void wake(Sleeper* sleeper) noexcept nogil:
     full_fence()
     if load_acquire(&sleeper.asleep) and exchange(&sleeper.asleep, 0):
-        ring_bell(sleeper)
+        notify(sleeper)
 
 
 cdef class Ring:
@@ -141,13 +141,13 @@ cdef class Ring:
         while not self._room() and not self.stop_asked():
             announce_sleep(&self._producer)
             if not self._room():
-                doze(&self._producer, -1, -1)
+                wait_readable(&self._producer, -1, -1)
             store_release(&self._producer.asleep, 0)
 
     cdef bint await_input(self, int fd) noexcept nogil:
         """Sleep until `fd` can be read. False means that a stop was asked for instead."""
         while not self.stop_asked():
-            if doze(&self._producer, fd, -1):
+            if wait_readable(&self._producer, fd, -1):
                 return True
         return False
 
@@ -188,7 +188,7 @@ cdef class Ring:
         cdef int64_t deadline_ns = monotonic_ns() + <int64_t>(wait_s * 1e9)
         with nogil:
             while not self.stop_asked() and monotonic_ns() < deadline_ns:
-                doze(&self._producer, -1, 1 + max(0, deadline_ns - monotonic_ns()) // 1_000_000)
+                wait_readable(&self._producer, -1, 1 + max(0, deadline_ns - monotonic_ns()) // 1_000_000)
 
     def finish(self):
         store_release(&self._finished, 1)
@@ -196,7 +196,7 @@ cdef class Ring:
 
     # The consumer's side.
 
-    cdef bint _has_news(self) noexcept nogil:
+    cdef bint _has_items(self) noexcept nogil:
         return (
             load_acquire(&self._finished)
             or load_acquire(&self._written) != self._read
@@ -210,14 +210,14 @@ cdef class Ring:
         cdef double deadline_ns = monotonic_ns() + wait_s * 1e9, left_ms
         if out.shape[0] < self.frame_bytes:
             raise ValueError("the buffer is smaller than one frame")
-        while not self._has_news():
+        while not self._has_items():
             left_ms = ceil((deadline_ns - monotonic_ns()) / 1e6)
             if left_ms <= 0:
                 return _EMPTY, 0, 0
             with nogil:
                 announce_sleep(&self._consumer)
-                if not self._has_news():
-                    doze(&self._consumer, -1, <int>min(left_ms, INT_MAX))
+                if not self._has_items():
+                    wait_readable(&self._consumer, -1, <int>min(left_ms, INT_MAX))
                 store_release(&self._consumer.asleep, 0)
             PyErr_CheckSignals()
 
@@ -248,7 +248,7 @@ cdef class Ring:
 
     def stop(self):
         store_release(&self._stopping, 1)
-        ring_bell(&self._producer)
+        notify(&self._producer)
 
     @property
     def stopping(self):

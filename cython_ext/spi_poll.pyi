@@ -1,6 +1,6 @@
 from typing import Final
 
-from cython_ext.regrid import Regrid
+from cython_ext.resample import Resampler
 
 class Poller:
     # What one read typically takes.
@@ -18,7 +18,7 @@ class Poller:
     def __init__(
         self,
         plan: object,
-        regrid: Regrid,
+        resampler: Resampler,
         rate_hz: float,
         spi_fd: int,
         *,
@@ -26,14 +26,14 @@ class Poller:
         drdy_fd: int = -1,
         anchor_interval_s: float = 60,
     ) -> None:
-        """`plan` is an edge.acquire.chips.plan.ReadPlan. The other descriptors are one-line GPIO requests."""
+        """`plan` is an edge.acquire.chips.driver.ReadPlan. The other descriptors are one-line GPIO requests."""
 
     @property
     def counts(self) -> list[int]:
-        """Reads so far, indexed by verdict."""
+        """Reads so far, indexed by status."""
 
     def run(self, reads: int = ...) -> int:
-        """Poll until stopped, or `reads` were good, or a fault; return the verdict. May raise OSError."""
+        """Poll until stopped, or `reads` were good, or a fault; return the status. May raise OSError."""
 
     def account_until_now(self) -> None:
         """Between runs: count the time since the last good read as lost."""

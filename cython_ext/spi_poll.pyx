@@ -12,11 +12,11 @@ from posix.time cimport CLOCK_MONOTONIC, TIMER_ABSTIME, clock_nanosleep, timespe
 from posix.unistd cimport read
 
 from cython_ext.adc_frame cimport (
-    FRAME_BUFFER_BYTES, GOOD, LATE, MAX_INPUTS, NO_DATA, NOT_NEW, SHORT_TRANSFER, VERDICTS, FrameDecoder,
+    FRAME_BUFFER_BYTES, FRAME_STATUSES, GOOD, LATE, MAX_INPUTS, NO_DATA, NOT_NEW, SHORT_TRANSFER,
+    FrameDecoder,
 )
-from cython_ext.clock cimport monotonic_ns
-from cython_ext.posix_poll cimport POLLIN, poll, pollfd
-from cython_ext.regrid cimport Regrid
+from cython_ext.resample cimport Resampler
+from cython_ext.system cimport POLLIN, monotonic_ns, poll, pollfd
 
 
 cdef extern from "<sys/ioctl.h>" nogil:
@@ -66,7 +66,7 @@ cdef inline int64_t wait_until(int64_t due_ns) noexcept nogil:
     return now_ns
 
 
-cdef inline double follow(double typical, double seen) noexcept nogil:
+cdef inline double running_median(double typical, double seen) noexcept nogil:
     """A running median, which stalls barely move and which recovers at once from a slow first call."""
     if typical == 0 or seen < typical / 2:
         return seen
@@ -77,10 +77,10 @@ cdef class Poller:
     # Written by the loop and read by other threads, for monitoring only. Each is one aligned word.
     cdef readonly int64_t intervals, longest_interval_ns, origin_ns, latest_ns
     cdef readonly double read_ns, error_sum_ns, squared_error_sum, position
-    cdef int64_t _counts[<int>VERDICTS]
+    cdef int64_t _counts[<int>FRAME_STATUSES]
 
     cdef FrameDecoder _decoder
-    cdef Regrid _regrid
+    cdef Resampler _resampler
     cdef spi_ioc_transfer _transfers[MAX_TRANSFERS]
     cdef uint8_t _sent[FRAME_BUFFER_BYTES]
     cdef uint8_t _received[FRAME_BUFFER_BYTES]
@@ -94,16 +94,16 @@ cdef class Poller:
     cdef int64_t _stamp_ns, _attempt_ns, _pending_ns
 
     def __cinit__(
-        self, plan, Regrid regrid not None, double rate_hz, int spi_fd, *,
+        self, plan, Resampler resampler not None, double rate_hz, int spi_fd, *,
         int convst_fd=-1, int drdy_fd=-1, double anchor_interval_s=60,
     ):
         cdef Py_ssize_t offset = 0
-        self._decoder, self._regrid = FrameDecoder(plan.layout), regrid
+        self._decoder, self._resampler = FrameDecoder(plan.layout), resampler
         sent = b"".join(plan.transfers)
         if len(plan.transfers) > MAX_TRANSFERS or len(sent) != self._decoder.length:
             raise ValueError(f"expected at most {MAX_TRANSFERS} transfers that add up to the frame")
-        if regrid.channels != self._decoder.channels or not rate_hz > 0:
-            raise ValueError("expected a positive rate, and a grid with the frame's channels")
+        if resampler.channels != self._decoder.channels or not rate_hz > 0:
+            raise ValueError("expected a positive rate, and a resampler with the frame's channels")
         for index, byte in enumerate(sent):
             self._sent[index] = byte
         for index, transfer in enumerate(plan.transfers):
@@ -122,50 +122,50 @@ cdef class Poller:
 
     @property
     def counts(self):
-        return [self._counts[verdict] for verdict in range(<int>VERDICTS)]
+        return [self._counts[status] for status in range(<int>FRAME_STATUSES)]
 
     def run(self, int64_t reads=INT64_MAX):
-        cdef int verdict
+        cdef int status
         with nogil:
             prctl(PR_SET_TIMERSLACK, <unsigned long>1000, 0, 0, 0)
-            verdict = self._loop(reads)
-            self._regrid.flush()
-        if verdict == FAILED:
+            status = self._loop(reads)
+            self._resampler.flush()
+        if status == FAILED:
             raise OSError(self._errno, os.strerror(self._errno))
-        return verdict
+        return status
 
     def account_until_now(self):
         if self.origin_ns:
-            self._regrid.lose_until(self.position + (monotonic_ns() - self.latest_ns) / self._period_ns)
+            self._resampler.lose_until(self.position + (monotonic_ns() - self.latest_ns) / self._period_ns)
 
     cdef int _loop(self, int64_t reads) noexcept nogil:
-        cdef int verdict, bad_reads = 0, late_reads = 0
+        cdef int status, bad_reads = 0, late_reads = 0
         cdef int64_t good_ns = monotonic_ns()
         self._attempt_ns, self._pending_ns, self._backlog = good_ns, 0, True
-        while reads and not self._regrid.ring.stop_asked():
+        while reads and not self._resampler.ring.stop_asked():
             if not self._free_running:
-                verdict = self._read_on_schedule()
+                status = self._read_on_schedule()
             elif self._drdy_fd >= 0:
-                verdict = self._read_on_edge()
+                status = self._read_on_edge()
             else:
-                verdict = self._read_on_status()
-            if verdict == FAILED:
-                return verdict
-            self._counts[verdict] += 1
-            if verdict == GOOD:
+                status = self._read_on_status()
+            if status == FAILED:
+                return status
+            self._counts[status] += 1
+            if status == GOOD:
                 self._accept()
                 good_ns, bad_reads, late_reads, reads = self._attempt_ns, 0, 0, reads - 1
-            elif verdict == NO_DATA or verdict == SHORT_TRANSFER:
-                return verdict
-            elif verdict == NOT_NEW or verdict == LATE:
+            elif status == NO_DATA or status == SHORT_TRANSFER:
+                return status
+            elif status == NOT_NEW or status == LATE:
                 # Time alone would blame the chip for a stall of this thread.
                 late_reads += 1
                 if late_reads > FAULT_READS and self._attempt_ns - good_ns > SILENCE_MS * 1_000_000:
-                    return NO_DATA if verdict == NOT_NEW else LATE
+                    return NO_DATA if status == NOT_NEW else LATE
             else:
                 bad_reads += 1
                 if bad_reads == FAULT_READS:
-                    return verdict
+                    return status
         return GOOD
 
     cdef void _accept(self) noexcept nogil:
@@ -187,11 +187,11 @@ cdef class Poller:
         self.latest_ns = self._stamp_ns
         if self._stamp_ns >= self._next_anchor_ns:
             frame = <int64_t>self.position
-            if self._regrid.ring.put_anchor(
+            if self._resampler.ring.put_anchor(
                 frame, self._stamp_ns - <int64_t>((self.position - frame) * self._period_ns)
             ):
                 self._next_anchor_ns = self._stamp_ns + self._anchor_interval_ns
-        self._regrid.place(self.position, self._values)
+        self._resampler.place(self.position, self._values)
 
     cdef double _whole_periods(self, int64_t interval_ns) noexcept nogil:
         """A free-running chip's samples are the grid, and the clock counts those that were missed.
@@ -219,8 +219,8 @@ cdef class Poller:
         return self._fail() if ioctl(self._convst_fd, LINE_SET_VALUES, &values) < 0 else GOOD
 
     cdef int _read_on_schedule(self) noexcept nogil:
-        """A chip that converts when told to. Aiming at the grid leaves little to interpolate."""
-        cdef int verdict = GOOD
+        """A chip that converts on demand. Aiming at the grid leaves little to interpolate."""
+        cdef int status = GOOD
         cdef bint timely
         cdef int64_t start_ns, end_ns, window_end_ns = 0
         cdef double frame = floor((self._attempt_ns - self.origin_ns) / self._period_ns + 0.25) + 1
@@ -233,44 +233,44 @@ cdef class Poller:
                 return FAILED
             window_end_ns = monotonic_ns()
             wait_until(window_end_ns + self._conversion_ns)
-        verdict = self._transfer()
+        status = self._transfer()
         end_ns = monotonic_ns()
         if self._convst_fd < 0:
             window_end_ns = end_ns
         if self._converts_on_deselect:
             end_ns += self._conversion_ns
-        self.read_ns = follow(self.read_ns, end_ns - start_ns)
+        self.read_ns = running_median(self.read_ns, end_ns - start_ns)
 
         # The conversion began somewhere in the window. If that was stretched, nobody knows when.
         timely = window_end_ns - start_ns <= self._window_ns + max(self._period_ns, self._window_ns) / 2
-        self._window_ns = follow(self._window_ns, window_end_ns - start_ns)
+        self._window_ns = running_median(self._window_ns, window_end_ns - start_ns)
         self._attempt_ns = window_end_ns if self._conversion_ns else start_ns
         self._stamp_ns = self._attempt_ns if timely else 0
         if self._converts_on_deselect:
             # This frame holds the conversion that the end of the previous one began.
             self._stamp_ns, self._pending_ns = self._pending_ns, self._stamp_ns
-        if verdict != GOOD:
-            return verdict
+        if status != GOOD:
+            return status
         return self._decoder.decode(self._received, self._values, False) if self._stamp_ns else LATE
 
     cdef int _read_on_edge(self) noexcept nogil:
         """A free-running chip with a two-deep queue, timed by the kernel's stamps of its data-ready edges."""
         cdef int64_t start_ns, previous_ns = self._pending_ns
-        cdef int verdict = self._await_edge()
-        if verdict != GOOD:
-            return verdict
+        cdef int status = self._await_edge()
+        if status != GOOD:
+            return status
         self._stamp_ns = self._pending_ns
         if self._backlog or self._stamp_ns - previous_ns > 1.5 * self._period_ns:
-            verdict = self._transfer()
+            status = self._transfer()
         start_ns = monotonic_ns()
-        if verdict == GOOD:
-            verdict = self._transfer()
+        if status == GOOD:
+            status = self._transfer()
         self._attempt_ns = monotonic_ns()
-        self.read_ns = follow(self.read_ns, self._attempt_ns - start_ns)
+        self.read_ns = running_median(self.read_ns, self._attempt_ns - start_ns)
         # If the next conversion has ended meanwhile, the frame could be either.
         self._backlog = self._attempt_ns - self._stamp_ns >= self._period_ns
-        if verdict != GOOD:
-            return verdict
+        if status != GOOD:
+            return status
         return LATE if self._backlog else self._decoder.decode(self._received, self._values, False)
 
     cdef int _await_edge(self) noexcept nogil:
@@ -278,30 +278,30 @@ cdef class Poller:
         cdef LineEvent events[16]
         cdef pollfd line = pollfd(self._drdy_fd, POLLIN, 0)
         cdef Py_ssize_t got = sizeof(events)
-        cdef int ready, verdict = NO_DATA
+        cdef int ready, status = NO_DATA
         while got == sizeof(events):
-            ready = poll(&line, 1, 0 if verdict == GOOD else SILENCE_MS)
+            ready = poll(&line, 1, 0 if status == GOOD else SILENCE_MS)
             if ready < 0 and errno == EINTR:
                 continue
             if ready <= 0:
-                return verdict if ready == 0 else self._fail()
+                return status if ready == 0 else self._fail()
             got = read(self._drdy_fd, events, sizeof(events))
             if got < <Py_ssize_t>sizeof(LineEvent):
                 return self._fail() if got < 0 else NO_DATA
-            self._pending_ns, verdict = events[got // sizeof(LineEvent) - 1].timestamp_ns, GOOD
-        return verdict
+            self._pending_ns, status = events[got // sizeof(LineEvent) - 1].timestamp_ns, GOOD
+        return status
 
     cdef int _read_on_status(self) noexcept nogil:
         """The same chip without edge events: ask it several times a period whether it has new data."""
         cdef int64_t end_ns, previous_ns = self._attempt_ns
-        cdef int verdict
+        cdef int status
         self._attempt_ns = wait_until(previous_ns + <int64_t>(self._period_ns / 4))
-        verdict = self._transfer()
+        status = self._transfer()
         end_ns = monotonic_ns()
-        self.read_ns = follow(self.read_ns, end_ns - self._attempt_ns)
-        if verdict == GOOD:
-            verdict = self._decoder.decode(self._received, self._values, True)
+        self.read_ns = running_median(self.read_ns, end_ns - self._attempt_ns)
+        if status == GOOD:
+            status = self._decoder.decode(self._received, self._values, True)
         # After a period without a look, samples of unknown age may be queued. Read until there are none.
-        self._backlog = verdict != NOT_NEW and (self._backlog or end_ns - previous_ns >= self._period_ns)
+        self._backlog = status != NOT_NEW and (self._backlog or end_ns - previous_ns >= self._period_ns)
         self._stamp_ns = (previous_ns + self._attempt_ns) // 2
-        return LATE if verdict == GOOD and self._backlog else verdict
+        return LATE if status == GOOD and self._backlog else status

@@ -27,7 +27,7 @@ class AdcFault(Exception):
     """The chip or its wires misbehaved in a way that a reset might cure. Names the likely physical cause."""
 
 
-def misidentified(identity: int, bits: int, expected: str, condition: str) -> AdcFault:
+def wrong_id_error(identity: int, bits: int, expected: str, condition: str) -> AdcFault:
     if identity in (0, 2**bits - 1):
         fix = f"nothing answers on MISO; check its wire, chip select and the supply, and that {condition}"
     else:
@@ -35,14 +35,14 @@ def misidentified(identity: int, bits: int, expected: str, condition: str) -> Ad
     return AdcFault(f"its ID reads 0x{identity:0{bits // 4}X}, not {expected}; {fix}")
 
 
-def not_kept(address: int, written: int, kept: int) -> AdcFault:
+def readback_error(address: int, written: int, kept: int) -> AdcFault:
     return AdcFault(
         f"register 0x{address:02X} reads 0x{kept:02X} after 0x{written:02X} was written; check the MOSI "
         "wire, or lower adc.spi_hz"
     )
 
 
-def bus_fault(error: OSError) -> AdcFault:
+def transfer_error(error: OSError) -> AdcFault:
     fix = (
         _BUFSIZ_FIX if error.errno == errno.EMSGSIZE else "see 'dmesg' for the SPI controller, and the supply"
     )

@@ -28,7 +28,7 @@ class Line(Protocol):
     def write(self, high: bool) -> None: ...
 
 
-class _Unusable(Exception):
+class _LibraryUnusable(Exception):
     """Why one library cannot serve, and the fix."""
 
 
@@ -61,7 +61,7 @@ def claim_lines(settings: GpioChip, wired: Wired, table: str, cleanup: ExitStack
                     if library == "gpiod"
                     else _open_rpi(wired, claimed)
                 )
-            except _Unusable as reason:
+            except _LibraryUnusable as reason:
                 reasons.append(str(reason))
                 continue
             cleanup.enter_context(claimed.pop_all())
@@ -86,7 +86,7 @@ def _open_gpiod(settings: GpioChip, wired: Wired, table: str, claimed: ExitStack
         import gpiod
         from gpiod.line import Direction, Edge, Value
     except ImportError:
-        raise _Unusable(
+        raise _LibraryUnusable(
             "gpiod 2 is not installed; install polarpulse with its 'pi' or 'jetson' extra"
         ) from None
     path = _find_chip(gpiod, settings.chip_label, table)
@@ -104,7 +104,7 @@ def _open_gpiod(settings: GpioChip, wired: Wired, table: str, claimed: ExitStack
             cause = "something else holds it, which 'gpioinfo' names" if busy else error
             reason = f"cannot claim line {offset} of {path}: {cause}; check {table}.{role}"
             # No other library is tried on a line that is in use: RPi.GPIO would drive it regardless.
-            raise (PolarpulseError(f"GPIO: {reason}") if busy else _Unusable(reason)) from None
+            raise (PolarpulseError(f"GPIO: {reason}") if busy else _LibraryUnusable(reason)) from None
         lines[role] = _GpiodLine(claimed.enter_context(request), offset, Value)
     return lines
 
@@ -123,7 +123,7 @@ def _find_chip(gpiod: Any, label: str | None, table: str) -> str:
         if found in wanted:
             return path
         seen.append(found)
-    raise _Unusable(
+    raise _LibraryUnusable(
         f"gpiod finds no chip labelled {' or '.join(wanted)} (found: {', '.join(seen) or 'none'}); "
         f"check {table}.chip_label"
     )
@@ -156,7 +156,7 @@ def _open_rpi(wired: Wired, claimed: ExitStack) -> dict[str, Line]:
             claimed.callback(library.cleanup, number)
     # The three libraries with this API each raise types of their own, plain Exception among them.
     except Exception as error:
-        raise _Unusable(
+        raise _LibraryUnusable(
             f"the RPi.GPIO API fails ({' '.join(str(error).split())}); it needs rpi-lgpio on a Pi or "
             "Jetson.GPIO on a Jetson, and the 'gpio' group"
         ) from None

@@ -52,14 +52,14 @@ class LiveSource(ABC):
     def _produce(self) -> None:
         """Fill the ring until it is stopped. An exception reaches the consumer after the last frame."""
 
-    def _review(self) -> None:  # noqa: B027
+    def _check_health(self) -> None:  # noqa: B027
         """Called before each item, in the consumer's thread, to notify of anything amiss."""
 
-    def _notify(self, notice: Notice) -> None:
+    def _notify(self, kind: str, message: str) -> None:
         now = time.monotonic()
-        if now >= self._quiet_until.get(notice.kind, now):
-            self._quiet_until[notice.kind] = now + _NOTICE_INTERVAL_S
-            self._notices.append(Notice(notice.kind, f"{self.name}: {notice.message}"))
+        if now >= self._quiet_until.get(kind, now):
+            self._quiet_until[kind] = now + _NOTICE_INTERVAL_S
+            self._notices.append(Notice(kind, f"{self.name}: {message}"))
 
     def _run(self) -> None:
         # Python handles signals in the main thread, which would sleep on if one landed here.
@@ -88,7 +88,7 @@ class LiveSource(ABC):
         bridged = 0
         while True:
             kind, frames, time_ns = take(target, self._patience_s() if self._patience_s else wait_s)
-            self._review()
+            self._check_health()
             while self._notices:
                 yield self._notices.popleft()
             if kind == ring.FRAMES:

@@ -9,8 +9,7 @@ import numpy as np
 
 from cython_ext.history import LARGEST_SAMPLE
 from edge.acquire.effective_instrument import channel_order, resolve_instrument
-from edge.acquire.file_array import RowReader, StoredArray
-from edge.acquire.file_formats import locate_samples
+from edge.acquire.file_formats import RowReader, StoredArray, locate_samples
 from edge.acquire.samples import are_like_volts, require_scale
 from edge.acquire.source import Gap, Item, Source, Windows
 from edge.contracts.errors import PolarpulseError
@@ -43,7 +42,7 @@ class _Recording:
     def __init__(
         self, path: Path, instrument: Instrument, block_frames: int, raw_format: SampleFormat
     ) -> None:
-        array, sidecar = _examine(path, instrument, raw_format)
+        array, sidecar = _locate(path, instrument, raw_format)
         if sidecar.unit is None:
             require_scale(instrument, array.dtype, path)
             _refuse_volts_as_counts(array, instrument)
@@ -93,7 +92,7 @@ class _Recording:
                 row = done + index[0]
                 place = f"window {row}, frame {index[1]}" if self.segmented else f"frame {row}"
                 raise PolarpulseError(
-                    f"{self.name}: {_in_words(block[index])} at {place} of channel "
+                    f"{self.name}: {_describe_sample(block[index])} at {place} of channel "
                     f"'{self.instrument.channels[index[-1]]}'; remove or replace samples that are not finite"
                 )
             done += len(block)
@@ -122,11 +121,11 @@ def _refuse_volts_as_counts(array: StoredArray, instrument: Instrument) -> None:
         )
 
 
-def _in_words(sample: float) -> str:
+def _describe_sample(sample: float) -> str:
     return "NaN" if np.isnan(sample) else "infinity" if np.isinf(sample) else f"an overflow, {sample:g},"
 
 
-def _examine(path: Path, instrument: Instrument, raw_format: SampleFormat) -> tuple[StoredArray, Sidecar]:
+def _locate(path: Path, instrument: Instrument, raw_format: SampleFormat) -> tuple[StoredArray, Sidecar]:
     sidecar = read_sidecar(path) if path.is_file() else Sidecar()
     if key := next((key for key in LAB_KEYS if getattr(sidecar, key) is not None), None):
         raise PolarpulseError(
@@ -142,8 +141,8 @@ def _examine(path: Path, instrument: Instrument, raw_format: SampleFormat) -> tu
     return array, sidecar
 
 
-def check_gaps(path: Path, sidecar: Sidecar, cut: bool, frames: int | None) -> None:
-    if sidecar.gaps and cut:
+def check_gaps(path: Path, sidecar: Sidecar, segmented: bool, frames: int | None) -> None:
+    if sidecar.gaps and segmented:
         raise PolarpulseError(f"{sidecar_path(path)}: pulses that are already cut have no gaps; remove them")
     if sidecar.gaps and frames is not None and sidecar.gaps[-1][0] > frames:
         raise PolarpulseError(

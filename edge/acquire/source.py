@@ -47,7 +47,7 @@ class Notice:
 
 @dataclass(frozen=True)
 class Windows:
-    """Pulses that are already cut: pulse `i` is `samples[offsets[i]:offsets[i + 1]]`."""
+    """Segmented pulses: pulse `i` is `samples[offsets[i]:offsets[i + 1]]`."""
 
     samples: Block
     offsets: NDArray[np.int64]

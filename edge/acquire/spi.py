@@ -1,24 +1,25 @@
-"""An SPI ADC as a source: set it up, prove the rate, poll it, and bring it back after a fault."""
+"""An SPI ADC as a source: set it up, check the rate, poll it, and bring it back after a fault."""
 
 import math
 import os
+import platform
+import time
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
-from cython_ext.regrid import Regrid
+from cython_ext.resample import Resampler
 from cython_ext.ring import Ring
 from cython_ext.spi_poll import Poller
-from edge.acquire.adc_health import BusHealth
-from edge.acquire.bus import AdcFault, Bus, bus_fault, open_spi
+from edge.acquire.bus import AdcFault, Bus, open_spi, transfer_error
 from edge.acquire.chips import driver_for
-from edge.acquire.chips.plan import Verdict
+from edge.acquire.chips.driver import FrameStatus
 from edge.acquire.effective_instrument import amend
 from edge.acquire.gpio import open_lines
 from edge.acquire.live import ANCHOR_INTERVAL_S, LiveSource
 from edge.acquire.samples import declared_origin
-from edge.acquire.source import Notice, Source
+from edge.acquire.source import Source
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from edge.contracts.wiring import AdcSettings
@@ -28,23 +29,26 @@ _BATCH_S = 0.003
 # Bridge an eighth of a pulse at most, so that its shape survives.
 _BRIDGED_PULSE_SHARE, _MAX_BRIDGED = 1 / 8, 4
 # Enough to time the bus and to see a frozen chip. After a fault, so many good reads are a recovery.
-_PROOF_READS = 200
+_TRIAL_READS = 200
 _OPENING_ATTEMPTS = 3
 _RETRY_DELAYS_S = (0.0, 0.02, 0.05, 0.1, 0.3, 1.0)
-# A chip with a queue must be read twice in a period to catch up, and is asked for news between those.
+# A chip with a queue must be read twice in a period to catch up, and is polled for new data between those.
 _FREE_RUNNING_READS = 2.5
 _CLOCK_TOLERANCE = 0.05
+_HEALTH_INTERVAL_NS = 1_000_000_000
+_SLOW_BELOW = 0.97
+_DAMAGED = (FrameStatus.CORRUPT, FrameStatus.BAD_STATUS, FrameStatus.SILENT)
 
 _CAUSES = {
-    Verdict.LATE: "reads keep ending too late to be timed; check the CPU load, or lower sample_rate_hz",
-    Verdict.SILENT: "every bit on MISO is the same; check its wire and the supply, or if every input is at "
-    "0 V, give the detectors an offset",
-    Verdict.CORRUPT: "frames keep failing their check; the chip was reset by a dip in its supply, or the SPI "
-    "wires are loose or too long for adc.spi_hz",
-    Verdict.BAD_STATUS: "its status shows a reset or a lost setting; check the supply and the RESET wire",
-    Verdict.FROZEN: "its samples have stopped changing; check the CONVST wire, BUSY and the supply",
-    Verdict.NO_DATA: "it signals no new data; check the DRDY wire and the clock on CLKIN",
-    Verdict.SHORT_TRANSFER: "the kernel moved only part of a frame; see 'dmesg' for the SPI controller",
+    FrameStatus.LATE: "reads keep ending too late to be timed; check the CPU load, or lower sample_rate_hz",
+    FrameStatus.SILENT: "every bit on MISO is the same; check its wire and the supply, or if every input is "
+    "at 0 V, give the detectors an offset",
+    FrameStatus.CORRUPT: "frames keep failing their check; the chip was reset by a dip in its supply, or the "
+    "SPI wires are loose or too long for adc.spi_hz",
+    FrameStatus.BAD_STATUS: "its status shows a reset or a lost setting; check the supply and the RESET wire",
+    FrameStatus.FROZEN: "its samples have stopped changing; check the CONVST wire, BUSY and the supply",
+    FrameStatus.NO_DATA: "it signals no new data; check the DRDY wire and the clock on CLKIN",
+    FrameStatus.SHORT_TRANSFER: "the kernel moved only part of a frame; see 'dmesg' for the SPI controller",
 }
 
 
@@ -73,10 +77,11 @@ class _Adc(LiveSource):
         self._bus = Bus(spi, open_lines(settings.gpio, driver.outputs, driver.signals, cleanup))
         if settings.gpio.convst is not None and self._bus.line_fd("convst") < 0:
             raise driver.refusal("gpio.convst", "needs gpiod; install it, or tie CONVST to chip select")
-        self._prove()
-        self._poller, regrid = self._new_poller(self._ring)
-        self._health = BusHealth(self._poller, regrid, self._rate_hz)
+        self._run_trial()
+        self._poller, self._resampler = self._new_poller(self._ring)
         self._reinitialisations = 0
+        # The time and the totals of the last check of health.
+        self._checked_ns = self._good = self._damaged = self._overrun = 0
         self._cleanup = cleanup.pop_all()
 
     def _check_settings(self) -> None:
@@ -101,37 +106,37 @@ class _Adc(LiveSource):
                 "sample_rate_hz, or use a hardware-clocked DAQ"
             )
 
-    def _new_poller(self, ring: Ring) -> tuple[Poller, Regrid]:
+    def _new_poller(self, ring: Ring) -> tuple[Poller, Resampler]:
         bridged = int((self.instrument.pulse_samples or 0) * _BRIDGED_PULSE_SHARE)
-        regrid = Regrid(ring, min(max(bridged, 1), _MAX_BRIDGED), max(1, int(_BATCH_S * self._rate_hz)))
+        resampler = Resampler(ring, min(max(bridged, 1), _MAX_BRIDGED), max(1, int(_BATCH_S * self._rate_hz)))
         poller = Poller(
             self._driver.plan,
-            regrid,
+            resampler,
             self._rate_hz,
             self._bus.fileno(),
             convst_fd=self._bus.line_fd("convst"),
             drdy_fd=self._bus.line_fd("drdy"),
             anchor_interval_s=ANCHOR_INTERVAL_S,
         )
-        return poller, regrid
+        return poller, resampler
 
     def _poll(self, poller: Poller, *, initialise: bool, reads: int = 2**63 - 1) -> AdcFault | None:
         try:
             if initialise:
                 self._driver.initialise(self._bus, self._rate_hz)
-            verdict = Verdict(poller.run(reads))
+            status = FrameStatus(poller.run(reads))
         except OSError as error:
-            return bus_fault(error)
+            return transfer_error(error)
         except AdcFault as fault:
             return fault
-        return None if verdict is Verdict.GOOD else AdcFault(_CAUSES[verdict])
+        return None if status is FrameStatus.GOOD else AdcFault(_CAUSES[status])
 
-    def _prove(self) -> None:
+    def _run_trial(self) -> None:
         """Run the real loop briefly, keeping nothing, to refuse a bad wire or rate before any record."""
         for _ in range(_OPENING_ATTEMPTS):
             poller, _ = self._new_poller(Ring(1, self._ring.frame_bytes))
-            fault = self._poll(poller, initialise=True, reads=_PROOF_READS)
-            if fault is None or poller.counts[Verdict.LATE] > _PROOF_READS:
+            fault = self._poll(poller, initialise=True, reads=_TRIAL_READS)
+            if fault is None or poller.counts[FrameStatus.LATE] > _TRIAL_READS:
                 self._require_rate(poller.read_ns / 1e9, "about")
             if fault is None and self._driver.plan.free_running:
                 fault = self._clock_fault(poller)
@@ -144,7 +149,7 @@ class _Adc(LiveSource):
             measured_hz = 1 / (1 / self._rate_hz + poller.error_sum_ns / poller.intervals / 1e9)
         else:
             # The clock is so slow that every interval looked like a missed sample.
-            measured_hz = (_PROOF_READS - 1) * 1e9 / (poller.latest_ns - poller.origin_ns)
+            measured_hz = (_TRIAL_READS - 1) * 1e9 / (poller.latest_ns - poller.origin_ns)
         if abs(measured_hz / self._rate_hz - 1) <= _CLOCK_TOLERANCE:
             return None
         return AdcFault(
@@ -156,16 +161,16 @@ class _Adc(LiveSource):
         self._claim_cpu()
         poller, failures, initialise = self._poller, 0, False
         while not self._ring.stopping:
-            good_before = poller.counts[Verdict.GOOD]
+            good_before = poller.counts[FrameStatus.GOOD]
             fault = self._poll(poller, initialise=initialise)
             poller.account_until_now()
             if fault is None:
                 return
-            if poller.counts[Verdict.GOOD] - good_before >= _PROOF_READS:
+            if poller.counts[FrameStatus.GOOD] - good_before >= _TRIAL_READS:
                 failures = 0
             if failures == len(_RETRY_DELAYS_S):
                 raise PolarpulseError(f"{self.name}: gave up after {failures} re-initialisations: {fault}")
-            self._notify(Notice("adc_fault", f"re-initialising: {fault}"))
+            self._notify("adc_fault", f"re-initialising: {fault}")
             self._ring.pause(_RETRY_DELAYS_S[failures])
             failures, initialise = failures + 1, True
             self._reinitialisations += 1
@@ -178,21 +183,63 @@ class _Adc(LiveSource):
             try:
                 os.sched_setaffinity(0, {cpu})
             except OSError as error:
-                self._notify(Notice("adc_cpu", f"not pinned to core {cpu} ({error.strerror}); check adc.cpu"))
+                self._notify("adc_cpu", f"not pinned to core {cpu} ({error.strerror}); check adc.cpu")
         if priority is not None:
             try:
                 os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(priority))
             except OSError as error:
                 fix = f"give the service LimitRTPRIO={priority}"
-                self._notify(Notice("adc_priority", f"no real-time priority ({error.strerror}); {fix}"))
+                self._notify("adc_priority", f"no real-time priority ({error.strerror}); {fix}")
 
-    def _review(self) -> None:
-        for notice in self._health.review():
-            self._notify(notice)
+    def _check_health(self) -> None:
+        """Warn about the time since the last check, if that is a second or more."""
+        now_ns, since_ns = time.monotonic_ns(), self._checked_ns or self._poller.origin_ns
+        if not since_ns or now_ns - since_ns < _HEALTH_INTERVAL_NS:
+            return
+        counts, overrun = self._poller.counts, self._ring.overrun
+        good, damaged = counts[FrameStatus.GOOD], sum(counts[status] for status in _DAMAGED)
+        achieved_hz = (good - self._good) * 1e9 / (now_ns - since_ns)
+        if achieved_hz < _SLOW_BELOW * self._rate_hz:
+            self._notify(
+                "adc_slow",
+                f"read {achieved_hz:,.0f} of {self._rate_hz:,.0f} samples/s, each in "
+                f"{self._poller.read_ns / 1e3:.0f} us; times stay right, but detail is lost. Check for a "
+                "throttled clock or a busy CPU, or lower sample_rate_hz",
+            )
+        if damaged > self._damaged:
+            self._notify(
+                "adc_corrupt",
+                f"dropped {damaged - self._damaged:,} damaged frames; check the ground and the SPI wires, or "
+                "lower adc.spi_hz",
+            )
+        if overrun > self._overrun:
+            self._notify(
+                "overrun",
+                f"lost {overrun - self._overrun:,} frames because processing fell behind; check the CPU load "
+                "and the storage",
+            )
+        self._checked_ns, self._good, self._damaged, self._overrun = now_ns, good, damaged, overrun
 
     def health(self) -> dict[str, Any]:
-        own = {"chip": self._settings.chip, "reinitialisations": self._reinitialisations}
-        return own | self._health.figures() | super().health()
+        poller, counts = self._poller, self._poller.counts
+        elapsed_ns = poller.latest_ns - poller.origin_ns
+        jitter_ns = math.sqrt(poller.squared_error_sum / poller.intervals) if poller.intervals else None
+        return {
+            "chip": self._settings.chip,
+            "reinitialisations": self._reinitialisations,
+            "achieved_rate_hz": (counts[FrameStatus.GOOD] - 1) * 1e9 / elapsed_ns if elapsed_ns > 0 else None,
+            "jitter_us": None if jitter_ns is None else jitter_ns / 1e3,
+            "longest_interval_us": poller.longest_interval_ns / 1e3,
+            "read_us": poller.read_ns / 1e3,
+            "crc_errors": counts[FrameStatus.CORRUPT],
+            "bad_frames": sum(counts[status] for status in (*_DAMAGED, FrameStatus.FROZEN)),
+            "late_reads": counts[FrameStatus.LATE],
+            "frames_produced": self._resampler.produced,
+            "frames_bridged": self._resampler.bridged,
+            "frames_lost": self._ring.lost,
+            "frames_overrun": self._ring.overrun,
+            "kernel": platform.release(),
+        } | super().health()
 
     def close(self) -> None:
         super().close()

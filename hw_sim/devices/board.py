@@ -17,7 +17,7 @@ from edge.contracts.instrument import load_instrument
 from edge.contracts.settings import INSTRUMENT_FILE, SETTINGS_FILE, read_settings
 from edge.contracts.sidecar import ORIGIN_VARIABLE
 from hw_sim.devices.computer import PI_5_LABEL, Computer
-from hw_sim.devices.faults import Fault, parse_fault
+from hw_sim.devices.faults import InjectedFault, parse_fault
 from hw_sim.signal.light_states import Layers
 
 LIGHT_PATIENCE_NS = 10 * 10**9
@@ -56,8 +56,7 @@ class Board:
         # These load compiled code that exists only where the library does.
         from hw_sim.devices.light import LEAD_S, LightSupply, finely_sampled
         from hw_sim.devices.state import BOARD_BYTES, SharedBoard
-        from hw_sim.devices.wet_end import SimulatedWetEnd
-        from hw_sim.devices.wiring import native_wiring
+        from hw_sim.devices.wiring import SimulatedWetEnd, native_wiring
 
         node = Path(node)
         settings = read_settings(node)
@@ -163,7 +162,7 @@ class Board:
     def __exit__(self, *_error: object) -> None:
         self.close()
 
-    def _add(self, fault: Fault, offset_s: float) -> None:
+    def _add(self, fault: InjectedFault, offset_s: float) -> None:
         from hw_sim.devices.state import FAULT_LIMIT, FaultKind
 
         if self._shared.fault_count == FAULT_LIMIT:

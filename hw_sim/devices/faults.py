@@ -35,14 +35,14 @@ _SYNTAX = re.compile(rf"([a-z-]+)(?:=({_NUMBER}))?(?:@({_NUMBER})s?)?(?:\+({_NUM
 
 
 @dataclass(frozen=True)
-class Fault:
+class InjectedFault:
     kind: str
     value: float
     start_s: float
     duration_s: float
 
 
-def parse_fault(text: str, chip: str) -> Fault:
+def parse_fault(text: str, chip: str) -> InjectedFault:
     def refusal(cause: str) -> PolarpulseError:
         return PolarpulseError(f"fault '{text}': {cause}")
 
@@ -61,7 +61,7 @@ def parse_fault(text: str, chip: str) -> Fault:
     if kind == "reset" and duration:
         raise refusal("a reset is over at once; leave out its duration")
     default, lowest, highest = _VALUES.get(kind, (0.0, 0.0, 0.0))
-    fault = Fault(kind, float(value or default), float(start or 0), float(duration or FOREVER_S))
+    fault = InjectedFault(kind, float(value or default), float(start or 0), float(duration or FOREVER_S))
     if not lowest <= fault.value <= highest:
         raise refusal(f"the value must be from {lowest:g} to {highest:g}")
     if max(fault.start_s, fault.duration_s) > FOREVER_S or not fault.duration_s:

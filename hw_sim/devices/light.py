@@ -19,7 +19,7 @@ _SAMPLES_PER_PULSE = 400
 _HIGHEST_RATE_HZ = 1e6
 
 
-class Light(Protocol):
+class LightSource(Protocol):
     """What a board needs of a `Simulation`."""
 
     instrument: Instrument
@@ -37,7 +37,7 @@ def finely_sampled(instrument: Instrument) -> Instrument:
 
 
 class LightSupply:
-    def __init__(self, source: Light, board: SharedBoard) -> None:
+    def __init__(self, source: LightSource, board: SharedBoard) -> None:
         self._source, self._board = source, board
         self._truth = [source.take_truth()]
         self._truth_lock = threading.Lock()

@@ -16,18 +16,18 @@ from edge.contracts.errors import PolarpulseError
 
 IMEI = "300000000000000"
 MAX_OUT_BYTES = 340
-# What a session can come to, by the status that the modem reports.
+# The ways in which a session fails, by the status that the modem reports.
 STATUSES = {"gateway-timeout": 17, "link-dropped": 18, "no-service": 32, "busy": 35, "wait": 36, "locked": 16}
 # no-signal: no bars. corrupt: a byte of the message changes on the wire. lost-ack: the gateway has it, but
 # the modem says that the link dropped. brownout: the gateway has it, and the modem restarts in silence.
 FAILURES = (*STATUSES, "no-signal", "corrupt", "lost-ack", "brownout")
-_PASSING = tuple(name for name in FAILURES if name != "locked")
+_TRANSIENT = tuple(name for name in FAILURES if name != "locked")
 
 
 class Modem:
     """Open `port` as a serial port. `delivered` is what the gateway has received.
 
-    `failures` befall the next attempts in turn, and after those a `failure_rate` of attempts fail at random.
+    `failures` apply to the next attempts in turn, and then a `failure_rate` of attempts fail at random.
     A failure may also be a number, which is the status to report.
     """
 
@@ -92,24 +92,24 @@ class Modem:
             os.close(self._slave)
 
     def _restart(self) -> None:
-        self._heard, self._outgoing = b"", b""
-        self._echoes, self._wants_handshake = True, True
+        self._received, self._outgoing = b"", b""
+        self._echoes, self._flow_control = True, True
         # The length of the message being written, and when the modem gives up on it.
         self._writing: tuple[int, float] | None = None
 
     def _serve(self) -> None:
         while not self._unplugged.is_set():
             if select.select([self._master], [], [], 0.02)[0]:
-                self._heard += os.read(self._master, 4096)
+                self._received += os.read(self._master, 4096)
             if not self.powered:
                 self._restart()
             while self._take_message() if self._writing else self._take_command():
                 pass
 
-    def _say(self, *lines: object) -> None:
+    def _reply(self, *lines: object) -> None:
         os.write(self._master, "".join(f"\r\n{line}\r\n" for line in lines).encode())
 
-    def _befalls(self, *names: str) -> bool:
+    def _takes_failure(self, *names: str) -> bool:
         if self.failures and self.failures[0] in names:
             self.failures.popleft()
             return True
@@ -117,60 +117,60 @@ class Modem:
 
     def _take_command(self) -> bool:
         """Only a carriage return ends a command."""
-        line, end, rest = self._heard.partition(b"\r")
+        line, end, rest = self._received.partition(b"\r")
         if not end:
             return False
-        self._heard = rest
+        self._received = rest
         if self._echoes:
             os.write(self._master, line + end)
         self.commands.append(command := line.decode("latin-1").upper())
         if command in ("AT", "ATE0", "ATE1", "AT&K0", "AT&K3"):
             self._echoes = {"ATE0": False, "ATE1": True}.get(command, self._echoes)
-            self._wants_handshake = {"AT&K0": False, "AT&K3": True}.get(command, self._wants_handshake)
-            self._say("OK")
-        elif self._wants_handshake and command.startswith("AT+SBD"):
+            self._flow_control = {"AT&K0": False, "AT&K3": True}.get(command, self._flow_control)
+            self._reply("OK")
+        elif self._flow_control and command.startswith("AT+SBD"):
             # Three wires carry no RTS, so with flow control on the answer never comes.
             pass
         elif command == "AT+CSQ":
-            self._say(f"+CSQ:{0 if not self.sees_sky or self._befalls('no-signal') else 4}", "OK")
+            self._reply(f"+CSQ:{0 if not self.sees_sky or self._takes_failure('no-signal') else 4}", "OK")
         elif found := re.fullmatch(r"AT\+SBDWB=(\d{1,4})", command):
             self._begin_message(int(found[1]))
         elif command == "AT+SBDIX":
             self._session()
         elif command == "AT+SBDD0":
             self._outgoing = b""
-            self._say(0, "OK")
+            self._reply(0, "OK")
         elif command:
-            self._say("ERROR")
+            self._reply("ERROR")
         return True
 
     def _begin_message(self, length: int) -> None:
         if 1 <= length <= MAX_OUT_BYTES:
             self._writing = length, time.monotonic() + self.write_timeout_s
-            self._say("READY")
+            self._reply("READY")
         else:
-            self._say(3, "OK")
+            self._reply(3, "OK")
 
     def _take_message(self) -> bool:
         assert self._writing
         length, deadline = self._writing
-        if len(self._heard) < length + 2:
+        if len(self._received) < length + 2:
             if time.monotonic() > deadline:
-                self._heard, self._writing = b"", None
-                self._say(1, "OK")
+                self._received, self._writing = b"", None
+                self._reply(1, "OK")
             return False
-        message, (high, low) = self._heard[:length], self._heard[length : length + 2]
-        self._heard, self._writing = self._heard[length + 2 :], None
-        is_whole = not self._befalls("corrupt") and sum(message) % 65_536 == 256 * high + low
-        self._outgoing = message if is_whole else b""
-        self._say(0 if is_whole else 2, "OK")
+        message, (high, low) = self._received[:length], self._received[length : length + 2]
+        self._received, self._writing = self._received[length + 2 :], None
+        is_intact = not self._takes_failure("corrupt") and sum(message) % 65_536 == 256 * high + low
+        self._outgoing = message if is_intact else b""
+        self._reply(0 if is_intact else 2, "OK")
         return True
 
     def _session(self) -> None:
         self._unplugged.wait(self._session_s)
         failure = self.failures.popleft() if self.failures else None
         if failure is None and self._random.random() < self._failure_rate:
-            failure = self._random.choice(_PASSING)
+            failure = self._random.choice(_TRANSIENT)
         if not self.sees_sky or failure == "no-signal":
             failure = "no-service"
         status = failure if isinstance(failure, int) else STATUSES.get(failure or "", 18 if failure else 0)
@@ -187,4 +187,4 @@ class Modem:
         incoming = self.mailbox.popleft() if self.mailbox and status <= 2 else b""
         mail_status = 2 if status > 2 else int(bool(incoming))
         report = f"+SBDIX: {status}, {sequence}, {mail_status}, 0, {len(incoming)}, {len(self.mailbox)}"
-        self._say(*["SBDRING"] * bool(self.mailbox), report, "OK")
+        self._reply(*["SBDRING"] * bool(self.mailbox), report, "OK")

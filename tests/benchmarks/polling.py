@@ -19,18 +19,18 @@ from pathlib import Path
 
 import numpy as np
 
-from cython_ext.regrid import Regrid
+from cython_ext.resample import Resampler
 from cython_ext.ring import FRAMES, Ring
 from cython_ext.spi_poll import Poller
 from edge.acquire.bus import Bus, open_spi
 from edge.acquire.chips import driver_for
-from edge.acquire.chips.plan import Verdict
+from edge.acquire.chips.driver import FrameStatus
 from edge.acquire.gpio import open_lines
 from edge.console import format_table
 from edge.contracts.instrument import load_instrument
 from edge.contracts.settings import read_settings
 from hw_sim.devices.board import Board
-from tests.edge.acquire.bench import make_node
+from tests.edge.acquire.tone_board import make_node
 
 CHIPS = ("ad7606c", "ads131m04", "mcp3208", "ad7606")
 READS, BURST, ROUNDS, TARGET = 20_000, 2000, 15, 5
@@ -82,12 +82,12 @@ def python_ns(read):
 
 
 def loop_ns(plan, fd, ring, period_ns):
-    """Check, decode, stamp and regrid the reads, and pass them through the ring."""
-    poller = Poller(plan, Regrid(ring, 4, 75), 1e9 / period_ns, fd)
+    """Check, decode, stamp and resample the reads, and pass them through the ring."""
+    poller = Poller(plan, Resampler(ring, 4, 75), 1e9 / period_ns, fd)
     out, taken = np.ones((8 * READS, 4), np.int32), 0
     start = time.thread_time_ns()
     for _ in range(READS // BURST):
-        assert poller.run(BURST) == Verdict.GOOD
+        assert poller.run(BURST) == FrameStatus.GOOD
         while ring.backlog:
             kind, frames, _ = ring.take(out[taken:].reshape(-1).view(np.uint8), 0)
             taken += frames * (kind == FRAMES)

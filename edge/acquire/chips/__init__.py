@@ -4,8 +4,8 @@ from typing import get_args
 
 from edge.acquire.chips.ad7606 import Ad7606, Ad7606B, Ad7606C
 from edge.acquire.chips.ads131 import Ads131M04, Ads131M08
+from edge.acquire.chips.driver import Driver
 from edge.acquire.chips.mcp3x08 import Mcp3008, Mcp3208
-from edge.acquire.chips.plan import Driver
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import MIN_PULSE_SAMPLES, Instrument
 from edge.contracts.wiring import AdcSettings, Chip

@@ -3,8 +3,8 @@
 import time
 from typing import ClassVar
 
-from edge.acquire.bus import AdcFault, Bus, misidentified, not_kept
-from edge.acquire.chips.plan import Crc, Driver, FrameLayout, ReadPlan
+from edge.acquire.bus import AdcFault, Bus, readback_error, wrong_id_error
+from edge.acquire.chips.driver import Crc, Driver, FrameLayout, ReadPlan
 from edge.contracts.wiring import GpioSettings
 
 # The data sheet prints these polynomials as 0xBAAD and 0x83, in another notation.
@@ -23,7 +23,7 @@ _POWER_UP_S = 0.010
 _RESET_S = 0.0005
 
 
-class _Family(Driver):
+class _Ad7606Family(Driver):
     spi_mode = 2
     default_range_v = (-5.0, 5.0)
     inputs = range(1, 9)
@@ -57,7 +57,7 @@ class _Family(Driver):
             )
 
 
-class Ad7606(_Family):
+class Ad7606(_Ad7606Family):
     """Set by pins: no registers, no identity and no CRC."""
 
     # The original part, with VDRIVE at 3.3 V.
@@ -86,7 +86,7 @@ class Ad7606(_Family):
         self._convert_once(bus)
 
 
-class Ad7606C(_Family):
+class Ad7606C(_Ad7606Family):
     """In software mode. A frame of zeros has a valid CRC, so the channel numbers are checked too."""
 
     max_spi_hz = 60_000_000
@@ -124,12 +124,12 @@ class Ad7606C(_Family):
             identity = bus.transfer(bytes([_READ | _ID, 0]))[1]
         # The low nibble is a revision, and real parts differ from the data sheet in it.
         if identity >> 4 != self.device_id:
-            raise misidentified(identity, 8, f"0x{self.device_id}x", "PAR/SER and OS0 to OS2 are high")
+            raise wrong_id_error(identity, 8, f"0x{self.device_id}x", "PAR/SER and OS0 to OS2 are high")
         bus.transfer(bytes([_DIAGNOSTICS, _INTERFACE_AND_ROM_CRC]))
         for address, value in self._registers.items():
             _exchange(bus, address, value)
             if (kept := _read(bus, address)) != value:
-                raise not_kept(address, value, kept)
+                raise readback_error(address, value, kept)
         # Reading the status clears its reset flag, and a frame of zeros leaves register mode.
         _read(bus, _STATUS)
         _exchange(bus, 0, 0)

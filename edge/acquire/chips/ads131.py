@@ -4,8 +4,8 @@ import math
 import time
 from typing import ClassVar
 
-from edge.acquire.bus import AdcFault, Bus, misidentified, not_kept
-from edge.acquire.chips.plan import Crc, Driver, FrameLayout, ReadPlan
+from edge.acquire.bus import AdcFault, Bus, readback_error, wrong_id_error
+from edge.acquire.chips.driver import Crc, Driver, FrameLayout, ReadPlan
 from edge.contracts.wiring import GpioSettings
 
 CRC = Crc(16, 0x1021, 0xFFFF)
@@ -65,7 +65,7 @@ class Ads131M08(Driver):
         time.sleep(_POWER_UP_S)
         identity = self._read(bus, _ID)
         if identity >> 8 != 0x20 | count:
-            raise misidentified(identity, 16, f"0x2{count}xx", "CLKIN runs")
+            raise wrong_id_error(identity, 16, f"0x2{count}xx", "CLKIN runs")
         ratio = next(ratio for ratio in self.ratios if math.isclose(clkin_hz / (2 * ratio), rate_hz))
         registers = {_MODE: _MODE_VALUE, _CLOCK: (2**count - 1) << 8 | self.ratios[ratio] | _HIGH_RESOLUTION}
         registers |= {_GAIN + four: 0x1111 * self._gain_code for four in range(count // 4)}
@@ -73,7 +73,7 @@ class Ads131M08(Driver):
             # A write takes effect even if its CRC was wrong, so only reading back proves it.
             bus.transfer(self._frame(_WRITE | address << 7, value))
             if (kept := self._read(bus, address)) != value:
-                raise not_kept(address, value, kept)
+                raise readback_error(address, value, kept)
         time.sleep(_POWER_UP_S + _SETTLING_SAMPLES / rate_hz)
         if not bus.await_level("drdy", False):
             raise AdcFault("DRDY stays high after a reset; check the clock on CLKIN and the DRDY wire")

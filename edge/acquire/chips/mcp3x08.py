@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from edge.acquire.bus import Bus
-from edge.acquire.chips.plan import Driver, FrameLayout, ReadPlan
+from edge.acquire.chips.driver import Driver, FrameLayout, ReadPlan
 
 # Two zeros, the start bit and "single-ended"; then the input and a sampling clock, while DOUT floats.
 _START = 0b0011_0000

@@ -1,7 +1,7 @@
 """Run on a simulated board: acquire from a node's ADC, and save all that came as a pickle.
 
-Usage: capture.py NODE SECONDS SETUP. SETUP is Python that runs first. Once the chip is set up it prints a line
-and waits for its input to close. It stops at the first samples after SECONDS, and `min_blocks` blocks.
+Usage: capture.py NODE SECONDS SETUP. SETUP is Python that runs first. Once the chip is set up it prints a
+line and waits for its input to close. It stops at the first samples after SECONDS and `min_blocks` blocks.
 """
 
 import os

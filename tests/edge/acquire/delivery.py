@@ -1,4 +1,4 @@
-"""Collecting what a source delivers."""
+"""Instruments to acquire with, and collecting what a source delivers."""
 
 from contextlib import closing
 
@@ -7,6 +7,11 @@ import numpy as np
 from edge.contracts.instrument import Instrument
 
 RIG = Instrument(name="rig", sample_rate_hz=1000, channels=("a", "b", "c"))
+
+
+def rig(channels=4, width_s=0.004):
+    names = [f"c{index}" for index in range(channels)]
+    return Instrument(name="rig", sample_rate_hz=200_000, channels=names, trigger={"pulse_width_s": width_s})
 
 
 def collect(source):

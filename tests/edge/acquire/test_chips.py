@@ -12,7 +12,7 @@ from edge.acquire.spi import open_adc
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import load_instrument
 from edge.contracts.wiring import AdcSettings, Chip
-from tests.edge.acquire.bench import rig
+from tests.edge.acquire.delivery import rig
 
 
 @pytest.mark.parametrize(

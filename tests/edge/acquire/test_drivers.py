@@ -4,7 +4,7 @@ import pytest
 
 from edge.acquire.bus import AdcFault, Bus
 from edge.acquire.chips import ad7606, ads131, default_wiring, driver_for
-from tests.edge.acquire.bench import rig
+from tests.edge.acquire.delivery import rig
 
 
 class Ad7606Registers:

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 import gpiod
 import pytest
 
-from cython_ext.regrid import Regrid
+from cython_ext.resample import Resampler
 from cython_ext.ring import Ring
 from cython_ext.spi_poll import Poller
 from edge.acquire import gpio
@@ -19,7 +19,8 @@ from edge.acquire.chips import default_wiring, driver_for
 from edge.acquire.source import Gap
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.wiring import GpioSettings
-from tests.edge.acquire.bench import acquire, assert_true_to_the_light, make_node, rig
+from tests.edge.acquire.delivery import rig
+from tests.edge.acquire.tone_board import acquire, assert_true_to_the_light, make_node
 from tests.support.programs import need
 
 # Stands in for RPi.GPIO and Jetson.GPIO, neither of which imports off a board.
@@ -79,7 +80,7 @@ def test_no_message_nears_512_transfers():
     """raspberrypi/linux#714: 512 transfers sent nothing and reported success."""
     plan = driver_for(default_wiring("ad7606c", rig())[0], rig()).plan
     with pytest.raises(ValueError, match="at most 16 transfers"):
-        Poller(replace(plan, transfers=(b"",) * 511 + plan.transfers), Regrid(Ring(1, 16), 1, 1), 1000, -1)
+        Poller(replace(plan, transfers=(b"",) * 511 + plan.transfers), Resampler(Ring(1, 16), 1, 1), 1000, -1)
 
 
 def test_a_message_that_reports_success_but_moves_nothing_is_a_fault(tmp_path):

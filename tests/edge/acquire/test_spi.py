@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from edge.acquire.chips import DRIVERS
-from tests.edge.acquire.bench import acquire, assert_true_to_the_light, make_node, rig
+from tests.edge.acquire.delivery import rig
+from tests.edge.acquire.tone_board import acquire, assert_true_to_the_light, make_node
 
 NO_LINES = {"gpio": {"reset": None, "drdy": None}}
 FAMILIES = ["ad7606c", "ad7606", "ads131m04", "mcp3208"]

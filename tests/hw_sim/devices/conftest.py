@@ -56,7 +56,7 @@ def make_node(tmp_path):
 def on_board(make_node, attach, request, tmp_path):  # noqa: F811
     """A decorator that runs a function at once, in a process on a new board, and gives the board.
 
-    The function sees the module `bench` and its keyword arguments, and nothing else of the test.
+    The function sees the module `wires` and its keyword arguments, and nothing else of the test.
     Time is virtual unless the test says otherwise, as it must to wait for an edge by `select` or `epoll`.
     """
 
@@ -72,7 +72,7 @@ def on_board(make_node, attach, request, tmp_path):  # noqa: F811
             script = tmp_path / "on_board.py"
             script.write_text(
                 f"import sys; sys.path.insert(0, {str(request.path.parent)!r})\n"
-                "import errno, glob, os, pathlib, select, threading, time, bench, gpiod, spidev\n"
+                "import errno, glob, os, pathlib, select, threading, time, wires, gpiod, spidev\n"
                 f"{source[source.index('def ') :]}\n{function.__name__}(**{given or {}!r})\n"
             )
             done = board.run([sys.executable, script], timeout=300, cwd=tmp_path)

@@ -2,63 +2,63 @@ import time
 
 import pytest
 
-from tests.hw_sim.devices import bench
+from tests.hw_sim.devices import wires
 
 
 @pytest.mark.parametrize(("chip", "channels"), [("ads131m04", 4), ("ads131m08", 8)])
 def test_identity_and_reset_values(on_board, chip, channels):
     @on_board(chip, given={"channels": channels})
     def _(channels):
-        spi, length = bench.open_spi(1), 3 * (channels + 2)
-        assert bench.exchange(spi, "", length)[:2] == bytes([0xFF, 0x20 + channels])
-        found = [bench.ads_command(spi, 0xA000 + (address << 7), length=length) for address in (0, 2, 3)]
+        spi, length = wires.open_spi(1), 3 * (channels + 2)
+        assert wires.exchange(spi, "", length)[:2] == bytes([0xFF, 0x20 + channels])
+        found = [wires.ads_command(spi, 0xA000 + (address << 7), length=length) for address in (0, 2, 3)]
         assert [found[0] >> 8, *found[1:]] == [0x20 + channels, 0x0510, (1 << channels) - 1 << 8 | 0x0E]
-        bench.exchange(spi, "A101", length)
-        assert bench.exchange(spi, "", 6) == bytes.fromhex("E10100 051000")
+        wires.exchange(spi, "A101", length)
+        assert wires.exchange(spi, "", 6) == bytes.fromhex("E10100 051000")
 
 
 def test_a_frame_is_the_worked_example_with_either_crc(on_board):
     @on_board("ads131m04", volts=(143e-9, -143e-9, 2, -2))
     def _():
-        spi = bench.open_spi(1)
-        bench.ads_sample(spi)
-        assert bench.ads_sample(spi) == bytes.fromhex("050F00 000001 FFFFFF 7FFFFF 800000 986F00")
-        bench.ads_command(spi, 0x6100, 0x0D10)
-        frame = bench.ads_sample(spi)
+        spi = wires.open_spi(1)
+        wires.ads_sample(spi)
+        assert wires.ads_sample(spi) == bytes.fromhex("050F00 000001 FFFFFF 7FFFFF 800000 986F00")
+        wires.ads_command(spi, 0x6100, 0x0D10)
+        frame = wires.ads_sample(spi)
         assert frame[:2] == b"\x0d\x0f"
-        assert bench.words(frame[15:17], signed=False) == [bench.crc(frame[:15], 0x18005, 0xFFFF)]
+        assert wires.words(frame[15:17], signed=False) == [wires.crc(frame[:15], 0x18005, 0xFFFF)]
 
 
 def test_gain_input_selection_and_word_lengths(on_board):
     @on_board("ads131m04", volts=(0.15, -0.3, 1, 1))
     def _():
-        spi = bench.open_spi(1)
-        assert bench.ads_command(spi, 0x6200, 0x0002) == 0x4200
-        bench.ads_command(spi, 0x6000 + (0x13 << 7), 1)
-        bench.ads_command(spi, 0x6000 + (0x18 << 7), 3)
-        assert bench.words(bench.ads_sample(spi), 3)[1:5] == [1 << 22, -(1 << 21), 0, -1118481]
-        bench.ads_command(spi, 0x6100, 0x0310)
-        assert bench.words(bench.ads_sample(spi, 24), 4)[1:3] == [1 << 22, -(1 << 21)]
-        bench.exchange(spi, "61000000 00100000", 24)
-        assert bench.words(bench.ads_sample(spi, 12))[1:3] == [1 << 14, -(1 << 13)]
+        spi = wires.open_spi(1)
+        assert wires.ads_command(spi, 0x6200, 0x0002) == 0x4200
+        wires.ads_command(spi, 0x6000 + (0x13 << 7), 1)
+        wires.ads_command(spi, 0x6000 + (0x18 << 7), 3)
+        assert wires.words(wires.ads_sample(spi), 3)[1:5] == [1 << 22, -(1 << 21), 0, -1118481]
+        wires.ads_command(spi, 0x6100, 0x0310)
+        assert wires.words(wires.ads_sample(spi, 24), 4)[1:3] == [1 << 22, -(1 << 21)]
+        wires.exchange(spi, "61000000 00100000", 24)
+        assert wires.words(wires.ads_sample(spi, 12))[1:3] == [1 << 14, -(1 << 13)]
 
 
 def test_lock_reset_and_standby_commands(on_board):
     @on_board("ads131m04", virtual_time=False)
     def _():
-        spi = bench.open_spi(1)
-        bench.ads_command(spi, 0x6200, 0x0001)
-        assert bench.ads_command(spi, 0x0555) == 0x0555
-        assert bench.ads_command(spi, 0x6200, 0x0002) & 0x8000
-        assert bench.ads_command(spi, 0x0655) == 0x0655
-        assert bench.ads_command(spi, 0x0011, length=6) == 0x0011
-        assert bench.ads_command(spi, 0xA200) == 1
-        assert bench.ads_command(spi, 0x0011) == 0xFF24
-        assert bench.ads_command(spi, 0xA200) == 0
-        assert bench.ads_command(spi, 0x0022) == 0x0022
-        drdy = bench.watch()
+        spi = wires.open_spi(1)
+        wires.ads_command(spi, 0x6200, 0x0001)
+        assert wires.ads_command(spi, 0x0555) == 0x0555
+        assert wires.ads_command(spi, 0x6200, 0x0002) & 0x8000
+        assert wires.ads_command(spi, 0x0655) == 0x0655
+        assert wires.ads_command(spi, 0x0011, length=6) == 0x0011
+        assert wires.ads_command(spi, 0xA200) == 1
+        assert wires.ads_command(spi, 0x0011) == 0xFF24
+        assert wires.ads_command(spi, 0xA200) == 0
+        assert wires.ads_command(spi, 0x0022) == 0x0022
+        drdy = wires.watch()
         assert not drdy.wait_edge_events(0.01)
-        bench.ads_command(spi, 0x0033)
+        wires.ads_command(spi, 0x0033)
         assert drdy.wait_edge_events(5)
 
 
@@ -66,13 +66,13 @@ def test_a_wrong_input_crc_is_flagged_but_does_not_stop_a_write(on_board):
     @on_board("ads131m04")
     def _():
         def send(frame):
-            return bench.words(bench.exchange(spi, frame, 18), signed=False)[0]
+            return wires.words(wires.exchange(spi, frame, 18), signed=False)[0]
 
-        spi, null = bench.open_spi(1), "000000 CC9C00"
+        spi, null = wires.open_spi(1), "000000 CC9C00"
         send("610000 111000")
         send(null)
         assert not send("620000 000300 000000") & 0x1000
-        assert send("A20000" + f"{bench.crc(bytes.fromhex('A20000'), 0x11021, 0xFFFF):04X}") & 0x1000
+        assert send("A20000" + f"{wires.crc(bytes.fromhex('A20000'), 0x11021, 0xFFFF):04X}") & 0x1000
         assert send(null) == 3
 
 
@@ -80,13 +80,13 @@ def test_a_long_pulse_resets_and_a_short_one_only_synchronises(on_board):
     # A reset takes 2,048 clocks, which is 250 us.
     @on_board("ads131m04")
     def _():
-        spi, pin = bench.open_spi(1), bench.output(bench.RESET, high=True)
-        bench.ads_command(spi, 0x6200, 0x0001)
-        bench.pulse(pin, 240e-6)
-        assert bench.exchange(spi, "", 18)[0] & 0x40
-        assert bench.ads_command(spi, 0xA200) == 1
-        bench.pulse(pin, 260e-6)
-        assert bench.ads_sample(spi)[:2] == b"\xff\x24"
+        spi, pin = wires.open_spi(1), wires.output(wires.RESET, high=True)
+        wires.ads_command(spi, 0x6200, 0x0001)
+        wires.pulse(pin, 240e-6)
+        assert wires.exchange(spi, "", 18)[0] & 0x40
+        assert wires.ads_command(spi, 0xA200) == 1
+        wires.pulse(pin, 260e-6)
+        assert wires.ads_sample(spi)[:2] == b"\xff\x24"
 
 
 @pytest.mark.parametrize(
@@ -96,8 +96,8 @@ def test_a_long_pulse_resets_and_a_short_one_only_synchronises(on_board):
 def test_drdy_edges_keep_the_chips_time(on_board, clock, faults, period_ns):
     @on_board("ads131m04", faults=faults, given={"clock": clock, "period_ns": period_ns})
     def _(clock, period_ns):
-        bench.ads_command(bench.open_spi(1), 0x6180, clock)
-        drdy, events = bench.watch(), []
+        wires.ads_command(wires.open_spi(1), 0x6180, clock)
+        drdy, events = wires.watch(), []
         while len(events) < 50:
             events += drdy.read_edge_events()
             assert events[-1].timestamp_ns <= time.monotonic_ns()
@@ -108,19 +108,19 @@ def test_drdy_edges_keep_the_chips_time(on_board, clock, faults, period_ns):
 def test_a_slow_reader_finds_two_samples_and_a_gap_in_the_sequence(on_board):
     @on_board("ads131m04", volts=(0, 0, 0, 0), volts_per_s=0.01)
     def board():
-        spi, drdy = bench.open_spi(1), bench.watch(events=16)
+        spi, drdy = wires.open_spi(1), wires.watch(events=16)
         time.sleep(0.02)
         events = drdy.read_edge_events(64)
         assert len(events) == 16
         assert events[0].line_seqno > 60
         # Standby stops new samples from arriving while the queue is looked at.
-        bench.exchange(spi, "0022", 3)
-        assert not bench.is_high(drdy)
-        short = bench.words(bench.exchange(spi, "", 6), 3)[1]
-        older, newer, again = (bench.words(bench.exchange(spi, "", 18), 3) for _ in range(3))
+        wires.exchange(spi, "0022", 3)
+        assert not wires.is_high(drdy)
+        short = wires.words(wires.exchange(spi, "", 6), 3)[1]
+        older, newer, again = (wires.words(wires.exchange(spi, "", 18), 3) for _ in range(3))
         assert short == older[1] < newer[1] == again[1]
         assert (newer[0] >> 8 & 15, again[0] >> 8 & 15) == (15, 0)
-        assert bench.is_high(drdy)
+        assert wires.is_high(drdy)
 
     counters = board.counters()
     assert counters["conversions_read"] == 2
@@ -130,9 +130,9 @@ def test_a_slow_reader_finds_two_samples_and_a_gap_in_the_sequence(on_board):
 def test_a_conversion_that_ends_during_a_read_gives_no_edge(on_board):
     @on_board("ads131m04")
     def _():
-        spi, drdy = bench.open_spi(1, hz=100_000), bench.watch()
+        spi, drdy = wires.open_spi(1, hz=100_000), wires.watch()
         time.sleep(0.001)
-        bench.exchange(spi, "", 18)
+        wires.exchange(spi, "", 18)
         time.sleep(0.001)
         times_ns = [event.timestamp_ns for event in drdy.read_edge_events(1024)]
         assert max(map(int.__sub__, times_ns[1:], times_ns)) >= 1_440_000
@@ -142,7 +142,7 @@ def test_a_stuck_drdy_gives_no_edges_until_it_is_freed(on_board):
     @on_board("ads131m04", faults=["stuck-drdy+0.1"], virtual_time=False)
     def _():
         opened_ns = time.monotonic_ns()
-        drdy = bench.watch(events=1024)
+        drdy = wires.watch(events=1024)
         assert drdy.wait_edge_events(5)
         assert time.monotonic_ns() - opened_ns >= 100_000_000
         assert drdy.read_edge_events()[0].timestamp_ns - opened_ns >= 100_000_000
@@ -151,20 +151,20 @@ def test_a_stuck_drdy_gives_no_edges_until_it_is_freed(on_board):
 def test_a_frame_that_outlasts_the_timeout_is_ignored(on_board):
     @on_board("ads131m04")
     def _():
-        spi = bench.open_spi(1, hz=20_000)
-        bench.exchange(spi, "620000 000100", 18)
+        spi = wires.open_spi(1, hz=20_000)
+        wires.exchange(spi, "620000 000100", 18)
         spi.max_speed_hz = 10_000_000
-        assert bench.ads_command(spi, 0xA200) == 0
+        assert wires.ads_command(spi, 0xA200) == 0
 
 
 def test_precomputed_samples_give_edges_whether_or_not_they_are_read(on_board):
     @on_board("ads131m04", precomputed=True, virtual_time=False)
     def _():
-        spi, drdy, numbers = bench.open_spi(1), bench.watch(), []
+        spi, drdy, numbers = wires.open_spi(1), wires.watch(), []
         for reads in [False] * 3 + [True] * 100:
             assert drdy.wait_edge_events(5)
             numbers += [event.line_seqno for event in drdy.read_edge_events()]
             if reads:
-                bench.exchange(spi, "", 18)
-                bench.exchange(spi, "", 18)
+                wires.exchange(spi, "", 18)
+                wires.exchange(spi, "", 18)
         assert numbers == list(range(1, len(numbers) + 1))

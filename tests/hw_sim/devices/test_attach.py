@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from edge.contracts.errors import PolarpulseError
-from hw_sim.devices.faults import Fault, parse_fault
+from hw_sim.devices.faults import InjectedFault, parse_fault
 from hw_sim.testing import Simulation
 from tests.hw_sim.devices.conftest import KnownLight
 from tests.support.commands import command, refusal, run
@@ -20,11 +20,11 @@ from tests.support.commands import command, refusal, run
 POLL = """
 import json, sys, time
 sys.path.insert(0, sys.argv[1])
-import bench
-spi, busy, samples, times_ns = bench.open_spi(2), bench.watch(bench.Edge.RISING), [], []
+import wires
+spi, busy, samples, times_ns = wires.open_spi(2), wires.watch(wires.Edge.RISING), [], []
 end_s = time.monotonic() + 0.5
 while time.monotonic() < end_s:
-    samples += [sum(bench.words(frame)) for frame in bench.message(spi, [bytes(16)] * 32)[1]]
+    samples += [sum(wires.words(frame)) for frame in wires.message(spi, [bytes(16)] * 32)[1]]
     times_ns += [event.timestamp_ns for event in busy.read_edge_events(32)]
 print(json.dumps([times_ns[:-1], samples[1:]]))
 """
@@ -131,8 +131,8 @@ def test_a_node_without_an_adc_and_a_system_without_the_library_are_refused(make
 
 
 def test_a_fault_has_a_value_a_start_and_a_duration():
-    assert parse_fault("bit-errors=1e-3@2+.5", "ad7606") == Fault("bit-errors", 0.001, 2, 0.5)
-    assert parse_fault("Slow-Bus@1.5s", "mcp3208") == Fault("slow-bus", 1.1, 1.5, 1e9)
+    assert parse_fault("bit-errors=1e-3@2+.5", "ad7606") == InjectedFault("bit-errors", 0.001, 2, 0.5)
+    assert parse_fault("Slow-Bus@1.5s", "mcp3208") == InjectedFault("slow-bus", 1.1, 1.5, 1e9)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import gpiod
 import pytest
 
-from tests.hw_sim.devices import bench
+from tests.hw_sim.devices import wires
 from tests.hw_sim.devices.conftest import KnownLight
 
 
@@ -33,19 +33,19 @@ def test_the_header_is_found_by_its_label(on_board, number, label):
 def test_lines_have_one_owner_and_one_direction(on_board):
     @on_board("ad7606c")
     def _():
-        with bench.output(5, high=True) as request:
-            assert bench.is_high(request)
+        with wires.output(5, high=True) as request:
+            assert wires.is_high(request)
             assert gpiod.Chip("/dev/gpiochip0").get_line_info("GPIO5").used
             for taken in (5, 8):
-                with bench.fails_with("EBUSY"):
-                    bench.output(taken)
+                with wires.fails_with("EBUSY"):
+                    wires.output(taken)
             request.reconfigure_lines(
-                {5: gpiod.LineSettings(direction=bench.Direction.INPUT, active_low=True)}
+                {5: gpiod.LineSettings(direction=wires.Direction.INPUT, active_low=True)}
             )
-            assert bench.is_high(request)
-            with bench.fails_with("EPERM"):
-                request.set_value(5, bench.Value.ACTIVE)
-        assert not bench.is_high(bench.output(5))
+            assert wires.is_high(request)
+            with wires.fails_with("EPERM"):
+                request.set_value(5, wires.Value.ACTIVE)
+        assert not wires.is_high(wires.output(5))
 
 
 def test_a_killed_process_frees_its_lines(make_node, attach):
@@ -59,20 +59,20 @@ def test_a_killed_process_frees_its_lines(make_node, attach):
 def test_a_native_loop_can_poll_and_read_a_request(on_board):
     @on_board("ad7606c", virtual_time=False)
     def _():
-        spi, busy = bench.open_spi(2), bench.watch()
+        spi, busy = wires.open_spi(2), wires.watch()
         os.set_blocking(busy.fd, False)
         for number, poller in enumerate((select.poll(), select.epoll()), start=1):
             poller.register(busy.fd, select.POLLIN)
             assert not poller.poll(0)
-            with bench.fails_with("EAGAIN"):
+            with wires.fails_with("EAGAIN"):
                 os.read(busy.fd, 48)
             before_ns = time.monotonic_ns()
-            bench.exchange(spi, "", 8)
+            wires.exchange(spi, "", 8)
             assert poller.poll(5000)
-            time_ns, *rest = bench.struct.unpack("QIIII24x", os.read(busy.fd, 480))
+            time_ns, *rest = wires.struct.unpack("QIIII24x", os.read(busy.fd, 480))
             assert before_ns < time_ns < time.monotonic_ns()
-            assert rest == [2, bench.READY, number, number]
-        with bench.fails_with("EINVAL"):
+            assert rest == [2, wires.READY, number, number]
+        with wires.fails_with("EINVAL"):
             os.read(busy.fd, 8)
 
 
@@ -83,12 +83,12 @@ def test_rpi_lgpio_drives_and_waits_on_the_same_lines(on_board):
         from RPi import GPIO
 
         GPIO.setmode(GPIO.BCM)
-        GPIO.setup(bench.READY, GPIO.IN)
-        GPIO.setup(bench.RESET, GPIO.OUT, initial=GPIO.LOW)
+        GPIO.setup(wires.READY, GPIO.IN)
+        GPIO.setup(wires.RESET, GPIO.OUT, initial=GPIO.LOW)
         time.sleep(0.001)
-        GPIO.output(bench.RESET, GPIO.HIGH)
-        assert GPIO.wait_for_edge(bench.READY, GPIO.FALLING, timeout=60_000) == bench.READY
-        assert GPIO.input(bench.READY) == GPIO.LOW
+        GPIO.output(wires.RESET, GPIO.HIGH)
+        assert GPIO.wait_for_edge(wires.READY, GPIO.FALLING, timeout=60_000) == wires.READY
+        assert GPIO.input(wires.READY) == GPIO.LOW
         GPIO.cleanup()
 
     assert board.counters()["resets"] == 1

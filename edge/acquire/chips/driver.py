@@ -16,7 +16,7 @@ from edge.contracts.wiring import AdcSettings, Chip, GpioSettings
 DESELECT_S = 10e-6
 
 
-class Verdict(IntEnum):
+class FrameStatus(IntEnum):
     """What became of a read. The same numbers as in cython_ext/adc_frame.pxd."""
 
     GOOD = 0

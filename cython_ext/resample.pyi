@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from cython_ext.ring import Ring
 
-class Regrid:
+class Resampler:
     ring: Final[Ring]
     channels: Final[int]
     # Frames of the grid so far, delivered or lost.

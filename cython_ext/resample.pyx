@@ -1,4 +1,4 @@
-"""Putting reads that were taken at uneven times onto the instrument's uniform grid.
+"""Resampling by linear interpolation, from reads at uneven times to the instrument's uniform grid.
 
 A position is a time in sample periods, so frame `n` belongs at position `n`. Every frame of the grid is
 either interpolated between the reads on each side of it or counted as lost.
@@ -20,7 +20,7 @@ cdef inline int32_t nearest(double value) noexcept nogil:
     return <int32_t>(<int64_t>(value + 2147483648.5) - 2147483648LL)
 
 
-cdef class Regrid:
+cdef class Resampler:
     def __cinit__(self, Ring ring not None, Py_ssize_t max_bridged, Py_ssize_t batch_frames):
         if ring.frame_bytes % sizeof(int32_t) or max_bridged < 0 or batch_frames < 1:
             raise ValueError("expected a ring of int32 frames, and batches of at least one")

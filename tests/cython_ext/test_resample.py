@@ -3,17 +3,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cython_ext.regrid import Regrid
+from cython_ext.resample import Resampler
 from cython_ext.ring import BRIDGED, END, FRAMES, GAP, Ring
 
 
-def regridded(positions, values, end, max_bridged=2, batch_frames=7):
+def resampled(positions, values, end, max_bridged=2, batch_frames=7):
     """The grid, with NaN where frames were lost, and which frames are flagged as bridged."""
     ring = Ring(10_000, 4)
-    regrid = Regrid(ring, max_bridged, batch_frames)
+    resampler = Resampler(ring, max_bridged, batch_frames)
     for position, value in zip(positions, values, strict=True):
-        regrid.add(position, np.array([value], np.int32))
-    regrid.skip_to(end)
+        resampler.add(position, np.array([value], np.int32))
+    resampler.skip_to(end)
     ring.finish()
     out, grid, bridged = np.empty(10_000, np.int32), [], []
     while (item := ring.take(out.view(np.uint8), 0))[0] != END:
@@ -22,7 +22,7 @@ def regridded(positions, values, end, max_bridged=2, batch_frames=7):
             bridged += range(len(grid), len(grid) + frames)
         else:
             grid += {FRAMES: out[:frames].tolist(), GAP: [np.nan] * frames}[kind]
-    assert (regrid.produced, regrid.bridged) == (len(grid), len(bridged))
+    assert (resampler.produced, resampler.bridged) == (len(grid), len(bridged))
     return np.array(grid), bridged
 
 
@@ -34,7 +34,7 @@ def regridded(positions, values, end, max_bridged=2, batch_frames=7):
 def test_the_grid_matches_a_plain_reference(reads, max_bridged, batch_frames):
     eighths, values = np.array(reads).T
     positions = (np.cumsum(eighths) - eighths[0]) / 8
-    grid, bridged = regridded(positions, values, positions[-1] + 3, max_bridged, batch_frames)
+    grid, bridged = resampled(positions, values, positions[-1] + 3, max_bridged, batch_frames)
     assert len(grid) == np.ceil(positions[-1] + 3)
     for frame, value in enumerate(grid):
         after = np.searchsorted(positions, frame)
@@ -52,7 +52,7 @@ def test_the_grid_matches_a_plain_reference(reads, max_bridged, batch_frames):
 
 def test_a_few_missing_reads_are_bridged_and_more_are_a_gap():
     positions = [0, 1, 4, 5, 9, 10]
-    grid, bridged = regridded(positions, [10 * p for p in positions], 11)
+    grid, bridged = resampled(positions, [10 * p for p in positions], 11)
     np.testing.assert_array_equal(grid, [0, 10, 20, 30, 40, 50, np.nan, np.nan, np.nan, 90, 100])
     assert bridged == [2, 3]
 
@@ -60,12 +60,12 @@ def test_a_few_missing_reads_are_bridged_and_more_are_a_gap():
 @pytest.mark.parametrize("slowdown", [1.0, 1.1, 2.0])
 def test_a_pulse_keeps_its_width_on_a_slow_and_jittery_bus(slowdown):
     positions = np.cumsum(slowdown * np.random.default_rng(0).uniform(0.7, 1.3, 300))
-    grid, _ = regridded(positions, 1e4 * np.exp(-0.5 * ((positions - 150) / 10) ** 2), positions[-1])
+    grid, _ = resampled(positions, 1e4 * np.exp(-0.5 * ((positions - 150) / 10) ** 2), positions[-1])
     assert np.nansum(grid) / np.nanmax(grid) == pytest.approx(10 * np.sqrt(2 * np.pi), rel=0.01)
 
 
 def test_misuse_is_refused():
     with pytest.raises(ValueError, match="int32"):
-        Regrid(Ring(4, 6), 1, 1)
+        Resampler(Ring(4, 6), 1, 1)
     with pytest.raises(ValueError, match="2 values"):
-        Regrid(Ring(4, 8), 1, 1).add(0, np.zeros(1, np.int32))
+        Resampler(Ring(4, 8), 1, 1).add(0, np.zeros(1, np.int32))

@@ -3,7 +3,7 @@ from libc.stdint cimport int32_t, int64_t
 from cython_ext.ring cimport Ring
 
 
-cdef class Regrid:
+cdef class Resampler:
     cdef readonly Ring ring
     cdef readonly Py_ssize_t channels
     cdef readonly int64_t produced, bridged

@@ -12,15 +12,10 @@ import tomli_w
 
 from edge.acquire.chips import default_wiring
 from edge.acquire.source import Anchor, Bridged, Gap, Notice
-from edge.contracts.instrument import Instrument
 from hw_sim.devices.board import Board
+from tests.edge.acquire.delivery import rig
 
 TONE_V, OFFSET_V = 0.3, 0.6
-
-
-def rig(channels=4, width_s=0.004):
-    names = [f"c{index}" for index in range(channels)]
-    return Instrument(name="rig", sample_rate_hz=200_000, channels=names, trigger={"pulse_width_s": width_s})
 
 
 def tones(time_s, channels):
