@@ -9,7 +9,6 @@ from contextlib import closing
 from dataclasses import dataclass, fields
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +19,8 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument, unit_factor
 from edge.contracts.manifest import Framing
 from edge.contracts.particles import UNCLASSIFIABLE, Flag
-from edge.pulses.front_end import FrontEnd, Pulses
+from edge.pulses.front_end import Pulses
+from edge.pulses.scan import InMemory, scan
 from host.readers.folder import DataFolder, Recording
 from host.readers.recordings import open_lab_recording
 from host.training.noise_spectrum import NoiseSpectrum, mean_spectrum, measure_spectrum
@@ -152,11 +152,14 @@ def measure_instrument(
             stretches = list(_stretches(source, _MOST_VALUES // len(openers)))
             own = source.instrument
         scale = own.units_per_count * (unit_factor(own.unit, instrument.unit) or 1)
+        window_s = _OUTLINE_WIDTHS * (own.trigger.pulse_width_s or 0)
+        framing = Framing(bins=_OUTLINE_BINS, window_s=window_s, window_widths=0)
         for counts in stretches:
-            found = _find_pulses(counts, own, instrument.unit, source.name)
-            clean = found["flags"] & int(UNCLASSIFIABLE | Flag.COINCIDENT | Flag.SATURATED) == 0
-            outlines.append(_outlines(found["shape"][clean], found["summary"][clean], own))
-            features.append(np.delete(found["summary"][clean], 1, axis=1))
+            stretch = InMemory(own, source.name, [counts])
+            found = scan(stretch, framing=framing, unit=instrument.unit).pulses()
+            clean = found.flags & int(UNCLASSIFIABLE | Flag.COINCIDENT | Flag.SATURATED) == 0
+            outlines.append(_outlines(found.shape[clean], found.summary[clean], own))
+            features.append(np.delete(found.summary[clean], 1, axis=1))
             is_quiet = _quiet_frames(len(counts), found, own)
             if background := measure_spectrum(counts * np.float32(scale), is_quiet, own):
                 backgrounds.append(background)
@@ -190,36 +193,14 @@ def _stretches(source: Source, most_values: int) -> Iterator[NDArray[np.float32]
         yield np.concatenate(blocks)
 
 
-def _find_pulses(counts: NDArray[np.float32], own: Instrument, unit: str, name: str) -> dict[str, Any]:
-    channels = len(own.channels)
-    columns: dict[str, list[NDArray[Any]]] = {
-        "centre_s": [np.empty(0)],
-        "width_s": [np.empty(0)],
-        "flags": [np.empty(0, np.uint8)],
-        "shape": [np.empty((0, _OUTLINE_BINS, channels), np.int8)],
-        "summary": [np.empty((0, 2 + 2 * channels), np.float32)],
-    }
-
-    def take(pulses: Pulses) -> None:
-        for key, parts in columns.items():
-            parts.append(getattr(pulses, key).copy())
-
-    front_end = FrontEnd(own, name, False, take)
-    window_s = _OUTLINE_WIDTHS * (own.trigger.pulse_width_s or 0)
-    front_end.frame_with(Framing(bins=_OUTLINE_BINS, window_s=window_s, window_widths=0), unit)
-    front_end.push(counts)
-    front_end.finish()
-    return {key: np.concatenate(parts) for key, parts in columns.items()}
-
-
 def _outlines(shape: NDArray[np.int8], summary: NDArray[np.float32], own: Instrument) -> Floats:
     shares = np.exp2(summary[:, 2 : 2 + len(own.channels)]) * np.isin(own.channels, own.trigger_channels)
     return np.asarray(np.einsum("pbc,pc->pb", shape, shares / shares.sum(axis=1, keepdims=True)), float)
 
 
-def _quiet_frames(frames: int, found: dict[str, Any], own: Instrument) -> NDArray[np.bool_]:
+def _quiet_frames(frames: int, found: Pulses, own: Instrument) -> NDArray[np.bool_]:
     # Three times area over height is seven standard deviations of a Gaussian, which leaves room for a tail.
-    centres, reaches = found["centre_s"] * own.sample_rate_hz, 3 * found["width_s"] * own.sample_rate_hz
+    centres, reaches = found.centre_s * own.sample_rate_hz, 3 * found.width_s * own.sample_rate_hz
     starts, ends = (np.clip(centres + side * reaches, 0, frames).astype(int) for side in (-1, 1))
     entered = np.bincount(starts, minlength=frames + 1) - np.bincount(ends, minlength=frames + 1)
     return np.asarray(entered.cumsum()[:frames] == 0)

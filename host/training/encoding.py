@@ -1,15 +1,16 @@
 """Fitting what the bundle owns about its inputs: the framing, the summary's scales, the range of heights."""
 
 import math
+from collections.abc import Iterator
 from contextlib import closing
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edge.acquire.source import Windows
+from edge.acquire.source import Source, Windows
 from edge.contracts.manifest import INPUT_CODES_PER_UNIT, Encoding, Framing, Rejection
 from edge.pulses.classifier import summary_codes
-from edge.pulses.front_end import FrontEnd
+from edge.pulses.scan import InMemory, scan
 from host.readers.folder import DataFolder, Recording
 from host.readers.recordings import open_lab_recording
 from host.training.pulses import PulseSet
@@ -52,27 +53,22 @@ def _bins_for(samples: float) -> int:
 
 def _measure_windows(recording: Recording, most: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Rows of frames, length, width and centre for the first windows, and the extreme lengths of all."""
-    frames: list[int] = []
-    shortest, longest = math.inf, 0
-    measured: list[NDArray[np.float64]] = []
-    with closing(open_lab_recording(recording.path, recording.instrument)) as source:
-        front_end = FrontEnd(
-            source.instrument,
-            source.name,
-            source.segmented,
-            lambda pulses: measured.append(np.array([pulses.width_s, pulses.centre_s])),
-        )
+    lengths: list[int] = []
+
+    def first_windows(source: Source) -> Iterator[Windows]:
         for item in source.items(wait_s=1):
             if isinstance(item, Windows):
-                lengths = np.diff(item.offsets).tolist()
-                shortest, longest = min([shortest, *lengths]), max([longest, *lengths])
-                if len(frames) < most:
-                    front_end.push(item)
-                    frames += lengths
-        front_end.finish()
-    rate_hz = recording.instrument.sample_rate_hz
-    rows = np.vstack([frames, np.divide(frames, rate_hz), np.hstack(measured)])
-    return rows[:, :most], np.divide([shortest, longest], rate_hz)
+                if len(lengths) < most:
+                    yield item
+                lengths.extend(np.diff(item.offsets).tolist())
+
+    with closing(open_lab_recording(recording.path, recording.instrument)) as source:
+        pulses = scan(
+            InMemory(source.instrument, source.name, first_windows(source), segmented=True)
+        ).pulses()
+    frames, rate_hz = np.array(lengths[:most]), recording.instrument.sample_rate_hz
+    rows = np.vstack([frames, frames / rate_hz, pulses.width_s[:most], pulses.centre_s[:most]])
+    return rows, np.divide([min(lengths), max(lengths)], rate_hz)
 
 
 def _length_from_width(length_s: NDArray[np.float64], width_s: NDArray[np.float64]) -> tuple[float, float]:

@@ -14,7 +14,8 @@ from edge.console import progress
 from edge.contracts.instrument import Instrument
 from edge.contracts.manifest import Framing, feature_count
 from edge.contracts.particles import Flag
-from edge.pulses.front_end import BATCH_PULSES, FrontEnd, Pulses
+from edge.pulses.front_end import BATCH_PULSES
+from edge.pulses.scan import scan
 from host.readers.folder import DataFolder, Recording
 from host.readers.recordings import open_lab_recording
 
@@ -103,30 +104,15 @@ def scan_recording(
     """Pass on every pulse of one recording, as seen through `view`, in batches. Returns its live seconds."""
     recording = data.recordings[index]
     altered = data if isinstance(data, AdaptedFolder) else None
-
-    def deliver(pulses: Pulses) -> None:
-        count = len(pulses.flags)
-        windows = np.arange(pulses.first, pulses.first + count, dtype=np.float64)
-        summary = pulses.summary.copy()
-        summary[:, 1] += math.log2(altered.stretch) if altered else 0
-        on_pulses(
-            PulseSet(
-                pulses.shape.copy(),
-                summary,
-                pulses.flags.copy(),
-                np.full(count, recording.label, np.int16),
-                np.full(count, index, np.int32),
-                windows if recording.segmented else pulses.centre_s,
-            )
-        )
-
     with closing(open_lab_recording(recording.path, recording.instrument)) as opened:
         source = view(altered.alter(opened, recording) if altered else opened)
-        front_end = FrontEnd(source.instrument, source.name, source.segmented, deliver)
-        front_end.frame_with(framing, data.instrument.unit)
-        for item in source.items(wait_s=1):
-            front_end.push(item)
-        front_end.finish()
+        scanning = scan(source, framing=framing, unit=data.instrument.unit)
+        for pulses, particles in scanning.batches():
+            pulses.summary[:, 1] += math.log2(altered.stretch) if altered else 0
+            label = np.full(len(particles), recording.label, np.int16)
+            number = np.full(len(particles), index, np.int32)
+            on_pulses(PulseSet(pulses.shape, pulses.summary, pulses.flags, label, number, particles.position))
+    front_end = scanning.front_end
     return (front_end.frames_read - front_end.frames_blind) / source.instrument.sample_rate_hz
 
 
