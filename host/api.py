@@ -26,7 +26,8 @@ from host.export.formats import period_of, site_of
 from host.export.interval_tables import interval_tables
 from host.export.particle_tables import node_tables, recording_tables
 from host.readers.recordings import open_lab_recording
-from host.store.selection import DatasetInfo, Moment, RecordFilter
+from host.store.filters import Moment, RecordFilter
+from host.store.intervals import DatasetInfo, IntervalStore
 from host.training.dataset import encode_data
 from host.training.evaluation import evaluate
 from host.training.models import load_classifier, load_model
@@ -53,7 +54,7 @@ __all__ = [
 ]
 
 
-# A file, or samples in counts: a stream as (samples, channels), or cut pulses as (pulses, samples, channels).
+# A file, or samples in counts: a stream as (samples, channels), or segmented as (pulses, samples, channels).
 Recording = str | Path | NDArray[Any]
 
 
@@ -87,7 +88,7 @@ def read_particles(
 ) -> pd.DataFrame:
     """A node's particles, as from `host export`."""
     with Records(node_folder(node)) as records:
-        return _frame(node_tables(records, RecordFilter.of(start, end, run)))
+        return _frame(node_tables(IntervalStore(records), RecordFilter.of(start, end, run)))
 
 
 def read_intervals(
@@ -100,8 +101,8 @@ def read_intervals(
 ) -> pd.DataFrame:
     """A row per class and per "interval", "hour" or "day", as from `host export --per`."""
     with Records(node_folder(node)) as records:
-        survey = DatasetInfo(records, RecordFilter.of(start, end, run))
-        return _frame(interval_tables(survey, period_of(per), site_of(records.node)))
+        info = DatasetInfo(IntervalStore(records), RecordFilter.of(start, end, run))
+        return _frame(interval_tables(info, period_of(per), site_of(records.node)))
 
 
 def open_dataset(
@@ -119,8 +120,9 @@ def open_dataset(
     from host.export.netcdf import write_netcdf
 
     with Records(node_folder(node)) as records, TemporaryDirectory() as folder:
-        survey, path = DatasetInfo(records, RecordFilter.of(start, end, run)), Path(folder, "intervals.nc")
-        write_netcdf(survey, period_of(per), site_of(records.node, site), path)
+        info = DatasetInfo(IntervalStore(records), RecordFilter.of(start, end, run))
+        path = Path(folder, "intervals.nc")
+        write_netcdf(info, period_of(per), site_of(records.node, site), path)
         dataset = xarray.load_dataset(path)
     for label in {"class_name", "taxon_name", "channel_name"}.intersection(dataset.coords):
         dataset = dataset.set_xindex(label)

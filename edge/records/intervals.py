@@ -1,29 +1,322 @@
-"""A node's intervals as records, alone or added up to hours or days. Needs neither particles nor bundle."""
+"""The aggregator: stored intervals are added up over any step, and abundances are estimated from the sums.
+
+It needs neither particles nor bundle. The satellite link, `edge status` and `host.store` all use it.
+"""
 
 import heapq
 import json
 import sqlite3
-import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
-from itertools import chain, groupby
+from functools import cache, reduce
+from itertools import groupby
+from operator import or_
+from typing import NamedTuple
 
 import numpy as np
 
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.intervals import WARNINGS, Health, Interval, Period, QcFlag
+from edge.contracts.intervals import WARNINGS, Abundance, Estimate, Health, Interval, Period, Qartod, QcFlag
 from edge.contracts.manifest import Manifest
 from edge.quantify.abundance import Abundances, estimate_abundances
 from edge.quantify.interval_sums import EMPTY_ROW, UNLABELLED_ROW, IntervalSums
 from edge.quantify.quality import FAILING, QcResult, judge_fit, qartod_flags
-from edge.records.averages import CLOCKS_WORST_FIRST, averaged
 from edge.records.clock import utc_from_microseconds, utc_in_microseconds
 from edge.records.reader import Records, Run
-from edge.records.summary_intervals import read_summaries
+from edge.records.sbd_intervals import read_sbd_intervals
 
-_PERIOD_US = {"hour": 3_600_000_000, "day": 86_400_000_000}
+HOUR_US = 3_600_000_000
 # An interval under this share of the one before is a stub, cut short by the end of its run or a new model.
 STUB_SHARE = 0.25
+_CLOCKS_WORST_FIRST = ("replayed", "unsynchronised", "stated", "corrected", "synchronised")
+_FLAGS_WORST_FIRST = (Qartod.FAIL, Qartod.SUSPECT, Qartod.PASS, Qartod.NOT_EVALUATED, Qartod.MISSING)
+
+
+class DamagedInterval(PolarpulseError):
+    """Its sums cannot be unpacked."""
+
+
+class StoredInterval(NamedTuple):
+    """A row of `intervals` as the reader returns it, or the sum of `parts` rows from `id` to `last_id`."""
+
+    id: int
+    run: int
+    number: int
+    first_frame: int
+    end_frame: int
+    model: str | None
+    closed: int
+    faults: int
+    tested: int
+    dead_channels: str
+    statistics: bytes
+    clock: str
+    start_us: int
+    end_us: int
+    parts: int = 1
+    last_id: int = 0
+
+    @property
+    def middle_us(self) -> int:
+        return (self.start_us + self.end_us) // 2
+
+
+def middle_us(interval: Interval) -> int:
+    return (utc_in_microseconds(interval.start_utc) + utc_in_microseconds(interval.end_utc)) // 2
+
+
+@cache
+def warning_names(faults: int) -> tuple[str, ...]:
+    return tuple(name for name in WARNINGS if QcFlag[name.upper()] & faults)
+
+
+@dataclass(frozen=True)
+class Aggregator:
+    """A damaged row raises, unless there is an `on_damaged`: then it is left out whole, and leaves a gap."""
+
+    records: Records
+    runs: Mapping[int, Run]
+    manifests: Mapping[str, Manifest]
+    on_damaged: Callable[[DamagedInterval], None] | None = None
+
+    def setup(self, row: StoredInterval) -> object:
+        """Rows can be added up if this is equal."""
+        run = self.runs[row.run]
+        return row.model, run.instrument, run.origin, run.segmented
+
+    def resample(
+        self, rows: Iterable[StoredInterval], reports: Sequence[Interval], step_us: int = 0
+    ) -> Iterator[Interval]:
+        """Rows and satellite reports as one series. Neighbours with one set-up and step become one interval.
+
+        Steps count from 1970, and an interval belongs to that of its middle. With no step nothing is added.
+        """
+
+        def row_key(row: StoredInterval) -> object:
+            return (row.middle_us // step_us, self.setup(row)) if step_us else row.id
+
+        def interval_key(one: Interval) -> object:
+            setup = one.model_id, one.instrument, one.calibration_id, one.flow, one.origin, not one.duration_s
+            return middle_us(one) // step_us, setup
+
+        estimated = filter(None, (self.estimate(parts) for _, parts in groupby(rows, row_key)))
+        merged = heapq.merge(estimated, reports, key=lambda one: one.start_utc)
+        if not (reports and step_us):
+            yield from merged
+            return
+        for _, group in groupby(merged, interval_key):
+            parts = list(group)
+            needs_average = len(parts) > 1 and any(one.summary for one in parts)
+            yield from [_average_reports(parts)] if needs_average else parts
+
+    def estimate(self, rows: Iterable[StoredInterval]) -> Interval | None:
+        """One interval from rows with one set-up. It has every warning of its parts."""
+        total = self.add(rows)
+        return _estimate(*total, self.runs[total[0].run]) if total else None
+
+    def add(self, rows: Iterable[StoredInterval]) -> tuple[StoredInterval, IntervalSums] | None:
+        """The rows as one, and its sums, which are not packed into it. None if no row is intact."""
+        sums, intact = None, []
+        for row in rows:
+            sums = sums or IntervalSums(self.runs[row.run].instrument, self.manifests.get(row.model or ""))
+            try:
+                sums.add_packed(row.statistics)
+                intact.append(row)
+            except ValueError as reason:
+                name = f"{self.records.node}: interval {row.number} of run {row.run}"
+                error = DamagedInterval(f"{name} is damaged (statistics: {reason})")
+                if not self.on_damaged:
+                    raise error from None
+                self.on_damaged(error)
+        if not (sums and intact):
+            return None
+        dead = {index for text in {row.dead_channels for row in intact} for index in json.loads(text)}
+        total = intact[0]._replace(
+            closed=all(row.closed for row in intact),
+            faults=reduce(or_, (row.faults for row in intact)),
+            tested=reduce(or_, (row.tested for row in intact)),
+            dead_channels=json.dumps(sorted(dead)),
+            clock=min({row.clock for row in intact}, key=_CLOCKS_WORST_FIRST.index),
+            start_us=min(row.start_us for row in intact),
+            end_us=max(row.end_us for row in intact),
+            parts=sum(row.parts for row in intact),
+            last_id=intact[-1].id,
+        )
+        return total, sums
+
+    def latest(self, rows: Sequence[StoredInterval], reports: Sequence[Interval]) -> Interval | None:
+        """Of the last two `rows`, newest first, the one that best shows the present; or a later report.
+
+        An open interval gives way to the one before it in its run, and so does a stub, unless it failed QC.
+        """
+        if len(rows) > 1:
+            row, before = rows
+            length, usual = (one.end_frame - one.first_frame for one in rows)
+            is_stub = length < STUB_SHARE * usual and not row.faults & FAILING
+            if before.run == row.run and before.closed and (is_stub or not row.closed):
+                rows = [before]
+        candidates = filter(None, [*reports, self.estimate(rows[:1])])
+        return max(candidates, key=lambda one: one.end_utc, default=None)
+
+
+def latest_interval(records: Records) -> Interval | None:
+    """Reads only the runs and models that it needs."""
+    rows = [StoredInterval(*row) for row in records.latest_interval_rows()]
+    runs = {row.run: records.runs(row.run)[row.run] for row in rows}
+    manifests = {
+        model: one for used in {row.model for row in rows} for model, one in records.manifests(used).items()
+    }
+    return Aggregator(records, runs, manifests).latest(
+        rows, read_sbd_intervals(records, latest=True).intervals
+    )
+
+
+def _estimate(row: StoredInterval, sums: IntervalSums, run: Run) -> Interval:
+    instrument, manifest = run.instrument, sums.manifest
+    qc = QcResult(QcFlag(row.faults), QcFlag(row.tested), frozenset(json.loads(row.dead_channels)))
+    merged = bool(qc.faults & QcFlag.MERGED_PULSES)
+    abundances = estimate_abundances(sums, is_stream=not run.segmented, merged=merged)
+    shares, rate = abundances.shares, abundances.total.rate_per_s
+    # A sum may show a misfit that was too slight for any of its parts.
+    qc = qc.joined(judge_fit(abundances))
+    return Interval(
+        start_utc=utc_from_microseconds(row.start_us),
+        end_utc=utc_from_microseconds(row.end_us),
+        clock=row.clock,
+        run=run.id,
+        start_s=0.0 if run.segmented else row.first_frame / instrument.sample_rate_hz,
+        closed=bool(row.closed),
+        instrument=instrument.name,
+        channels=instrument.channels,
+        unit=instrument.unit,
+        origin=run.origin,
+        model_id=row.model,
+        model_origin=manifest.origin if manifest else None,
+        calibration_id=instrument.calibration_id,
+        flow=instrument.flow,
+        duration_s=0.0 if run.segmented else sums.duration_s,
+        live_s=0.0 if run.segmented else sums.live_s,
+        total=abundances.total,
+        classes=abundances.classes,
+        unknown=abundances.unknown,
+        shares_corrected=bool(shares and shares.corrected),
+        lower_bound=merged or bool(rate and rate.high is None),
+        health=_health(sums, abundances, qc),
+        flags=qartod_flags(qc, has_data=sums.live_s > 0),
+        warnings=warning_names(qc.faults),
+    )
+
+
+def _health(sums: IntervalSums, abundances: Abundances, qc: QcResult) -> Health:
+    probed, pulses = sums["probes"] > 0, max(float(sums["pulses"]), 1)
+    counts = sums["heights"].sum(axis=1)
+    classified = counts.sum() - counts[UNLABELLED_ROW] - counts[EMPTY_ROW]
+    represented = sums["tally"].sum()
+    return Health(
+        baseline=tuple(sums.mean("baseline").tolist()) if probed else None,
+        channel_noise=tuple(np.sqrt(sums.mean("channel_variance")).tolist()) if probed else None,
+        trigger_noise=float(sums.mean("trigger_noise")) if probed else None,
+        saturated_share=float(sums["saturated"] / pulses),
+        coincident_share=float(sums["coincident"] / pulses),
+        hidden_share=1 - 1 / abundances.arrivals.factor,
+        classified_share=min(float(classified / represented), 1.0)
+        if represented
+        else float(sums.manifest is not None),
+        too_long=int(sums["too_long"]),
+        dead_channels=tuple(sums.instrument.channels[index] for index in sorted(qc.dead_channels)),
+    )
+
+
+def _average_reports(parts: Sequence[Interval]) -> Interval:
+    """A satellite report has estimates but no sums, so values and limits are averaged over live time.
+
+    This treats the parts' errors as fully correlated, as those of the flow and the model are. Counting errors
+    are not, so the confidence interval is wider than one from the sums would be.
+    """
+    live_s = [one.live_s for one in parts]
+    # A class that a lost message held is not known for the whole.
+    names = [name for name in parts[0].classes if all(name in one.classes for one in parts)]
+    unknown = [one.unknown for one in parts if one.unknown]
+    return replace(
+        parts[0],
+        start_utc=min(one.start_utc for one in parts),
+        end_utc=max(one.end_utc for one in parts),
+        clock=min((one.clock for one in parts), key=_CLOCKS_WORST_FIRST.index),
+        closed=all(one.closed for one in parts),
+        duration_s=sum(one.duration_s for one in parts),
+        live_s=sum(live_s),
+        total=_mean_abundance([one.total for one in parts], live_s),
+        classes={name: _mean_abundance([one.classes[name] for one in parts], live_s) for name in names},
+        unknown=_mean_abundance(unknown, live_s) if unknown else None,
+        shares_corrected=any(one.shares_corrected for one in parts),
+        lower_bound=any(one.lower_bound for one in parts),
+        health=_mean_health(parts),
+        flags={
+            test: min((one.flags[test] for one in parts), key=_FLAGS_WORST_FIRST.index)
+            for test in parts[0].flags
+        },
+        warnings=tuple(name for name in WARNINGS if any(name in one.warnings for one in parts)),
+        summary=True,
+    )
+
+
+def _mean(values: Sequence[float], weights: Sequence[float]) -> float:
+    return sum(value * weight for value, weight in zip(values, weights, strict=True)) / (sum(weights) or 1)
+
+
+def _mean_estimate(estimates: Sequence[Estimate | None], live_s: Sequence[float]) -> Estimate | None:
+    """Not known unless it is for every part that had live time."""
+    weights = [each for each in live_s if each]
+    known = [one for one, each in zip(estimates, live_s, strict=True) if one and each]
+    if not known or len(known) < len(weights):
+        return None
+    highs = [one.high for one in known if one.high is not None]
+    return Estimate(
+        _mean([one.value for one in known], weights),
+        _mean([one.low for one in known], weights),
+        _mean(highs, weights) if len(highs) == len(known) else None,
+    )
+
+
+def _mean_abundance(parts: Sequence[Abundance], live_s: Sequence[float]) -> Abundance:
+    volumes = [one.volume_ml for one, each in zip(parts, live_s, strict=True) if each]
+    return Abundance(
+        sum(one.count for one in parts),
+        rate_per_s=_mean_estimate([one.rate_per_s for one in parts], live_s),
+        concentration_per_ml=_mean_estimate([one.concentration_per_ml for one in parts], live_s),
+        volume_ml=sum(filter(None, volumes)) if volumes and None not in volumes else None,
+    )
+
+
+def _mean_health(parts: Sequence[Interval]) -> Health:
+    healths, counts = [one.health for one in parts], [one.total.count for one in parts]
+    noisy = [(one.health.trigger_noise, one.duration_s) for one in parts if one.health.trigger_noise]
+    return Health(
+        baseline=None,
+        channel_noise=None,
+        trigger_noise=_mean(*zip(*noisy, strict=True)) if noisy else None,
+        saturated_share=_mean([one.saturated_share for one in healths], counts),
+        coincident_share=_mean([one.coincident_share for one in healths], counts),
+        hidden_share=_mean([one.hidden_share for one in healths], counts),
+        classified_share=_mean([one.classified_share for one in healths], [max(each, 1) for each in counts]),
+        too_long=None,
+        dead_channels=tuple(dict.fromkeys(name for one in healths for name in one.dead_channels)),
+    )
+
+
+# SHIM from here to the end: see todo-store.md.
+def setup_of(row: sqlite3.Row, runs: Mapping[int, Run]) -> object:
+    run = runs[row["run"]]
+    return row["model"], run.instrument, run.origin, run.segmented
+
+
+def added_up(
+    records: Records, rows: Iterator[sqlite3.Row], runs: Mapping[int, Run], manifests: Mapping[str, Manifest]
+) -> Interval:
+    interval = Aggregator(records, runs, manifests).estimate(StoredInterval(*row) for row in rows)
+    assert interval
+    return interval
 
 
 def read_intervals(
@@ -32,169 +325,15 @@ def read_intervals(
     end: datetime | None = None,
     period: Period | None = None,
     run: int | None = None,
-    without: QcFlag | None = None,
 ) -> Iterator[Interval]:
-    """The intervals whose middles lie in [start, end), in the order recorded. A time with no zone is UTC.
-
-    With a `period`, neighbours whose middles share a UTC hour or day are added up, as long as their model,
-    instrument, calibration, flow and origin are the same. The sum has every warning of its parts.
-    Those with a fault among `without` are left out first.
-
-    On shore, summaries that came by satellite are among them, by their times.
-    """
-    if period is not None and period not in _PERIOD_US:
-        raise PolarpulseError(f"intervals add up by {' or '.join(_PERIOD_US)}, not by '{period}'")
-    runs, manifests, summaries = records.runs(), records.manifests(), read_summaries(records)
-
-    def belonging(row: sqlite3.Row) -> object:
-        if period is None:
-            return row["id"]
-        return (row["start_us"] + row["end_us"]) // 2 // _PERIOD_US[period], setup_of(row, runs)
-
-    start_us, end_us = (None if moment is None else utc_in_microseconds(moment) for moment in (start, end))
-    rows = (row for row in records.interval_rows(start_us, end_us, run) if row["id"] not in summaries.covered)
-    others = within(summaries.intervals, start_us, end_us, run)
-    if without:
-        rows = (row for row in rows if not row["faults"] & without)
-        others = [one for one in others if not any(QcFlag[name.upper()] & without for name in one.warnings)]
-    own = (added_up(records, parts, runs, manifests) for _, parts in groupby(rows, belonging))
-    if not others:
-        yield from own
-        return
-    both = heapq.merge(own, others, key=lambda one: one.start_utc)
-    yield from both if period is None else by_period(both, _PERIOD_US[period])
-
-
-def setup_of(row: sqlite3.Row, runs: Mapping[int, Run]) -> object:
-    """Rows can be added up if this is equal."""
-    run = runs[row["run"]]
-    return row["model"], run.instrument, run.origin, run.segmented
-
-
-def within(
-    intervals: Iterable[Interval], start_us: int | None, end_us: int | None, run: int | None
-) -> list[Interval]:
-    return [
-        one
-        for one in intervals
-        if run in (None, one.run)
-        and (start_us is None or middle_us(one) >= start_us)
-        and (end_us is None or middle_us(one) < end_us)
-    ]
-
-
-def middle_us(interval: Interval) -> int:
-    return (utc_in_microseconds(interval.start_utc) + utc_in_microseconds(interval.end_utc)) // 2
-
-
-def by_period(intervals: Iterable[Interval], period_us: int) -> Iterator[Interval]:
-    """Summaries added to each other, and to the sums of rows, within each period."""
-
-    def belonging(one: Interval) -> object:
-        setup = one.model_id, one.instrument, one.calibration_id, one.flow, one.origin, not one.duration_s
-        return middle_us(one) // period_us, setup
-
-    for _, alike in groupby(intervals, belonging):
-        parts = list(alike)
-        yield from [averaged(parts)] if len(parts) > 1 and any(one.summary for one in parts) else parts
-
-
-def latest_interval(records: Records) -> Interval | None:
-    return latest_among(
-        records, records.latest_interval_rows(), read_summaries(records, latest=True).intervals
+    first, last = (
+        utc_in_microseconds(start) if start else -(2**60),
+        utc_in_microseconds(end) if end else 2**60,
     )
-
-
-def latest_among(
-    records: Records, rows: Sequence[sqlite3.Row], summaries: Sequence[Interval]
-) -> Interval | None:
-    """Of the last two `rows`, newest first, the one that best stands for now; or a summary that ends later.
-
-    One that is still filling gives way to the one before it in its run, and so does a stub, unless it failed.
-    """
-    found = list(summaries)
-    if rows:
-        row, before = rows[0], rows[-1]
-        length, usual = (one["end_frame"] - one["first_frame"] for one in (row, before))
-        is_stub = length < STUB_SHARE * usual and not row["faults"] & FAILING
-        if before["run"] == row["run"] and before["closed"] and (is_stub or not row["closed"]):
-            row = before
-        found.append(
-            added_up(records, iter([row]), records.runs(row["run"]), records.manifests(row["model"]))
-        )
-    return max(found, key=lambda one: one.end_utc, default=None)
-
-
-def added_up(
-    records: Records, rows: Iterator[sqlite3.Row], runs: Mapping[int, Run], manifests: Mapping[str, Manifest]
-) -> Interval:
-    first = next(rows)
-    run, manifest = runs[first["run"]], manifests.get(first["model"])
-    instrument = run.instrument
-    statistics, verdict = IntervalSums(instrument, manifest), QcResult(QcFlag(0), QcFlag(0))
-    start_us, end_us, clocks, closed = first["start_us"], first["end_us"], set(), True
-    for row in chain([first], rows):
-        try:
-            statistics.add_packed(row["statistics"])
-        except (ValueError, zlib.error):
-            raise PolarpulseError(
-                f"{records.node}: interval {row['number']} of run {row['run']} is damaged; choose a time "
-                "range without it"
-            ) from None
-        dead = frozenset(json.loads(row["dead_channels"]))
-        verdict = verdict.joined(QcResult(QcFlag(row["faults"]), QcFlag(row["tested"]), dead))
-        start_us, end_us = min(start_us, row["start_us"]), max(end_us, row["end_us"])
-        clocks.add(row["clock"])
-        closed = closed and bool(row["closed"])
-
-    merged = bool(verdict.faults & QcFlag.MERGED_PULSES)
-    abundances = estimate_abundances(statistics, is_stream=not run.segmented, merged=merged)
-    shares, rate = abundances.shares, abundances.total.rate_per_s
-    # A sum may show a misfit that was too slight for any of its parts.
-    verdict = verdict.joined(judge_fit(abundances))
-    return Interval(
-        start_utc=utc_from_microseconds(start_us),
-        end_utc=utc_from_microseconds(end_us),
-        clock=min(clocks, key=CLOCKS_WORST_FIRST.index),
-        run=run.id,
-        start_s=0.0 if run.segmented else first["first_frame"] / instrument.sample_rate_hz,
-        closed=closed,
-        instrument=instrument.name,
-        channels=instrument.channels,
-        unit=instrument.unit,
-        origin=run.origin,
-        model_id=first["model"],
-        model_origin=manifest.origin if manifest else None,
-        calibration_id=instrument.calibration_id,
-        flow=instrument.flow,
-        duration_s=0.0 if run.segmented else statistics.duration_s,
-        live_s=0.0 if run.segmented else statistics.live_s,
-        total=abundances.total,
-        classes=abundances.classes,
-        unknown=abundances.unknown,
-        shares_corrected=bool(shares and shares.corrected),
-        lower_bound=merged or bool(rate and rate.high is None),
-        health=_health(statistics, abundances, verdict),
-        flags=qartod_flags(verdict, has_data=statistics.live_s > 0),
-        warnings=tuple(name for name in WARNINGS if QcFlag[name.upper()] & verdict.faults),
+    sbd = read_sbd_intervals(records)
+    rows = (
+        StoredInterval(*row) for row in records.interval_rows(first, last, run) if row[0] not in sbd.covered
     )
-
-
-def _health(statistics: IntervalSums, abundances: Abundances, verdict: QcResult) -> Health:
-    probed, pulses = statistics["probes"] > 0, max(float(statistics["pulses"]), 1)
-    counts = statistics["heights"].sum(axis=1)
-    classified = counts.sum() - counts[UNLABELLED_ROW] - counts[EMPTY_ROW]
-    stood_for = statistics["tally"].sum()
-    return Health(
-        baseline=tuple(statistics.mean("baseline").tolist()) if probed else None,
-        channel_noise=tuple(np.sqrt(statistics.mean("channel_variance")).tolist()) if probed else None,
-        trigger_noise=float(statistics.mean("trigger_noise")) if probed else None,
-        saturated_share=float(statistics["saturated"] / pulses),
-        coincident_share=float(statistics["coincident"] / pulses),
-        hidden_share=1 - 1 / abundances.arrivals.factor,
-        classified_share=min(float(classified / stood_for), 1.0)
-        if stood_for
-        else float(statistics.manifest is not None),
-        too_long=int(statistics["too_long"]),
-        dead_channels=tuple(statistics.instrument.channels[index] for index in sorted(verdict.dead_channels)),
-    )
+    reports = [one for one in sbd.intervals if run in (None, one.run) and first <= middle_us(one) < last]
+    step_us = {None: 0, "hour": HOUR_US, "day": 24 * HOUR_US}[period]
+    return Aggregator(records, records.runs(), records.manifests()).resample(rows, reports, step_us)

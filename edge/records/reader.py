@@ -1,4 +1,4 @@
-"""Reading a node's records, also while it runs."""
+"""The queries that read a node's records, also while it runs."""
 
 import json
 import math
@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
 from pathlib import Path
-from types import TracebackType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,7 +35,7 @@ LEFT JOIN clock_fixes f ON f.id = CASE a.quality WHEN 'unsynchronised' THEN coal
 _UTC_NS = "coalesce(a.monotonic_ns + f.offset_ns, a.utc_ns)"
 _QUALITY = "CASE WHEN f.id IS NULL THEN a.quality ELSE 'corrected' END"
 # Rows of a table with the UTC of frames {first} and {end}, from the last anchor before the first of them or
-# else the run's earliest. Cut windows have no time, and are all at their run's start.
+# else the run's earliest. Segmented pulses have no time, and are all at their run's start.
 _TIMED = f"""
 SELECT t.*, {_QUALITY} AS clock,
     {_UTC_NS} / 1000 + CAST(round((t.{{first}} - a.frame) * r.frame_us) AS INTEGER) AS start_us,
@@ -51,6 +50,10 @@ CROSS JOIN anchors a ON a.rowid = coalesce(
 """
 _INTERVALS = _TIMED.format(table="intervals", first="first_frame", end="end_frame")
 _ALERTS = _TIMED.format(table="alerts", first="frame", end="frame")
+_SETTINGS_CHANGES = """
+SELECT (SELECT min(run) FROM anchors WHERE run >= id), settings
+FROM (SELECT id, settings, lag(settings) OVER (ORDER BY id) AS before FROM runs) WHERE settings IS NOT before
+"""
 _INTERVALS_PER_PAGE = 512
 _BLOCKS_PER_PAGE = 16
 _WAVEFORMS_PER_PAGE = 256
@@ -69,6 +72,22 @@ class Run:
     origin: Origin
     segmented: bool
     instrument: Instrument
+
+
+class LatestRun(NamedTuple):
+    id: int
+    samples_read: int
+    samples_lost: int
+    particles: int
+    # The tables of node.toml, perhaps of a newer version.
+    settings: dict[str, Any]
+
+
+class Waveform(NamedTuple):
+    # The same as its particle's.
+    time_s: float
+    # (frames, channels)
+    counts: NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -95,21 +114,50 @@ class Records:
     def __enter__(self) -> "Records":
         return self
 
-    def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self._database.close()
 
     def rows(self, query: str, *parameters: object) -> list[sqlite3.Row]:
         with explained(self._path):
             return self._database.execute(query, parameters).fetchall()
 
+    def uuid(self) -> str:
+        return str(self.rows("SELECT uuid FROM node")[0][0])
+
     def runs(self, only: int | None = None) -> dict[int, Run]:
         # A schedule makes thousands of runs, all with the same instrument.
         parse = cache(lambda text: validate(Instrument, json.loads(text), self._path))
         query = "SELECT id, origin, cut, instrument FROM runs WHERE id BETWEEN ? AND ?"
         return {
-            run: Run(run, origin, bool(cut), parse(instrument))
-            for run, origin, cut, instrument in self.rows(query, *((only, only) if only else (0, math.inf)))
+            run: Run(run, origin, bool(segmented), parse(instrument))
+            for run, origin, segmented, instrument in self.rows(query, only or 0, only or math.inf)
         }
+
+    def latest_run(self) -> LatestRun | None:
+        query = (
+            "SELECT id, samples_read, samples_lost, particles, settings FROM runs ORDER BY id DESC LIMIT 1"
+        )
+        for run, read, lost, particles, settings in self.rows(query):
+            return LatestRun(run, read, lost, particles, json.loads(settings))
+        return None
+
+    def settings_changes(self) -> Iterator[tuple[datetime, dict[str, Any]]]:
+        """When each change of settings first ran, and its tables."""
+        for run, settings in self.rows(_SETTINGS_CHANGES):
+            if anchors := self.anchors(run):
+                yield utc_from_microseconds(anchors[0].utc_ns // 1000), json.loads(settings)
+
+    def dropped_particles(self) -> dict[int, int]:
+        """By run, for those that deleted particles to save space."""
+        return dict(map(tuple, self.rows("SELECT id, particles_dropped FROM runs WHERE particles_dropped")))
+
+    def particles_after(self, run: int) -> int | None:
+        """None if there is no later run."""
+        count: int | None = self.rows("SELECT sum(particles) FROM runs WHERE id > ?", run)[0][0]
+        return count
+
+    def runs_with_particles(self) -> set[int]:
+        return {row[0] for row in self.rows("SELECT id FROM runs WHERE particles > particles_dropped")}
 
     def models(self) -> dict[str, ModelEntry]:
         return {
@@ -121,10 +169,19 @@ class Records:
         rows = self.rows("SELECT id, manifest FROM models WHERE id = coalesce(?, id)", only)
         return {row["id"]: validate(Manifest, json.loads(row["manifest"]), self._path) for row in rows}
 
+    def latest_model_id(self) -> str | None:
+        rows = self.rows("SELECT model FROM intervals WHERE model IS NOT NULL ORDER BY id DESC LIMIT 1")
+        return rows[0][0] if rows else None
+
+    def interval_models(self, run: int) -> dict[int, str | None]:
+        """The model id of each of the run's intervals, by its first frame and in order."""
+        query = "SELECT first_frame, model FROM intervals WHERE run = ? ORDER BY number"
+        return dict(map(tuple, self.rows(query, run)))
+
     def interval_rows(
         self, start_us: int | None, end_us: int | None, run: int | None
     ) -> Iterator[sqlite3.Row]:
-        """For `edge.records.intervals`, which is how to read them."""
+        """Those whose middles lie in [start, end), in the order recorded. None sets no limit."""
         query = (
             f"{_INTERVALS} WHERE t.id > ?1 AND t.id <= ?2 AND t.run = coalesce(?3, t.run) "
             "AND (?4 IS NULL OR start_us + end_us >= 2 * ?4) AND (?5 IS NULL OR start_us + end_us < 2 * ?5)"
@@ -159,7 +216,7 @@ class Records:
         ]
 
     def raised_alerts(self) -> list[AlertEntry]:
-        """Those of the latest run's alerts that stand raised, and how each came to be."""
+        """The latest run's active alerts, each as it was raised."""
         rows = self.rows("SELECT value FROM memory WHERE key = ?", ALERT_MEMORY)
         states = json.loads(rows[0][0]) if rows else {}
         latest = {entry.name: entry for entry in self.alerts() if entry.raised}
@@ -192,13 +249,17 @@ class Records:
             for run, model, *packed in self.rows(query, first, min(first + _BLOCKS_PER_PAGE, ids.stop)):
                 yield run, model, unpack_block(*packed)
 
+    def latest_blocks(self, count: int) -> list[Particles]:
+        query = "SELECT columns, particles, data FROM blocks JOIN layouts ON layouts.id = layout"
+        return [unpack_block(*row) for row in self.rows(f"{query} ORDER BY blocks.id DESC LIMIT ?", count)]
+
     def waveform_counts(self, sample: Sample = "all") -> dict[int, int]:
         """By run: the size of the random sample of all particles, or of that of unknown ones."""
         query = "SELECT run, count(*) FROM waveforms WHERE sample = ? AND id <= ? GROUP BY run"
         return {row[0]: row[1] for row in self.rows(query, sample, self._last["waveforms"])}
 
-    def waveforms(self, run: Run, sample: Sample = "all") -> Iterator[tuple[float, NDArray[np.float32]]]:
-        """The `time_s` and the (frames, channels) counts of each waveform kept, oldest first."""
+    def waveforms(self, run: Run, sample: Sample = "all") -> Iterator[Waveform]:
+        """Oldest first."""
         query = (
             "SELECT id, time_s, data FROM waveforms WHERE sample = ? AND run = ? AND id > ? AND id <= ? "
             f"ORDER BY id LIMIT {_WAVEFORMS_PER_PAGE}"
@@ -206,8 +267,12 @@ class Records:
         after = 0
         while page := self.rows(query, sample, run.id, after, self._last["waveforms"]):
             after = page[-1]["id"]
-            for _, time_s, data in page:
-                yield time_s, np.frombuffer(data, "<f4").reshape(-1, len(run.instrument.channels))
+            yield from (_waveform(row, run) for row in page)
+
+    def latest_waveforms(self, run: Run, count: int) -> list[Waveform]:
+        """Newest first."""
+        query = "SELECT time_s, data FROM waveforms WHERE sample = 'all' AND run = ? ORDER BY id DESC LIMIT ?"
+        return [_waveform(row, run) for row in self.rows(query, run.id, count)]
 
     def anchors(self, run: int) -> list[TimeAnchor]:
         query = (
@@ -222,7 +287,7 @@ class Records:
         return np.frombuffer(b"".join(row["data"] for row in rows), "<i8").reshape(-1, 2)
 
     def totals(self) -> dict[str, Any]:
-        """Counters over all runs, and how the latest run stands."""
+        """Counters over all runs, and the state of the latest run."""
         counters = ("particles", "particles_dropped", "samples_read", "samples_lost", "samples_blind")
         sums = ", ".join(f"coalesce(sum({name}), 0) AS {name}" for name in counters)
         totals = dict(self.rows(f"SELECT count(*) AS runs, {sums} FROM runs")[0])
@@ -230,7 +295,7 @@ class Records:
         latest = self.rows(f"SELECT {columns} FROM runs ORDER BY id DESC LIMIT 1")
         last_run = {**latest[0], "dark": json.loads(latest[0]["dark"] or "null")} if latest else {}
         return totals | {
-            "uuid": self.rows("SELECT uuid FROM node")[0][0],
+            "uuid": self.uuid(),
             "labels": {row["label"]: row["particles"] for row in self.rows("SELECT * FROM label_counts")},
             "waveforms": sum(self.waveform_counts().values()),
             "unknown_waveforms": sum(self.waveform_counts("unknown").values()),
@@ -239,10 +304,16 @@ class Records:
         }
 
     def events(self, latest: int) -> list[dict[str, Any]]:
-        """Newest first, and timed by the clock as it stood."""
+        """Newest first, and timed by the uncorrected clock."""
         query = "SELECT utc_ns, run, kind, message, repeats FROM events ORDER BY id DESC LIMIT ?"
         rows = [dict(row) for row in self.rows(query, latest)]
         return [
             {"time_utc": utc_from_microseconds(row.pop("utc_ns") // 1000).isoformat(timespec="seconds")} | row
             for row in rows
         ]
+
+
+def _waveform(row: sqlite3.Row, run: Run) -> Waveform:
+    return Waveform(
+        row["time_s"], np.frombuffer(row["data"], "<f4").reshape(-1, len(run.instrument.channels))
+    )

@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,3 +13,8 @@ NodeArgument = Annotated[
     str,
     typer.Argument(metavar="NODE", help="A node folder, or ssh://USER@HOST[/FOLDER].", show_default=False),
 ]
+RecordingArgument = Annotated[
+    Path,
+    typer.Argument(metavar="RECORDING", help="WAV, NumPy, raw, TDMS, LVM, MATLAB, HDF5, Parquet or text."),
+]
+TableOption = Annotated[Path, typer.Option("--out", metavar="TABLE", help="A .csv or .parquet file.")]

@@ -12,7 +12,7 @@ from host.cli.options import ModelArgument
 from host.cli.reading import ArrayOption, ChannelsOption, LayoutOption, RateOption, UnitOption, reading_of
 
 if TYPE_CHECKING:
-    from host.reprocess.run import Reprocessed
+    from host.reprocess.run import ArchiveResult
 
 
 def reprocess(
@@ -53,7 +53,7 @@ def reprocess(
     Example: host reprocess algae.pulsemodel archive --out results
     """
     from edge.contracts.instrument import load_instrument
-    from host.reprocess.recipe import Recipe
+    from host.reprocess.job import Job
     from host.reprocess.run import reprocess_archive
     from host.training.models import load_classifier
 
@@ -64,15 +64,13 @@ def reprocess(
     if calibration and not replacement:
         raise PolarpulseError(f"{calibration}: has no [calibration]; `host calibrate` writes one")
     reading = reading_of(array, channels, rate_hz, layout, unit)
-    recipe = Recipe(classifier.bundle, resolved, replacement, reading)
-    _report(reprocess_archive(recipe, archive, out, workers, scheduler, prune), as_json)
+    job = Job(classifier.bundle, resolved, replacement, reading)
+    _report(reprocess_archive(job, archive, out, workers, scheduler, prune), as_json)
 
 
-def _report(done: "Reprocessed", as_json: bool) -> None:
-    states, particles = (
-        Counter(one.state for one in done.outcomes),
-        sum(one.particles for one in done.outcomes),
-    )
+def _report(done: "ArchiveResult", as_json: bool) -> None:
+    states = Counter(one.state for one in done.outcomes)
+    particles = sum(one.particles for one in done.outcomes)
     failed = {one.name: one.message for one in done.outcomes if one.state == "failed"}
     caveats = Counter(one.message for one in done.outcomes if one.message and one.state != "failed")
     for caveat, count in caveats.items():

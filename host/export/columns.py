@@ -26,7 +26,7 @@ def _column(path: str, kind: type, description: str, units: str | None = None) -
     return Column(path.rpartition(".")[2], kind, description, units, attrgetter(path))
 
 
-def _banded(name: str, description: str, units: str) -> list[Column]:
+def _with_limits(name: str, description: str, units: str) -> list[Column]:
     def part(which: str) -> Callable[[Abundance], float | None]:
         return lambda abundance: getattr(getattr(abundance, name), which, None)
 
@@ -40,12 +40,12 @@ def _banded(name: str, description: str, units: str) -> list[Column]:
 # Read from an Abundance.
 COUNT = _column("count", int, "raw count", "1")
 SHARES = [
-    *_banded("share", "share of all particles", "1"),
+    *_with_limits("share", "share of all particles", "1"),
     _column("detection_limit_share", float, "least share that would be told from absence", "1"),
 ]
-RATES = _banded("rate_per_s", "rate of arrival", "s-1")
+RATES = _with_limits("rate_per_s", "rate of arrival", "s-1")
 CONCENTRATIONS = [
-    *_banded("concentration_per_ml", "number concentration", "mL-1"),
+    *_with_limits("concentration_per_ml", "number concentration", "mL-1"),
     _column("detection_limit_per_ml", float, "least concentration that would be told from absence", "mL-1"),
     _column("volume_ml", float, "volume searched", "mL"),
     _column("volume_uncertainty", float, "relative standard uncertainty of the volume searched", "1"),

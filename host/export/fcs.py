@@ -17,9 +17,9 @@ from edge.contracts.files import replacing
 from edge.contracts.particles import Flag
 from edge.contracts.settings import Site
 from edge.records.clock import utc_from_microseconds
-from edge.records.reader import Records
 from host.export.particle_tables import FLAG_NAMES, dropped_particles, node_tables
-from host.store.selection import RecordFilter, iso, nothing_in
+from host.store.filters import RecordFilter, iso
+from host.store.intervals import IntervalStore
 
 _HEADER_BYTES = 58
 _LARGEST_HEADER_OFFSET = 99_999_999
@@ -41,25 +41,25 @@ class _Parameter(NamedTuple):
     scale: float = 1
 
 
-def write_fcs(records: Records, span: RecordFilter, site: Site, path: Path) -> int:
+def write_fcs(store: IntervalStore, wanted: RecordFilter, site: Site, path: Path) -> int:
     """Returns the number of particles."""
-    tables = node_tables(records, span)
+    records, tables = store.records, node_tables(store, wanted)
     schema = next(tables).schema
     classes = [name for model in records.models().values() for name in model.classes]
-    with replacing(path) as scratch, tempfile.TemporaryFile(dir=scratch.parent) as waiting:
-        events = _Events(schema, classes, waiting)
+    with replacing(path) as scratch, tempfile.TemporaryFile(dir=scratch.parent) as spool:
+        events = _EventSpool(schema, classes, spool)
         for table in filter(len, tables):
             events.add(table)
         if not events.count:
-            raise nothing_in(records, span, "particles")
+            raise store.empty_error(wanted, "particles")
         if len(events.texts["unit"]) > 1:
             raise PolarpulseError(
                 f"{records.node}: its runs are in {' and '.join(events.texts['unit'])}, and an FCS file has "
                 "one unit; choose a --run or a time range"
             )
-        instruments = dict.fromkeys(run.instrument.name for run in span.runs(records).values())
-        keywords = events.keywords() | _described(site, ", ".join(instruments), records.totals()["uuid"])
-        keywords["DROPPED"] = dropped_particles(records, span)
+        instruments = dict.fromkeys(run.instrument.name for run in store.runs(wanted).values())
+        keywords = events.keywords() | _site_keywords(site, ", ".join(instruments), records.uuid())
+        keywords["DROPPED"] = dropped_particles(records, wanted)
         with scratch.open("wb") as file:
             file.write(segments_before_data(keywords, events.data_bytes))
             for rows in events.rows():
@@ -96,9 +96,9 @@ def _keyword(column: str) -> str:
     return "LABEL" if column == "top_class" else _NUMBERED[column].upper()
 
 
-class _Events:
-    def __init__(self, schema: pa.Schema, classes: list[str], waiting: IO[bytes]) -> None:
-        self._parameters, self._waiting = list(_parameters(schema)), waiting
+class _EventSpool:
+    def __init__(self, schema: pa.Schema, classes: list[str], spool: IO[bytes]) -> None:
+        self._parameters, self._spool = list(_parameters(schema)), spool
         self._row = np.dtype([("utc_us", "<f8"), ("values", "<f4", len(self._parameters))])
         # NaN until a parameter has had a value. One that never has, such as an unseen `v`, is left out.
         self._highest = np.full(len(self._parameters), np.nan, np.float32)
@@ -118,7 +118,7 @@ class _Events:
         self._highest = np.fmax(self._highest, np.fmax.reduce(rows["values"]))
         self._first_us = np.fmin.reduce(rows["utc_us"], initial=self._first_us)
         self._last_us = np.fmax.reduce(rows["utc_us"], initial=self._last_us)
-        self._waiting.write(rows.tobytes())
+        self._spool.write(rows.tobytes())
         self.count += len(rows)
 
     def _numbers(self, table: pa.Table, column: str) -> Any:
@@ -139,8 +139,8 @@ class _Events:
         return int(self._first_us // 1e6) * 1_000_000
 
     def rows(self) -> Iterator[NDArray[np.float32]]:
-        self._waiting.seek(0)
-        while chunk := self._waiting.read(_ROWS_PER_COPY * self._row.itemsize):
+        self._spool.seek(0)
+        while chunk := self._spool.read(_ROWS_PER_COPY * self._row.itemsize):
             rows = np.frombuffer(chunk, self._row)
             time_s = (rows["utc_us"] - self._began_us) / 1e6
             values = rows["values"][:, ~np.isnan(self._highest)]
@@ -181,7 +181,7 @@ class _Events:
         return keywords
 
 
-def _described(site: Site, instrument: str, uuid: str) -> dict[str, object]:
+def _site_keywords(site: Site, instrument: str, uuid: str) -> dict[str, object]:
     standard = {"institution": "$INST", "project": "$PROJ", "creator_name": "$EXP", "name": "$SRC"}
     declared = {standard.get(key, key.upper()): value for key, value in site.model_dump().items()}
     return {"$CYT": instrument, "$SYS": f"polarpulse {__version__}", "NODE_UUID": uuid, **declared}

@@ -1,8 +1,9 @@
 """Writing tables as CSV or Parquet, piece by piece, so that the file appears whole or not at all."""
 
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
+from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,8 +14,16 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import replacing
 
 SUFFIXES = (".csv", ".parquet")
-# A spreadsheet runs a cell that starts with one of these, quoted or not.
+# CSV injection: a spreadsheet runs a cell that starts with one of these, quoted or not.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+T = TypeVar("T")
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    remaining = iter(items)
+    while batch := list(islice(remaining, size)):
+        yield batch
 
 
 def write_tables(tables: Iterator[pa.Table], path: Path) -> int:
@@ -23,7 +32,7 @@ def write_tables(tables: Iterator[pa.Table], path: Path) -> int:
     if suffix not in SUFFIXES:
         raise PolarpulseError(f"{path}: the name must end in {' or '.join(SUFFIXES)}, which picks the format")
     if suffix == ".csv":
-        tables = map(_as_spreadsheet_text, tables)
+        tables = map(_escape_formulas, tables)
     first, rows = next(tables), 0
     text_columns = [field.name for field in first.schema if field.type == pa.string()]
     with replacing(path) as scratch, scratch.open("wb") as file:
@@ -39,18 +48,20 @@ def write_tables(tables: Iterator[pa.Table], path: Path) -> int:
     return rows
 
 
-def _as_spreadsheet_text(table: pa.Table) -> pa.Table:
-    return pa.table([_defused(column) for column in table.columns], [*map(_defused_text, table.column_names)])
+def _escape_formulas(table: pa.Table) -> pa.Table:
+    return pa.table(
+        [_escape_column(column) for column in table.columns], [*map(_escape_text, table.column_names)]
+    )
 
 
-def _defused(column: pa.ChunkedArray) -> pa.ChunkedArray:
+def _escape_column(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if column.type != pa.string():
         return column
     values = column.unique()
     texts = values.to_pylist()
-    defused = [text and _defused_text(text) for text in texts]
-    return column if defused == texts else pa.array(defused, pa.string()).take(pc.index_in(column, values))
+    escaped = [text and _escape_text(text) for text in texts]
+    return column if escaped == texts else pa.array(escaped, pa.string()).take(pc.index_in(column, values))
 
 
-def _defused_text(text: str) -> str:
+def _escape_text(text: str) -> str:
     return f"'{text}" if text.startswith(_FORMULA_STARTS) else text

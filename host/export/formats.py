@@ -1,4 +1,4 @@
-"""`host export`: the file's suffix and the grain that is asked for choose the writer."""
+"""`host export`: the file's suffix and `--per` choose the writer."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,12 +12,12 @@ from edge.contracts.documents import validate
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.intervals import Period
 from edge.contracts.settings import SETTINGS_FILE, TOTAL, Site, is_ashore, read_settings
-from edge.records.reader import Records
 from host.export.fcs import write_fcs
 from host.export.files import SUFFIXES, write_tables
 from host.export.interval_tables import interval_tables
 from host.export.particle_tables import node_tables
-from host.store.selection import DatasetInfo, RecordFilter, nothing_in
+from host.store.filters import RecordFilter
+from host.store.intervals import DatasetInfo, IntervalStore
 
 
 def site_of(node: Path, changes: Mapping[str, Any] | None = None) -> Site:
@@ -35,7 +35,12 @@ def period_of(per: str) -> Period | None:
 
 
 def export_records(
-    records: Records, path: Path, span: RecordFilter, per: str | None, site: Site, classes_file: Path | None
+    store: IntervalStore,
+    path: Path,
+    wanted: RecordFilter,
+    per: str | None,
+    site: Site,
+    classes_file: Path | None,
 ) -> tuple[int, str]:
     """Returns how many were written, and of what."""
     suffix = path.suffix.lower()
@@ -44,7 +49,7 @@ def export_records(
             f"{path}: the name must end in {', '.join(SUFFIXES)}, .fcs or .nc, which picks the format"
         )
     per = per or (
-        "interval" if suffix == ".nc" or (suffix != ".fcs" and is_ashore(records.node)) else "particle"
+        "interval" if suffix == ".nc" or (suffix != ".fcs" and is_ashore(store.records.node)) else "particle"
     )
     if suffix == (".nc" if per == "particle" else ".fcs"):
         holds = "intervals" if suffix == ".nc" else "particles"
@@ -55,24 +60,24 @@ def export_records(
                 f"{classes_file}: taxa go with intervals, not particles; use --per hour, or drop --classes"
             )
         if suffix == ".fcs":
-            return write_fcs(records, span, site, path), "particles"
-        count, what = write_tables(node_tables(records, span), path), "particles"
+            return write_fcs(store, wanted, site, path), "particles"
+        count, what = write_tables(node_tables(store, wanted), path), "particles"
     else:
-        period, survey = period_of(per), DatasetInfo(records, span, classes_file)
+        period, info = period_of(per), DatasetInfo(store, wanted, classes_file)
         if suffix == ".nc":
-            return _export_netcdf(survey, period, site, path), "intervals"
-        count, what = _export_interval_table(survey, period, site, path), "intervals"
+            return _export_netcdf(info, period, site, path), "intervals"
+        count, what = _export_interval_table(info, period, site, path), "intervals"
     if not count:
-        note(str(nothing_in(records, span, what)))
+        note(str(store.empty_error(wanted, what)))
     return count, what
 
 
-def _export_interval_table(survey: DatasetInfo, period: Period | None, site: Site, path: Path) -> int:
+def _export_interval_table(info: DatasetInfo, period: Period | None, site: Site, path: Path) -> int:
     intervals = 0
 
     def counted() -> Iterator[pa.Table]:
         nonlocal intervals
-        for table in interval_tables(survey, period, site):
+        for table in interval_tables(info, period, site):
             intervals += len(table.filter(pc.field("kind") == TOTAL))
             yield table
 
@@ -80,11 +85,11 @@ def _export_interval_table(survey: DatasetInfo, period: Period | None, site: Sit
     return intervals
 
 
-def _export_netcdf(survey: DatasetInfo, period: Period | None, site: Site, path: Path) -> int:
+def _export_netcdf(info: DatasetInfo, period: Period | None, site: Site, path: Path) -> int:
     # Only this format needs the library, which is slow to load.
     from host.export.netcdf import write_netcdf
 
-    count = write_netcdf(survey, period, site, path)
+    count = write_netcdf(info, period, site, path)
     if site.latitude is None:
         note(f"{path}: has no position, which archives ask for; fill in [site] in {SETTINGS_FILE}, or --site")
     return count

@@ -1,7 +1,6 @@
 """A node's intervals as a table: a row per interval and class, so that a new model adds rows, not columns."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,8 @@ import pyarrow as pa
 from edge.contracts.intervals import Abundance, Interval, Period
 from edge.contracts.settings import TOTAL, Site
 from host.export.columns import ABUNDANCE, CONDITIONS, LEVELS, PROVENANCE, QARTOD_TESTS, Column, level_of
-from host.store.selection import DatasetInfo
+from host.export.files import batched
+from host.store.intervals import DatasetInfo
 
 INTERVALS_PER_BATCH = 256
 UNKNOWN = "unknown"
@@ -19,10 +19,9 @@ _TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string
 _TIME = pa.timestamp("us", "UTC")
 
 
-def batched(intervals: Iterable[Interval]) -> Iterator[list[Interval]]:
-    remaining = iter(intervals)
-    while batch := list(islice(remaining, INTERVALS_PER_BATCH)):
-        yield batch
+def interval_batches(info: DatasetInfo, period: Period | None) -> Iterator[list[Interval]]:
+    yield from batched(info.store.intervals(info.wanted, period), INTERVALS_PER_BATCH)
+    info.store.note_damage()
 
 
 def abundances_of(interval: Interval) -> Iterator[tuple[str, str, Abundance]]:
@@ -34,18 +33,18 @@ def abundances_of(interval: Interval) -> Iterator[tuple[str, str, Abundance]]:
     yield TOTAL, TOTAL, interval.total
 
 
-def interval_tables(survey: DatasetInfo, period: Period | None, site: Site) -> Iterator[pa.Table]:
+def interval_tables(info: DatasetInfo, period: Period | None, site: Site) -> Iterator[pa.Table]:
     """In pieces, of which the first is empty."""
-    yield _table([], survey, site)
-    for batch in batched(survey.span.intervals(survey.records, period)):
-        yield _table(batch, survey, site)
+    yield _table([], info, site)
+    for batch in interval_batches(info, period):
+        yield _table(batch, info, site)
 
 
-def _table(intervals: list[Interval], survey: DatasetInfo, site: Site) -> pa.Table:
+def _table(intervals: list[Interval], info: DatasetInfo, site: Site) -> pa.Table:
     rows = [(at, *each) for at, interval in enumerate(intervals) for each in abundances_of(interval)]
     owners = np.array([row[0] for row in rows], np.int64)
     taxa = [
-        survey.taxon(intervals[at].model_id, name) if kind == "class" else None for at, kind, name, _ in rows
+        info.taxon(intervals[at].model_id, name) if kind == "class" else None for at, kind, name, _ in rows
     ]
 
     def spread(values: Iterable[Any], kind: pa.DataType) -> pa.Array:
@@ -70,7 +69,7 @@ def _table(intervals: list[Interval], survey: DatasetInfo, site: Site) -> pa.Tab
     table["dead_channels"] = spread(("|".join(one.health.dead_channels) for one in intervals), pa.string())
     table |= shared(CONDITIONS)
     for name in LEVELS:
-        for channel in survey.channels:
+        for channel in info.channels:
             levels = (level_of(one, name, channel) for one in intervals)
             table[f"{name}_{channel}"] = spread(levels, pa.float64())
     table |= shared(PROVENANCE)

@@ -1,7 +1,8 @@
-"""A node's intervals as a CF 1.11 time series, written a batch at a time."""
+"""A node's intervals as a CF 1.11 time series with ACDD 1.3 attributes, written a batch at a time."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from datetime import datetime, timezone
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import netCDF4
 import numpy as np
 
+from edge import __version__
 from edge.console import note, progress
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import replacing
@@ -17,9 +19,9 @@ from edge.contracts.settings import Site
 from edge.contracts.taxa import Taxon
 from host.export import columns
 from host.export.columns import Column
-from host.export.interval_tables import INTERVALS_PER_BATCH, batched
-from host.export.netcdf_metadata import global_attributes
-from host.store.selection import DatasetInfo
+from host.export.interval_tables import INTERVALS_PER_BATCH, interval_batches
+from host.store.filters import iso
+from host.store.intervals import DatasetInfo, flags_of
 
 _TIMES_PER_CHUNK = 4 * INTERVALS_PER_BATCH
 _TYPES = {int: "i4", float: "f4", bool: "i1"}
@@ -29,7 +31,9 @@ _IN_SEA_WATER = "number_concentration_of_biological_taxon_in_sea_water"
 _IN_AIR = "number_concentration_of_ambient_aerosol_particles_in_air"
 
 # For one interval: a value, or a list with one for each place along the variable's first dimension.
-Reader = Callable[[Interval], Any]
+_Getter = Callable[[Interval], Any]
+_ATTRIBUTION = {"institution", "project", "creator_name", "creator_email", "creator_url", "license"}
+_RESOLUTIONS = {"hour": "PT1H", "day": "P1D"}
 
 
 @dataclass(frozen=True)
@@ -44,37 +48,37 @@ class _Group:
     standard_name: str | None = None
 
 
-def write_netcdf(survey: DatasetInfo, period: Period | None, site: Site, path: Path) -> int:
+def write_netcdf(info: DatasetInfo, period: Period | None, site: Site, path: Path) -> int:
     """Returns the number of times in the file."""
-    survey.require_intervals()
-    cut = [str(run.id) for run in survey.runs.values() if run.segmented]
-    if all(setup.segmented for setup in survey.setups):
+    info.require_intervals()
+    segmented = [str(run.id) for run in info.runs.values() if run.segmented]
+    if all(setup.segmented for setup in info.setups):
         raise PolarpulseError(
-            f"{survey.records.node}: has only cut windows here, which span no time and make no time series; "
+            f"{info.records.node}: has only segmented pulses here, which span no time; "
             "take their counts and shares as a table"
         )
-    if cut:
-        note(f"Left out, as cut windows span no time: run {', '.join(cut)}.")
-    intervals = (one for one in survey.span.intervals(survey.records, period) if one.duration_s)
+    if segmented:
+        note(f"Left out, as segmented pulses span no time: run {', '.join(segmented)}.")
     try:
         with replacing(path) as scratch, netCDF4.Dataset(scratch, "w") as dataset:
-            series = _Series(dataset, survey, site)
-            dataset.setncatts(global_attributes(survey, period, site, series.has_flow))
-            with progress("Estimating intervals", None if period else survey.intervals) as advance:
-                for batch in batched(intervals):
-                    series.append(batch)
+            series = _SeriesWriter(dataset, info, site)
+            dataset.setncatts(_global_attributes(info, period, site, series.has_flow))
+            with progress("Estimating intervals", None if period else info.count) as advance:
+                for batch in interval_batches(info, period):
+                    if timed := [one for one in batch if one.duration_s]:
+                        series.append(timed)
                     advance(len(batch))
-            series.put_in_order()
+            series.sort_by_time()
             return len(dataset["time"])
     except RuntimeError as error:
         raise PolarpulseError(f"{path}: could not be written ({error}); check the free space") from None
 
 
-class _Series:
-    def __init__(self, dataset: netCDF4.Dataset, survey: DatasetInfo, site: Site) -> None:
-        self._dataset, self._survey = dataset, survey
-        self._readers: dict[str, Reader] = {}
-        self._setups = [setup for setup in survey.setups if not setup.segmented]
+class _SeriesWriter:
+    def __init__(self, dataset: netCDF4.Dataset, info: DatasetInfo, site: Site) -> None:
+        self._dataset, self._info = dataset, info
+        self._readers: dict[str, _Getter] = {}
+        self._setups = [setup for setup in info.setups if not setup.segmented]
         self.has_flow = any(setup.has_flow for setup in self._setups)
         self._define_time()
         self._place = self._define_place(site)
@@ -83,7 +87,7 @@ class _Series:
         self._define_quality()
         for column in columns.CONDITIONS + columns.PROVENANCE:
             self._define_column(column)
-        if survey.channels:
+        if info.channels:
             self._define_levels()
 
     def _define_time(self) -> None:
@@ -106,7 +110,7 @@ class _Series:
 
     def _define_place(self, site: Site) -> list[str]:
         station = self._dataset.createVariable("station", str)
-        station[...] = site.name or self._survey.uuid() or self._survey.records.node.resolve().name
+        station[...] = site.name or self._info.uuid or self._info.records.node.resolve().name
         station.long_name = "name of the site, or else the node's UUID or name"
         if site.latitude is not None:
             station.cf_role = "timeseries_id"
@@ -132,7 +136,7 @@ class _Series:
         return name
 
     def _groups(self, site: Site) -> Iterable[_Group]:
-        classes, in_air = self._survey.classes, site.height_m is not None
+        classes, in_air = self._info.classes, site.height_m is not None
         if classes:
             label = self._label("class_name", "particle_class", classes, long_name="name of the class")
             yield _Group(
@@ -142,7 +146,7 @@ class _Series:
                 (label,),
                 lambda one: [*map(one.classes.get, classes)],
             )
-            if taxa := self._survey.taxa():
+            if taxa := self._info.taxa():
                 # The standard name says sea water, which only a depth or a marine register vouches for.
                 is_marine = site.depth_m is not None or all(taxon.aphia_id for _, taxon in taxa)
                 yield self._taxon_group(taxa, _IN_SEA_WATER if is_marine and not in_air else None)
@@ -152,7 +156,7 @@ class _Series:
     def _taxon_group(self, taxa: list[tuple[str, Taxon]], standard_name: str | None) -> _Group:
         def abundances(one: Interval) -> list[Abundance | None]:
             return [
-                one.classes.get(name) if self._survey.taxon(one.model_id, name) == taxon else None
+                one.classes.get(name) if self._info.taxon(one.model_id, name) == taxon else None
                 for name, taxon in taxa
             ]
 
@@ -217,7 +221,7 @@ class _Series:
         self._define(
             "status_flag",
             "i4",
-            lambda one: sum(int(QcFlag[name.upper()]) for name in one.warnings),
+            flags_of,
             standard_name="status_flag",
             long_name="the instrument's warnings",
             flag_masks=np.array(list(QcFlag), "i4"),
@@ -246,13 +250,11 @@ class _Series:
         self._readers[column.name] = lambda one: column.read(one) or ""
 
     def _longest_text(self, name: str) -> int:
-        texts = (
-            self._survey.models if name == "model_id" else [getattr(one, name, "") for one in self._setups]
-        )
+        texts = self._info.models if name == "model_id" else [getattr(one, name, "") for one in self._setups]
         return max(len((text or "").encode()) for text in chain(texts, ["unsynchronised"]))
 
     def _define_levels(self) -> None:
-        channels = self._survey.channels
+        channels = self._info.channels
         label = self._label("channel_name", "channel", channels, long_name="name of the detector's channel")
         for name, (_, description) in columns.LEVELS.items():
             self._define(
@@ -270,7 +272,7 @@ class _Series:
         self,
         name: str,
         kind: str,
-        read: Reader,
+        read: _Getter,
         dimension: tuple[str, ...] = (),
         labels: tuple[str, ...] = (),
         **attributes: Any,
@@ -309,7 +311,7 @@ class _Series:
                     np.isnan(numbers), getattr(variable, "_FillValue", 0), numbers
                 )
 
-    def put_in_order(self) -> None:
+    def sort_by_time(self) -> None:
         """CF wants time to rise. It does not after a clock was set back, or between replays."""
         time_s = self._dataset["time"][:]
         if (np.diff(time_s) > 0).all():
@@ -323,3 +325,73 @@ class _Series:
             else:
                 for row in range(len(variable)):
                     variable[row] = variable[row][order]
+
+
+def _global_attributes(
+    info: DatasetInfo, period: Period | None, site: Site, has_flow: bool
+) -> dict[str, Any]:
+    """Whatever nobody declared is left out."""
+    origin, software = info.origin, f"polarpulse {__version__}"
+    quantity, now = "concentrations" if has_flow else "rates", iso(datetime.now(timezone.utc))
+    instruments = ", ".join(dict.fromkeys(setup.instrument for setup in info.setups))
+    calibrations = dict.fromkeys(setup.calibration_id or "none" for setup in info.setups)
+    taxa = dict.fromkeys(taxon.name for _, taxon in info.taxa())
+    attributes = {
+        "Conventions": "CF-1.11, ACDD-1.3",
+        "title": f"Particle {quantity}{f' at {site.name}' if site.name else ''} (origin: {origin})",
+        "summary": (
+            f"Particle {quantity} for each {period or 'reporting interval'}, from pulses of scattered light, "
+            "with 95% limits, raw counts and QARTOD flags. Where a model labelled the pulses, they are also "
+            f"given by class. Origin of the signal: {origin}."
+            + ("" if has_flow else " No flow is known, so there are no concentrations.")
+        ),
+        "keywords": ", ".join([f"particle {quantity}", "light scattering", *taxa]),
+        "comment": (
+            "A class has no value where the model in use did not know it. Values that failed a test stay in "
+            "the file: select on qc_aggregate. Where lower_bound is set there is no upper limit. The taxon_ "
+            "variables repeat those class_ variables whose class is a named taxon."
+        ),
+        "source": f"{software}, single-particle light scattering (origin: {origin})",
+        "history": f"{now} written by {software}",
+        "date_created": now,
+        "processing_level": "Corrected for lost time and coincidence; automatic quality tests only",
+        "standard_name_vocabulary": "CF Standard Name Table v93",
+        "instrument": instruments,
+        "data_origin": origin,
+        "node_uuid": info.uuid,
+        "model_ids": ", ".join(info.models) or "none",
+        "calibration_ids": ", ".join(calibrations),
+        "time_coverage_start": iso(info.first_utc),
+        "time_coverage_end": iso(info.last_utc),
+        "time_coverage_duration": f"PT{(info.last_utc - info.first_utc).total_seconds():.0f}S",
+        "time_coverage_resolution": period and _RESOLUTIONS[period],
+        **site.model_dump(include=_ATTRIBUTION),
+        **_geospatial_attributes(site),
+    }
+    return {key: value for key, value in attributes.items() if value not in (None, "")}
+
+
+def _geospatial_attributes(site: Site) -> dict[str, Any]:
+    place: dict[str, Any] = {}
+    vertical_m = site.height_m if site.depth_m is None else site.depth_m
+    extents = {
+        "lat": (site.latitude, "degrees_north"),
+        "lon": (site.longitude, "degrees_east"),
+        "vertical": (vertical_m, "m"),
+    }
+    for axis, (value, units) in extents.items():
+        if value is not None:
+            place |= {f"geospatial_{axis}_{end}": value for end in ("min", "max")}
+            place[f"geospatial_{axis}_units"] = units
+    if vertical_m is not None:
+        place["geospatial_vertical_positive"] = "up" if site.depth_m is None else "down"
+    # CF's time series is of a place, so a file with no position claims no feature type.
+    if site.latitude is not None:
+        place |= {
+            "featureType": "timeSeries",
+            "cdm_data_type": "TimeSeries",
+            "cdm_timeseries_variables": "station, latitude, longitude",
+            "geospatial_bounds": f"POINT ({site.latitude} {site.longitude})",
+            "geospatial_bounds_crs": "EPSG:4326",
+        }
+    return place

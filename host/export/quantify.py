@@ -1,21 +1,43 @@
 """`host quantify`: the shares of the classes in one recording, worked out as a node does."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edge.acquire.source import Source
 from edge.contracts.bundle import Bundle
-from edge.contracts.intervals import WARNINGS, QcFlag
+from edge.contracts.intervals import QcFlag
 from edge.contracts.particles import UNLABELLED, Particles
 from edge.pulses.classifier import Classifier
 from edge.quantify.abundance import estimate_abundances
 from edge.quantify.fractions import Fractions
 from edge.quantify.recording import quantify_recording
+from edge.records.intervals import warning_names
 from host.export.particle_tables import note_calibration
 from host.training.reference_quantifiers import Baselines, counting_error, read_baselines
+
+
+class Quantification(TypedDict):
+    """What `host quantify --json` prints."""
+
+    model_id: str
+    model_origin: str
+    origin: str
+    particles: int
+    coincident: int
+    unclassified: int
+    # By class, then by column. `--compare` adds columns.
+    classes: dict[str, dict[str, Any]]
+    unknown_count: int
+    unknown_share: float
+    unknown_share_low: float
+    unknown_share_high: float | None
+    warnings: list[str]
+    misfit: bool
+    corrected: bool
+    optimistic_classes: list[str]
 
 
 def quantify_source(
@@ -23,7 +45,7 @@ def quantify_source(
     classifier: Classifier,
     compare: bool = False,
     on_frames: Callable[[float], None] = lambda _frames: None,
-) -> dict[str, Any]:
+) -> Quantification:
     """With `compare`, each class also gets the results of the aerosol paper's methods."""
     bundle, manifest = classifier.bundle, classifier.bundle.manifest
     baselines = read_baselines(bundle) if compare else None
@@ -68,7 +90,7 @@ def quantify_source(
         "unknown_share": unknown.share.value,
         "unknown_share_low": unknown.share.low,
         "unknown_share_high": unknown.share.high,
-        "warnings": [name for name in WARNINGS if QcFlag[name.upper()] & faults & ~QcFlag.MISFIT],
+        "warnings": list(warning_names(faults & ~QcFlag.MISFIT)),
         "misfit": found.misfit or QcFlag.MISFIT in faults,
         "corrected": shares.corrected,
         "optimistic_classes": [

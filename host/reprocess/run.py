@@ -1,22 +1,40 @@
-"""`host reprocess`: bringing the results of a whole archive up to date."""
+"""`host reprocess`: bringing the results of a whole archive up to date.
 
+Each result's footer holds a fingerprint of what it was made from, so that one rename finishes both.
+"""
+
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet
+
 from edge.console import note, progress
+from edge.contracts.bundle import Bundle
 from edge.contracts.errors import PolarpulseError
-from host.reprocess.archive import read_archive
-from host.reprocess.recipe import Recipe
-from host.reprocess.results import Outcome, process
+from edge.pulses.classifier import Classifier
+from host.export.files import write_tables
+from host.export.particle_tables import rechunk, with_schema
+from host.reprocess.archive import Input, read_archive
+from host.reprocess.job import InputResult, Job, failure
 from host.reprocess.workers import on_cluster, on_this_machine, usable_cores
+
+_FINGERPRINT = b"polarpulse.fingerprint"
+
+# An interpreter serves one thread, and a Dask worker may have several.
+_thread_state = threading.local()
+# Starting one redirects the standard error of the whole process for a moment.
+_start_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Reprocessed:
+class ArchiveResult:
     partition: Path
-    outcomes: list[Outcome]
+    outcomes: list[InputResult]
     # Files of the archive that are no recordings.
     ignored: list[str]
     # Results whose input is no longer in the archive.
@@ -24,27 +42,27 @@ class Reprocessed:
 
 
 def reprocess_archive(
-    recipe: Recipe,
+    job: Job,
     path: Path,
     out: Path,
     workers: int | None = None,
     scheduler: str | None = None,
     prune: bool = False,
-) -> Reprocessed:
+) -> ArchiveResult:
     if out.is_file():
         raise PolarpulseError(f"{out}: is a file; --out is a folder, which gets a Parquet file per input")
     if path.resolve().is_relative_to(out.resolve()):
         raise PolarpulseError(f"{out}: holds the archive, so would not read as one table; choose another")
     # What is wrong for every input is said once.
-    recipe.calibrated(recipe.instrument, "--calibration")
-    archive, partition = read_archive(path, out), recipe.partition(out.resolve())
+    job.calibrated(job.instrument, "--calibration")
+    archive, partition = read_archive(path, out), job.partition(out.resolve())
     partition.mkdir(parents=True, exist_ok=True)
     for unfinished in partition.glob(".*.parquet"):
         unfinished.unlink(missing_ok=True)
 
     # The largest first, so that no worker starts a long one when the others are nearly done.
     inputs = sorted(archive.inputs, key=lambda part: -part.path.lstat().st_size)
-    task = partial(process, recipe=recipe, partition=partition)
+    task = partial(process, job=job, partition=partition)
     outcomes = list(archive.failures)
     with progress("Reprocessing", len(inputs)) as advance:
         for outcome in (
@@ -62,4 +80,52 @@ def reprocess_archive(
     elif prune:
         while orphans:
             orphans.pop().unlink()
-    return Reprocessed(partition, outcomes, archive.ignored, orphans)
+    return ArchiveResult(partition, outcomes, archive.ignored, orphans)
+
+
+def process(part: Input, job: Job, partition: Path) -> InputResult:
+    """Bring one result up to date. This is what a worker runs."""
+    try:
+        return _process(part, job, partition / part.result_name)
+    # The libraries behind the readers raise what they like on a damaged file.
+    except Exception as error:
+        return failure(part.name, part.path, error)
+
+
+def _process(part: Input, job: Job, result: Path) -> InputResult:
+    if not result.parent.is_dir():
+        raise PolarpulseError(f"{result.parent}: is not there; a worker must see --out at this same path")
+    state = part.state()
+    fingerprint = job.fingerprint(part.content_hash()).encode()
+    if (particles := _rows_if_made_from(result, fingerprint)) is not None:
+        return InputResult(part.name, "up_to_date", particles)
+    # Should the rest fail, the rows of what the file used to hold must not pass for its own.
+    result.unlink(missing_ok=True)
+    schema = job.schema.with_metadata({_FINGERPRINT: fingerprint})
+    caveats: list[str] = []
+
+    def tables() -> Iterator[pa.Table]:
+        yield schema.empty_table()
+        for table in part.tables(job, _classifier(job.bundle), caveats.append):
+            yield with_schema(table, schema, {"source": pa.repeat(part.source, len(table))})
+        if part.state() != state:
+            raise PolarpulseError(f"{part.path}: changed while it was read; run again once it is complete")
+
+    particles = write_tables(rechunk(tables(), pa.concat_tables), result)
+    return InputResult(part.name, "processed", particles, next(iter(caveats), None))
+
+
+def _rows_if_made_from(result: Path, fingerprint: bytes) -> int | None:
+    try:
+        footer = pyarrow.parquet.read_metadata(result)
+    except (OSError, pa.ArrowInvalid):
+        return None
+    return int(footer.num_rows) if (footer.metadata or {}).get(_FINGERPRINT) == fingerprint else None
+
+
+def _classifier(bundle: Bundle) -> Classifier:
+    classifier: Classifier | None = getattr(_thread_state, "classifier", None)
+    if classifier is None or classifier.bundle.model_id != bundle.model_id:
+        with _start_lock:
+            classifier = _thread_state.classifier = Classifier(bundle)
+    return classifier

@@ -14,23 +14,23 @@ from contextlib import ExitStack
 
 from edge.console import note
 from edge.contracts.errors import PolarpulseError
-from host.reprocess.inputs import Input
-from host.reprocess.results import Outcome, failure
+from host.reprocess.archive import Input
+from host.reprocess.job import InputResult, failure
 
-Task = Callable[[Input], Outcome]
+Task = Callable[[Input], InputResult]
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def on_this_machine(task: Task, inputs: Sequence[Input], workers: int) -> Iterator[Outcome]:
+def on_this_machine(task: Task, inputs: Sequence[Input], workers: int) -> Iterator[InputResult]:
     """Outcomes as they come. Each worker is a pool of its own, as a pool that loses one fails every task."""
     if min(workers, len(inputs)) <= 1:
         yield from map(task, inputs)
         return
     waiting = deque(inputs)
-    running: dict[Future[Outcome], tuple[Input, ProcessPoolExecutor]] = {}
+    running: dict[Future[InputResult], tuple[Input, ProcessPoolExecutor]] = {}
     with ExitStack() as pools:
 
         def start_next(pool: ProcessPoolExecutor | None = None) -> None:
@@ -60,7 +60,7 @@ def _end_with_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def on_cluster(task: Task, inputs: Sequence[Input], scheduler: str) -> Iterator[Outcome]:
+def on_cluster(task: Task, inputs: Sequence[Input], scheduler: str) -> Iterator[InputResult]:
     from distributed import Client, KilledWorker, as_completed
 
     try:
@@ -92,10 +92,10 @@ def _itself(task: Task) -> Task:
     return task
 
 
-def _apply(part: Input, task: Task) -> Outcome:
+def _apply(part: Input, task: Task) -> InputResult:
     return task(part)
 
 
-def _died(part: Input) -> Outcome:
+def _died(part: Input) -> InputResult:
     message = f"{part.path}: its worker died, perhaps for want of memory; run again with fewer workers"
-    return Outcome(part.name, "failed", message=message)
+    return InputResult(part.name, "failed", message=message)

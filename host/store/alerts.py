@@ -1,10 +1,9 @@
-"""Alerts as pages show them, with an end for those that a node dropped without clearing them.
+"""AlertHistory as pages show them, with an end for those that a node dropped without clearing them.
 
 Version 0.1 of the node records nothing when a raised alert is changed or removed, and no node can clear one
 that it forgot with its database.
 """
 
-import json
 import math
 from collections.abc import Iterator
 from datetime import datetime
@@ -14,22 +13,16 @@ from typing import NamedTuple
 from edge.contracts.intervals import Interval
 from edge.contracts.satellite import SbdAlert
 from edge.contracts.settings import TOTAL, Alert
-from edge.records.clock import utc_from_microseconds
 from edge.records.reader import AlertEntry, Records
 from edge.records.satellite import read_alerts, read_messages, standing_alerts, utc_of
-from edge.records.summary_intervals import read_summaries
+from edge.records.sbd_intervals import read_sbd_intervals
 from host.store.reliability import has_failed, is_suspect
 
-_CHANGES_OF_SETTINGS = """
-SELECT id, settings FROM (SELECT id, settings, lag(settings) OVER (ORDER BY id) AS before FROM runs)
-WHERE settings IS NOT before
-"""
 
-
-class Alerts(NamedTuple):
+class AlertHistory(NamedTuple):
     # Each time that one was raised or ended, oldest first.
     changes: list[AlertEntry]
-    standing: list[AlertEntry]
+    active: list[AlertEntry]
 
 
 class _End(NamedTuple):
@@ -37,60 +30,58 @@ class _End(NamedTuple):
     reason: str
 
 
-def alerts_of(records: Records) -> Alerts:
-    entries, evidence = read_alerts(records), _Evidence(records)
-    standing, own = standing_alerts(records), set(records.alerts())
+def alert_history(records: Records) -> AlertHistory:
+    entries, finder = read_alerts(records), _EndFinder(records)
+    active, own = standing_alerts(records), set(records.alerts())
     last = {entry.name: entry for entry in entries}
     changes: list[AlertEntry] = []
     following: dict[str, AlertEntry] = {}
     for entry in reversed(entries):
         after, following[entry.name] = following.get(entry.name), entry
         changes.append(entry)
-        if not entry.raised or (after and not after.raised) or (entry in own and entry in standing):
+        if not entry.raised or (after and not after.raised) or (entry in own and entry in active):
             continue
-        ends = [*evidence.removal(entry), *(evidence.by_satellite(entry, last) if entry not in own else ())]
-        if not (ends or after or entry in standing):
+        ends = [*finder.removal(entry), *(finder.by_satellite(entry, last) if entry not in own else ())]
+        if not (ends or after or entry in active):
             ends = [_End(entry.time_utc, "the node no longer holds it")]
         if ends and (end := min(ends)).time_utc <= (after or end).time_utc:
             changes.insert(
                 -1, AlertEntry(end.time_utc, entry.name, False, f"{entry.name}: ended; {end.reason}")
             )
-            standing = [one for one in standing if one != entry]
+            active = [one for one in active if one != entry]
     changes.reverse()
     # Replayed files overlap in time, so the node's own order is kept unless an end has to be placed.
     if len(changes) > len(entries):
         changes.sort(key=lambda one: one.time_utc)
-    return Alerts(changes, standing)
+    return AlertHistory(changes, active)
 
 
-class _Evidence:
+class _EndFinder:
+    """Looks for evidence that a raised alert has ended."""
+
     def __init__(self, records: Records) -> None:
         self._records = records
 
     @cached_property
-    def _watched(self) -> list[tuple[datetime, set[str]]]:
+    def _configured(self) -> list[tuple[datetime, set[str]]]:
         """When each change of settings first ran, and the names of its alerts."""
-        found = []
-        for run, settings in self._records.rows(_CHANGES_OF_SETTINGS):
-            query = "SELECT min(run) FROM anchors WHERE run >= ?"
-            if anchors := self._records.anchors(self._records.rows(query, run)[0][0]):
-                tables = json.loads(settings).get("alerts", ())
-                names = {Alert.model_construct(**table).name for table in tables}
-                found.append((utc_from_microseconds(anchors[0].utc_ns // 1000), names))
-        return found
+        return [
+            (began, {Alert.model_construct(**table).name for table in settings.get("alerts", ())})
+            for began, settings in self._records.settings_changes()
+        ]
 
     @cached_property
-    def _summaries(self) -> list[Interval]:
-        return read_summaries(self._records).intervals
+    def _reports(self) -> list[Interval]:
+        return read_sbd_intervals(self._records).intervals
 
     @cached_property
     def _runs(self) -> dict[tuple[str, datetime], tuple[str, int]]:
         """Of each alert that came by satellite."""
-        news = read_messages(self._records.node, SbdAlert)
-        return {(one.name, utc_of(one.time_s)): (one.database, one.run) for one in news}
+        messages = read_messages(self._records.node, SbdAlert)
+        return {(one.name, utc_of(one.time_s)): (one.database, one.run) for one in messages}
 
     def removal(self, raised: AlertEntry) -> Iterator[_End]:
-        for began, names in self._watched:
+        for began, names in self._configured:
             if began > raised.time_utc and raised.name not in names:
                 yield _End(began, "it was changed or removed")
 
@@ -102,12 +93,12 @@ class _Evidence:
         for (name, time_utc), other_run in self._runs.items():
             other = _alert_named(name)
             if other and other != alert and other_run != run and time_utc > raised.time_utc:
-                # Both may be set. Then a lower level covers this one always, and a higher while it stands.
+                # Both may be set. Then a lower level covers this one always, and a higher while it is active.
                 covers = other.level < alert.level or (name in last and last[name].raised)
                 if covers and (other.watch, other.unit) == (alert.watch, alert.unit):
                     yield _End(time_utc, f"'{name}' took its place")
         below_s = 0.0
-        for one in self._summaries:
+        for one in self._reports:
             if one.start_utc > raised.time_utc:
                 below_s = below_s + one.duration_s if _is_well_below(one, alert) else 0
                 if below_s and below_s >= alert.for_s:
@@ -116,7 +107,7 @@ class _Evidence:
 
 
 def _alert_named(name: str) -> Alert | None:
-    """With the default patience and hysteresis, which a name does not tell."""
+    """With the default delay and hysteresis, which a name does not give."""
     watch, _, level = name.rpartition(" above ")
     number, _, unit = level.partition(" per ")
     try:
@@ -127,16 +118,16 @@ def _alert_named(name: str) -> Alert | None:
         return None
 
 
-def _is_well_below(summary: Interval, alert: Alert) -> bool:
-    """A class is never more than the total, which a misfit leaves sound."""
-    kinds = [] if is_suspect(summary, of_total=True) else [summary.total]
-    if alert.watch != TOTAL and not is_suspect(summary, of_total=False):
-        kinds += filter(None, [({"unknown": summary.unknown} | summary.classes).get(alert.watch)])
+def _is_well_below(report: Interval, alert: Alert) -> bool:
+    """A class is never more than the total, which a misfit does not affect."""
+    kinds = [] if is_suspect(report, of_total=True) else [report.total]
+    if alert.watch != TOTAL and not is_suspect(report, of_total=False):
+        kinds += filter(None, [({"unknown": report.unknown} | report.classes).get(alert.watch)])
     quantity, factor = "concentration_per_ml", 1.0
-    if alert.above_per_ml is None and summary.total.rate_per_s:
+    if alert.above_per_ml is None and report.total.rate_per_s:
         quantity = "rate_per_s"
     elif alert.above_per_ml is None:
-        # A summary that has concentrations has no room for rates.
-        factor = (summary.total.volume_ml or math.inf) / (summary.live_s or 1)
+        # A report that has concentrations has no room for rates.
+        factor = (report.total.volume_ml or math.inf) / (report.live_s or 1)
     highs = [found.high for one in kinds if (found := getattr(one, quantity)) and found.high is not None]
-    return not has_failed(summary) and any(factor * high < alert.clear_below * alert.level for high in highs)
+    return not has_failed(report) and any(factor * high < alert.clear_below * alert.level for high in highs)

@@ -22,8 +22,8 @@ def is_suspect(interval: Interval, of_total: bool) -> bool:
     return interval.flags["aggregate"] == Qartod.SUSPECT and not is_exempt
 
 
-def without_stubs(steps: Sequence[Interval], added_up: bool) -> list[Interval]:
-    """Less those that were cut so short that their figures are mostly chance. One that failed stays."""
+def without_stubs(steps: Sequence[Interval], aggregated: bool) -> list[Interval]:
+    """Without those that ended so early that their figures are mostly chance. One that failed stays."""
     if not any(one.live_s for one in steps):
         return list(steps)
     lengths_s = [one.live_s for one in steps]
@@ -32,7 +32,7 @@ def without_stubs(steps: Sequence[Interval], added_up: bool) -> list[Interval]:
     before_s: dict[int, float] = {}
     for one in steps:
         is_stub = one.duration_s < STUB_SHARE * usual_s and one.total.count < _FEW_PARTICLES
-        if not (added_up or one.summary):
+        if not (aggregated or one.summary):
             is_stub |= one.duration_s < STUB_SHARE * before_s.get(one.run, 0)
             before_s[one.run] = one.live_s
         if not is_stub or has_failed(one):

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -14,6 +15,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, FigureBase
 from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike, NDArray
+
+from edge.contracts.files import replacing
+from edge.contracts.manifest import Manifest
 
 PAGE_INCHES = 10.5
 GREY = "#7b858f"
@@ -144,7 +148,7 @@ def polarisation_chart(
     unit: str,
     origin: str,
 ) -> bytes:
-    """`columns` are those of TABLE, and `names` has each row's class. With no analysers, sizes are shown."""
+    """`names` has the class of each row of `columns`. With no analysers, sizes are shown."""
 
     def is_seen(name: str) -> bool:
         return name in columns and bool(np.isfinite(columns[name]).any())
@@ -185,3 +189,16 @@ def _placed(axes: Axes, which: str, name: str, values: NDArray[Any], title: str)
     # Sizes span decades. Logarithmic ticks would be typeset as mathematics, which names must not be.
     axes.set(**{f"{which}label": f"log₁₀ {title}"})
     return np.asarray(np.log10(np.where(values > 0, values, np.nan)))
+
+
+def draw_overview(path: Path, title: str, manifest: Manifest, pulses: Mapping[str, NDArray[Any]]) -> None:
+    """A pulse of each class, given as (frames, channels) counts, beside the model's confusion matrix."""
+    instrument, classes, origin = manifest.instrument, manifest.classes, manifest.origin
+    signals = {name: counts * instrument.units_per_count for name, counts in pulses.items()}
+    quantity = f"detector signal ({instrument.unit})"
+    with replacing(path) as scratch, scratch.open("wb") as file, drawing(6.5, file, 13, "png") as figure:
+        figure.suptitle(title, fontsize=12)
+        left, right = figure.subfigures(1, 2, squeeze=False)[0]
+        draw_pulses(left, signals, instrument.channels, 1 / instrument.sample_rate_hz, quantity, origin, 2)
+        confusion = manifest.results["confusion"]
+        draw_confusion(right.subplots(), "Held-out recordings, int8", classes, classes, confusion, origin)

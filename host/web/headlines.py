@@ -1,4 +1,4 @@
-"""A report's table: the mean, the highest and the latest of each class, from the intervals that bear them."""
+"""A report's table: the mean, the highest and the latest of each class, from the usable intervals."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,65 +6,65 @@ from edge.contracts.intervals import Abundance, Estimate, Interval, QcFlag
 from host.store.reliability import has_failed, is_suspect, without_stubs
 
 # These keep no interval out of a mean. A lower bound still holds, and without it a bloom would be hidden.
-BORNE = QcFlag.MISFIT | QcFlag.MERGED_PULSES
+TOLERATED = QcFlag.MISFIT | QcFlag.MERGED_PULSES
 
-Reader = Callable[[Interval], Abundance | None]
+AbundanceGetter = Callable[[Interval], Abundance | None]
 
 
 class Headlines:
-    """`steps` are made of all the intervals, and `sound` of those that have no fault beyond BORNE."""
+    """`steps` are made of all the intervals, and `usable` of those that have no fault beyond TOLERATED."""
 
     def __init__(
-        self, steps: Sequence[Interval], sound: Sequence[Interval], latest: Interval | None, added_up: bool
+        self, steps: Sequence[Interval], usable: Sequence[Interval], latest: Interval | None, aggregated: bool
     ) -> None:
         self._latest = latest
-        self._whole = [one for one in without_stubs(steps, added_up) if not has_failed(one)]
-        self._of_total = [one for one in sound if not has_failed(one)]
-        self._peaks = without_stubs(self._of_total, added_up)
-        # With nothing sound, suspect figures that say so tell more than none.
+        self._not_failed = [one for one in without_stubs(steps, aggregated) if not has_failed(one)]
+        self._of_total = [one for one in usable if not has_failed(one)]
+        self._peaks = without_stubs(self._of_total, aggregated)
+        # With nothing usable, suspect figures that say so tell more than none.
         if not self._of_total:
-            self._of_total, self._peaks = [one for one in steps if not has_failed(one)], self._whole
+            self._of_total, self._peaks = [one for one in steps if not has_failed(one)], self._not_failed
         self.counted_share = sum(one.duration_s for one in self._of_total) / (
             sum(one.duration_s for one in steps) or 1
         )
         fit_s = sum(one.duration_s * (-1 if _misfits(one) else 1) for one in self._of_total)
         # Where most of the water fits no mixture, the little that does would not stand for it.
-        self._bears_misfit = fit_s < 0
+        self._includes_misfits = fit_s < 0
 
-    def cells(self, read: Reader, quantity: str, of_total: bool) -> list[str]:
+    def cells(self, read: AbundanceGetter, quantity: str, of_total: bool) -> list[str]:
         """The mean, the highest, the latest and its limits."""
 
         def known(steps: Sequence[Interval]) -> list[tuple[Interval, Estimate]]:
-            counted = (one for one in steps if of_total or self._bears_misfit or not _misfits(one))
+            counted = (one for one in steps if of_total or self._includes_misfits or not _misfits(one))
             return [(one, found) for one in counted if (found := getattr(read(one), quantity, None))]
 
         def shown(value: float, pairs: Sequence[tuple[Interval, Estimate]]) -> str:
             is_bound = any(found.high is None for _, found in pairs)
             # The sign already says that pulses merged.
-            is_doubted = any(
-                is_suspect(one, of_total) and not (one.lower_bound and _is_borne(one, of_total))
+            is_marked = any(
+                is_suspect(one, of_total) and not (one.lower_bound and _is_tolerated(one, of_total))
                 for one, _ in pairs
             )
             if is_bound and not value:
                 return "not known"
-            return "≥ " * is_bound + number(value) + " (suspect)" * is_doubted
+            return "≥ " * is_bound + round_figure(value) + " (suspect)" * is_marked
 
         mean = highest = "-"
         if pairs := known(self._of_total):
-            total = sum(one.duration_s * _claimed(found) for one, found in pairs)
+            total = sum(one.duration_s * _shown_value(found) for one, found in pairs)
             mean = shown(total / sum(one.duration_s for one, _ in pairs), pairs)
-        if peak := max(known(self._peaks), key=lambda pair: _claimed(pair[1]), default=None):
-            highest = shown(_claimed(peak[1]), [peak])
+        if peak := max(known(self._peaks), key=lambda pair: _shown_value(pair[1]), default=None):
+            highest = shown(_shown_value(peak[1]), [peak])
         if self._latest and has_failed(self._latest):
             return [mean, highest, "failed", "-"]
         if not self._latest or not (latest := getattr(read(self._latest), quantity, None)):
             return [mean, highest, "-", "-"]
-        limits = "or more" if latest.high is None else f"to {number(latest.high)}"
+        limits = "or more" if latest.high is None else f"to {round_figure(latest.high)}"
         return [
             mean,
             highest,
-            shown(_claimed(latest), [(self._latest, latest)]),
-            f"{number(latest.low)} {limits}",
+            shown(_shown_value(latest), [(self._latest, latest)]),
+            f"{round_figure(latest.low)} {limits}",
         ]
 
     def higher_suspect(self, quantity: str) -> tuple[Interval, Estimate] | None:
@@ -74,26 +74,26 @@ class Headlines:
             return [(one, found) for one in steps if (found := getattr(one.total, quantity))]
 
         highest = max((found.value for _, found in totals(self._peaks)), default=0)
-        higher = [pair for pair in totals(self._whole) if pair[1].low > highest]
+        higher = [pair for pair in totals(self._not_failed) if pair[1].low > highest]
         return max(higher, key=lambda pair: pair[1].low, default=None)
 
 
-def is_sound(interval: Interval) -> bool:
-    return not has_failed(interval) and all(QcFlag[name.upper()] & BORNE for name in interval.warnings)
+def is_usable(interval: Interval) -> bool:
+    return not has_failed(interval) and all(QcFlag[name.upper()] & TOLERATED for name in interval.warnings)
 
 
-def _is_borne(interval: Interval, of_total: bool) -> bool:
-    return is_sound(interval) and (of_total or not _misfits(interval))
+def _is_tolerated(interval: Interval, of_total: bool) -> bool:
+    return is_usable(interval) and (of_total or not _misfits(interval))
 
 
 def _misfits(interval: Interval) -> bool:
     return "misfit" in interval.warnings
 
 
-def _claimed(estimate: Estimate) -> float:
+def _shown_value(estimate: Estimate) -> float:
     return estimate.low if estimate.high is None else estimate.value
 
 
-def number(value: float) -> str:
-    """Three significant digits, which is more than any band warrants. A fit leaves a trace for a zero."""
+def round_figure(value: float) -> str:
+    """Three significant digits, more than any estimate warrants. A fit leaves a trace for a zero."""
     return f"{float(f'{value:.3g}'):,.10g}" if value >= 1e-4 else "0" if value < 1e-6 else f"{value:.2g}"

@@ -1,6 +1,7 @@
 """`host report`: what a node found and how it fared, on one page."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from datetime import datetime
 from itertools import groupby
 from operator import attrgetter
@@ -12,79 +13,97 @@ from edge.contracts.intervals import WARNINGS, Interval, Qartod, QcFlag
 from edge.contracts.settings import Site, read_settings
 from edge.records.clock import utc_from_microseconds
 from edge.records.reader import AlertEntry, Records
-from host.store.alerts import alerts_of
+from host.store.alerts import alert_history
+from host.store.filters import RecordFilter
+from host.store.intervals import DatasetInfo, IntervalStore, has_flow
 from host.store.reliability import without_stubs
-from host.store.selection import DatasetInfo, RecordFilter, has_flow
 from host.web.charts import GREY, MOST_PANELS, colours_of
-from host.web.headlines import BORNE, Headlines, Reader, is_sound, number
+from host.web.headlines import TOLERATED, AbundanceGetter, Headlines, is_usable, round_figure
 from host.web.markup import alarm, element, image, page, saving_page, table, tiles
 from host.web.sample_pulses import example_sections, node_examples
-from host.web.timelines import Stretch, Timeline
+from host.web.timelines import ReportTimeline, Stretch
 
 # A panel is a few hundred pixels wide. Longer records are added up to hours, and then to days.
 MOST_POINTS = 750
 _MOST_ROWS = 40
 _QUANTITIES = {"concentration_per_ml": "particles per mL", "rate_per_s": "particles per second"}
-_CLOCK_CAVEATS = {
-    "replayed": "The node replayed a file with no start_utc in its sidecar, so times tell when it was read.",
-    "unsynchronised": "The node's clock was not synchronised, so times may be wrong.",
+# Each is shown if it holds for any interval.
+_CAVEATS: dict[str, Callable[[Interval], object]] = {
+    "The signal is simulated, not measured.": lambda one: one.origin == "simulated",
+    "Nobody declared whether the signal was measured or simulated.": lambda one: one.origin == "unknown",
+    "The model was trained on simulated particles, so its labels may not hold for these.": (
+        lambda one: one.model_origin == "simulated" and one.origin != "simulated"
+    ),
+    "No model was labelling, so there are totals but no classes.": lambda one: not one.model_id,
+    "The model ships no correction. Its labels, taken as they are, overstate rare classes.": (
+        lambda one: one.model_id and not one.shares_corrected
+    ),
+    "instrument.toml has no [flow], so there are rates but no concentrations.": (
+        lambda one: one.duration_s and not has_flow(one) and (one.live_s or not one.summary)
+    ),
+    "These are summaries by satellite: rounded, with no pulses and no levels of single channels.": (
+        lambda one: one.summary
+    ),
+    "Segmented pulses span no time, so they have counts but no rates.": lambda one: not one.duration_s,
+    "Particles went unseen, so the figures marked ≥ or ▲ are lower bounds.": lambda one: one.lower_bound,
+    "The node replayed a file with no start_utc in its sidecar, so times tell when it was read.": (
+        lambda one: one.clock == "replayed"
+    ),
+    "The node's clock was not synchronised, so times may be wrong.": lambda one: (
+        one.clock == "unsynchronised"
+    ),
 }
 
 
-def write_node_report(node: Path, span: RecordFilter, path: Path) -> DatasetInfo:
+def write_node_report(node: Path, wanted: RecordFilter, path: Path) -> DatasetInfo:
     with Records(node) as records, saving_page(path) as save:
-        survey = DatasetInfo(records, span)
-        save(_render(survey, read_settings(node).site))
-    return survey
+        info, site = DatasetInfo(IntervalStore(records), wanted), read_settings(node).site
+        info.require_intervals()
+        report = _NodeReport(info)
+        parts = [
+            *report.heading(site),
+            *report.abundances(),
+            *report.quality(),
+            *report.examples(),
+            *report.health(),
+            *report.provenance(site),
+        ]
+        save(page(f"{site.name or node.resolve().name} (origin: {info.origin})", parts))
+    return info
 
 
-def _render(survey: DatasetInfo, site: Site) -> str:
-    survey.require_intervals()
-    report = _Report(survey)
-    title = f"{site.name or survey.records.node.resolve().name} (origin: {report.origin})"
-    parts = [
-        *report.heading(site),
-        *report.abundances(),
-        *report.quality(),
-        *report.examples(),
-        *report.health(),
-        *report.provenance(site),
-    ]
-    return page(title, parts)
-
-
-class _Report:
-    def __init__(self, survey: DatasetInfo) -> None:
-        self._survey, period = survey, survey.period_for(MOST_POINTS)
+class _NodeReport:
+    def __init__(self, info: DatasetInfo) -> None:
+        self._info, period = info, info.period_for(MOST_POINTS)
         self._step = period or "interval"
-        self.origin = ", ".join(survey.origins())
         self._intervals: list[Interval] = []
         with progress("Estimating intervals", None) as advance:
-            for interval in survey.span.intervals(survey.records, period):
+            for interval in info.store.intervals(info.wanted, period):
                 self._intervals.append(interval)
                 advance(1)
         self._intervals.sort(key=attrgetter("start_utc"))
         self._timed = [one for one in self._intervals if one.duration_s]
-        self._latest = survey.latest()
-        sound = list(filter(is_sound, self._timed))
-        # With nothing sound, the pulses are the best clue to what is wrong.
-        self._unsound = [one for one in self._timed if sound and not is_sound(one)]
-        if period and len(sound) < len(self._timed):
+        info.store.note_damage()
+        self._latest = info.latest()
+        usable = list(filter(is_usable, self._timed))
+        # With nothing usable, the pulses are the best clue to what is wrong.
+        self._unusable = [one for one in self._timed if usable and not is_usable(one)]
+        if period and len(usable) < len(self._timed):
             # So that one bad minute does not take its hour or day with it.
-            steps = survey.span.intervals(survey.records, period, without=QcFlag(~BORNE))
-            sound = [one for one in steps if one.duration_s and is_sound(one)]
-        self._headlines = Headlines(self._timed, sound, self._latest, bool(period))
+            steps = info.store.intervals(replace(info.wanted, without=QcFlag(~TOLERATED)), period)
+            usable = [one for one in steps if one.duration_s and is_usable(one)]
+        self._headlines = Headlines(self._timed, usable, self._latest, bool(period))
         self._drawn = without_stubs(self._timed, bool(period))
-        self._timeline = Timeline(self._timed, self.origin) if self._timed else None
-        self._first, self._last = map(utc_from_microseconds, (survey.first_us, survey.last_us))
-        changes, self._standing_now = alerts_of(survey.records)
+        self._timeline = ReportTimeline(self._timed, self._info.origin) if self._timed else None
+        self._first, self._last = info.first_utc, info.last_utc
+        changes, self._active_now = alert_history(info.records)
         self._alerts = [
             entry
             for entry in changes
             # Anchors move by a little between an interval's start and an alert at its end.
             if (entry.time_utc - self._last).total_seconds() < 1
-            # By satellite an alert comes before the summary of its time.
-            or (survey.summaries and not survey.span.end and survey.span.run is None)
+            # By satellite an alert comes before the report of its time.
+            or (info.reports and not info.wanted.end and info.wanted.run is None)
         ]
 
     def heading(self, site: Site) -> Iterator[str]:
@@ -97,7 +116,11 @@ class _Report:
             if metres is not None
         ]
         yield element("p", " · ".join(facts))
-        yield from (alarm(f"Alert since {_when(one.time_utc)}: {one.message}") for one in self._standing())
+        yield from (
+            alarm(f"Alert since {_when(one.time_utc)}: {one.message}") for one in self._active_alerts()
+        )
+        if damaged := self._info.store.damaged:
+            yield alarm(f"Damaged intervals that are left out: {len(damaged):,}.")
         for name in self._latest.warnings if self._latest else ():
             yield alarm(f"In the latest interval, {WARNINGS[name]}.")
         yield from (element("aside", line) for line in self._caveats())
@@ -105,73 +128,41 @@ class _Report:
         yield tiles(
             {
                 "Particles counted": f"{sum(one.total.count for one in self._intervals):,}",
-                "Live time": spelt_duration(sum(one.live_s for one in self._intervals)),
+                "Live time": format_duration(sum(one.live_s for one in self._intervals)),
                 f"{self._step.capitalize()}s flagged as pass": f"{passed:,} of {len(self._intervals):,}",
                 "Alerts raised": sum(one.raised and one.time_utc >= self._first for one in self._alerts),
             }
         )
 
-    def _standing(self) -> list[AlertEntry]:
-        """Raised at the end of the span. At the end of the records, less those that are no longer set."""
+    def _active_alerts(self) -> list[AlertEntry]:
+        """At the end of the range. At the end of the records, only those that are still configured."""
         latest = {entry.name: entry for entry in self._alerts}
-        if not self._survey.span.end and self._survey.span.run is None:
-            return self._standing_now
+        if not self._info.wanted.end and self._info.wanted.run is None:
+            return self._active_now
         return [entry for entry in latest.values() if entry.raised]
 
     def _caveats(self) -> Iterator[str]:
-        def amount(test: Callable[[Interval], object]) -> str | None:
-            count, whole = sum(bool(test(one)) for one in self._intervals), len(self._intervals)
-            return None if not count else "" if count == whole else f" ({count:,} of {whole:,} {self._step}s)"
+        whole = len(self._intervals)
+        for text, applies in _CAVEATS.items():
+            if count := sum(bool(applies(one)) for one in self._intervals):
+                yield text if count == whole else f"{text} ({count:,} of {whole:,} {self._step}s)"
 
-        tests: dict[str, Callable[[Interval], object]] = {
-            "The signal is simulated, not measured.": lambda one: one.origin == "simulated",
-            "Nobody declared whether the signal was measured or simulated.": lambda one: (
-                one.origin == "unknown"
-            ),
-            "The model was trained on simulated particles, so its labels may not hold for these.": (
-                lambda one: one.model_origin == "simulated" and one.origin != "simulated"
-            ),
-            "No model was labelling, so there are totals but no classes.": lambda one: not one.model_id,
-            "The model ships no correction. Its labels, taken as they are, overstate rare classes.": (
-                lambda one: one.model_id and not one.shares_corrected
-            ),
-            "instrument.toml has no [flow], so there are rates but no concentrations.": (
-                lambda one: one.duration_s and not has_flow(one) and (one.live_s or not one.summary)
-            ),
-            "These are summaries by satellite: rounded, with no pulses and no levels of single channels.": (
-                lambda one: one.summary
-            ),
-            "Cut windows span no time, so they have counts but no rates.": lambda one: not one.duration_s,
-            "Particles went unseen, so the figures marked ≥ or ▲ are lower bounds.": lambda one: (
-                one.lower_bound
-            ),
-        }
-        for clock, text in _CLOCK_CAVEATS.items():
-            tests[text] = lambda one, clock=clock: one.clock == clock  # type: ignore[misc]
-        for text, test in tests.items():
-            if (part := amount(test)) is not None:
-                yield f"{text}{part}"
-
-    def _series(self) -> list[tuple[str, object, Reader]]:
-        def of_class(name: str) -> Reader:
+    def _series(self) -> list[tuple[str, object, AbundanceGetter]]:
+        def of_class(name: str) -> AbundanceGetter:
             return lambda one: one.classes.get(name)
 
-        series: list[tuple[str, object, Reader]] = [("All particles", "#1c2530", attrgetter("total"))]
-        if classes := self._survey.classes:
+        series: list[tuple[str, object, AbundanceGetter]] = [
+            ("All particles", "#1c2530", attrgetter("total"))
+        ]
+        if classes := self._info.classes:
             series.append(("Unknown to the model", GREY, attrgetter("unknown")))
         return series + [(name, colour, of_class(name)) for name, colour in colours_of(classes).items()]
 
     def abundances(self) -> Iterator[str]:
-        quantities = [
-            name
-            for name, is_wanted in zip(
-                _QUANTITIES,
-                (any(map(has_flow, self._timed)), not all(map(has_flow, self._timed))),
-                strict=True,
-            )
-            if is_wanted
-        ]
-        series, taxa = self._series(), dict(self._survey.taxa())
+        quantities = sorted(
+            {"concentration_per_ml" if has_flow(one) else "rate_per_s" for one in self._timed}
+        )
+        series, taxa = self._series(), dict(self._info.taxa())
         counts = [sum(found.count for found in map(read, self._intervals) if found) for *_, read in series]
         yield element(
             "h2",
@@ -209,9 +200,9 @@ class _Report:
                 yield element(
                     "aside",
                     f"The suspect {self._step} from {_when(step.start_utc)} ({causes}) had a higher total: "
-                    f"at least {number(total.low)} {label}.",
+                    f"at least {round_figure(total.low)} {label}.",
                 )
-            chart = Timeline(self._drawn, self.origin).abundance_chart(drawn, quantity, label)
+            chart = ReportTimeline(self._drawn, self._info.origin).abundance_chart(drawn, quantity, label)
             yield image(chart, f"{label} against time")
 
     def quality(self) -> Iterator[str]:
@@ -237,7 +228,7 @@ class _Report:
             if not (hit := [one for one in self._intervals if name in one.warnings]):
                 continue
             count, first, last = f"{len(hit):,}", hit[0].start_utc, max(one.end_utc for one in hit)
-            if self._step != "interval" and (recorded := self._survey.warnings.get(name)):
+            if self._step != "interval" and (recorded := self._info.warnings.get(name)):
                 count, (first, last) = f"{recorded.intervals:,}", map(utc_from_microseconds, recorded[1:])
             elif self._step != "interval":
                 count = f"only in the sums of {count} {self._step}s"
@@ -252,22 +243,22 @@ class _Report:
                 since.setdefault(entry.name, entry.time_utc)
             elif (start := since.pop(entry.name, None)) and entry.time_utc >= self._first:
                 stretches.setdefault(entry.name, []).append((start, entry.time_utc))
-        for entry in self._standing():
+        for entry in self._active_alerts():
             stretches.setdefault(entry.name, []).append((since.get(entry.name, entry.time_utc), self._last))
         return stretches
 
     def examples(self) -> Iterator[str]:
-        if self._survey.runs:
-            examples = node_examples(self._survey, self._unsound)
-            is_labelled = not examples.pulses.keys().isdisjoint(self._survey.classes)
+        if self._info.runs:
+            examples = node_examples(self._info, self._unusable)
+            is_labelled = not examples.pulses.keys().isdisjoint(self._info.classes)
             which = "the one of median height for each label" if is_labelled else "a few from dim to bright"
             picked = f"Of the latest raw waveforms that the node kept, {which}."
-            yield from example_sections(examples, self._survey.classes, self.origin, picked)
+            yield from example_sections(examples, self._info.classes, self._info.origin, picked)
 
     def health(self) -> Iterator[str]:
         if self._timeline:
             yield element("h2", "Health")
-            chart = self._timeline.health_chart(self._survey.channels)
+            chart = self._timeline.health_chart(self._info.channels)
             yield image(chart, "Baseline, noise, live time and crowding against time")
 
     def provenance(self, site: Site) -> Iterator[str]:
@@ -286,15 +277,9 @@ class _Report:
         yield _latest_rows(
             ["from (UTC)", "instrument", "signal", "model (trained on)", "calibration", "flow"], rows, ""
         )
-        credit = [
-            site.project,
-            site.institution,
-            site.creator_name,
-            site.creator_email,
-            site.creator_url,
-            site.license,
-        ]
-        node = self._survey.uuid() or self._survey.records.node.resolve().name
+        creator = site.creator_name, site.creator_email, site.creator_url
+        credit = site.project, site.institution, *creator, site.license
+        node = self._info.uuid or self._info.records.node.resolve().name
         made = f"Node {node}, polarpulse {__version__}"
         yield element("small", " · ".join([*filter(None, credit), made]))
 
@@ -314,7 +299,7 @@ def _when(moment: datetime) -> str:
     return f"{moment:%Y-%m-%d %H:%M:%S}"
 
 
-def spelt_duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     units = (("days", 86_400), ("hours", 3600), ("min", 60))
     unit, length_s = next((pair for pair in units if seconds >= 2 * pair[1]), ("s", 1))
-    return f"{number(seconds / length_s)} {unit}"
+    return f"{round_figure(seconds / length_s)} {unit}"

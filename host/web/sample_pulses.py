@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from itertools import islice, pairwise, starmap
+from itertools import islice, starmap
 from operator import attrgetter
 from typing import Any
 
@@ -12,19 +12,19 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from edge.acquire.source import Source, Windows
+from edge.acquire.source import Source
 from edge.contracts.instrument import Instrument, unit_factor
 from edge.contracts.intervals import Interval
 from edge.contracts.particles import RESERVED_LABELS, UNCLASSIFIABLE, Flag, Particles, concatenate
-from edge.pulses.pipeline import Pipeline
+from edge.pulses.scan import scan
 from edge.records.clock import utc_in_microseconds
-from edge.records.reader import Run
+from edge.records.reader import Run, Waveform
 from host.export.particle_tables import TableMaker
-from host.export.waveforms import Kept, waveforms_in
+from host.export.waveforms import waveforms_in
 from host.readers.folder import DataFolder
 from host.readers.recordings import open_lab_recording
-from host.store.run_clock import RunClock
-from host.store.selection import DatasetInfo
+from host.store.filters import RunClock
+from host.store.intervals import DatasetInfo
 from host.web.charts import colours_of, polarisation_chart, pulses_chart
 from host.web.markup import element, image
 
@@ -35,7 +35,7 @@ _MOST_BLOCKS = 250
 _MOST_WAVEFORMS = 400
 _MOST_RUNS = 20
 _UNLABELLED_EXAMPLES = 6
-_SPOILT = int(UNCLASSIFIABLE | Flag.COINCIDENT)
+_DISTORTED = int(UNCLASSIFIABLE | Flag.COINCIDENT)
 
 
 @dataclass
@@ -56,8 +56,8 @@ class Examples:
         }
 
 
-def node_examples(survey: DatasetInfo, failed: Sequence[Interval]) -> Examples:
-    """From the runs that are like the last: particles from all over the span, and its latest waveforms.
+def node_examples(info: DatasetInfo, failed: Sequence[Interval]) -> Examples:
+    """From the runs that are like the last: particles from the clean range, and its latest waveforms.
 
     None comes from the `failed` intervals, whose pulses would misrepresent their classes.
     """
@@ -66,19 +66,16 @@ def node_examples(survey: DatasetInfo, failed: Sequence[Interval]) -> Examples:
     )
     starts_us, ends_us = np.sort(failed_us.reshape(-1, 2), axis=0).T
 
-    def is_fit(clock: RunClock, particles: Particles) -> NDArray[np.bool_]:
+    def is_eligible(clock: RunClock, particles: Particles) -> NDArray[np.bool_]:
         utc_us = clock.locate(particles.position)[0]
-        is_sound = np.searchsorted(starts_us, utc_us, "right") == np.searchsorted(ends_us, utc_us, "right")
-        return np.asarray(is_sound & clock.is_in(span, particles.position) & _is_whole(particles))
+        is_usable = np.searchsorted(starts_us, utc_us, "right") == np.searchsorted(ends_us, utc_us, "right")
+        return np.asarray(is_usable & clock.accepts(wanted, particles.position) & _is_clean(particles))
 
     kind = attrgetter(*(f"instrument.{key}" for key in ("channels", "unit", "optics", "sample_rate_hz")))
-    records, span, (*_, last) = survey.records, survey.span, survey.runs.values()
-    runs, examples = (
-        [run for run in survey.runs.values() if kind(run) == kind(last)],
-        Examples(last.instrument),
-    )
+    records, wanted, (*_, last) = info.records, info.wanted, info.runs.values()
+    runs = [run for run in info.runs.values() if kind(run) == kind(last)]
+    examples, stored = Examples(last.instrument), records.runs_with_particles()
     # Of a schedule's thousands of runs, only as many as there are blocks to read.
-    stored = {row[0] for row in records.rows("SELECT id FROM runs WHERE particles > particles_dropped")}
     with_rows = [run for run in runs if run.id in stored]
     sampled = [with_rows[at] for at in _evenly(np.arange(len(with_rows)), _MOST_BLOCKS)]
     clocks = {run.id: RunClock(records, run) for run in (*sampled, *runs[-_MOST_RUNS:])}
@@ -88,32 +85,30 @@ def node_examples(survey: DatasetInfo, failed: Sequence[Interval]) -> Examples:
         known = dict(enumerate(classes[model_id])) | RESERVED_LABELS if model_id else {}
         return [known.get(label, NO_LABEL) for label in labels.tolist()]
 
-    chosen = _spread([(run, clocks[run.id].block_ids(span)) for run in sampled])
+    chosen = _spread([(run, clocks[run.id].block_ids(wanted)) for run in sampled])
     for run, block in chosen:
         for _, model_id, particles in records.blocks(range(block, block + 1)):
-            rows = np.flatnonzero(is_fit(clocks[run.id], particles))
+            rows = np.flatnonzero(is_eligible(clocks[run.id], particles))
             rows = _evenly(rows, MOST_PARTICLES // len(chosen))
             examples.tables.append(
-                TableMaker(run.instrument, run.segmented, run.origin)(particles, None).take(rows)
+                TableMaker(run.instrument, run.segmented, run.origin)(particles).take(rows)
             )
             examples.names += names_of(model_id, particles.label[rows])
 
-    def named(run: Run, kept: Kept) -> tuple[str, NDArray[Any]] | None:
-        time_s, signal = kept[0], kept[1] * run.instrument.units_per_count
+    def named(run: Run, kept: Waveform) -> tuple[str, NDArray[Any]] | None:
+        time_s, signal = kept.time_s, kept.counts * run.instrument.units_per_count
         if run.id not in stored:
             return NO_LABEL, signal
         for _, model_id, particles in records.blocks(records.block_ids(run.id, time_s, time_s)):
-            row = np.flatnonzero((particles.position == time_s) & is_fit(clocks[run.id], particles))
+            row = np.flatnonzero((particles.position == time_s) & is_eligible(clocks[run.id], particles))
             if len(row):
                 return names_of(model_id, particles.label[row])[0], signal
         return None
 
     found: dict[str, list[NDArray[Any]]] = {}
-    for name, signal in islice(
-        filter(None, starmap(named, _latest_waveforms(survey, runs))), _MOST_WAVEFORMS
-    ):
+    for name, signal in islice(filter(None, starmap(named, _latest_waveforms(info, runs))), _MOST_WAVEFORMS):
         found.setdefault(name, []).append(signal)
-    for name in filter(found.__contains__, (*survey.classes, *RESERVED_LABELS.values())):
+    for name in filter(found.__contains__, (*info.classes, *RESERVED_LABELS.values())):
         examples.pulses[name] = _by_height(found[name], 1)[0]
     if not examples.pulses and NO_LABEL in found:
         signals = _by_height(found[NO_LABEL], _UNLABELLED_EXAMPLES)
@@ -131,10 +126,10 @@ def _spread(ranges: list[tuple[Run, range]]) -> list[tuple[Run, int]]:
     return chosen
 
 
-def _latest_waveforms(survey: DatasetInfo, runs: list[Run]) -> Iterator[tuple[Run, Kept]]:
+def _latest_waveforms(info: DatasetInfo, runs: list[Run]) -> Iterator[tuple[Run, Waveform]]:
     for run in runs[::-1][:_MOST_RUNS]:
-        unknown = deque(waveforms_in(survey.records, run, survey.span, "unknown"), _MOST_WAVEFORMS // 20)
-        any_kind = deque(waveforms_in(survey.records, run, survey.span), _MOST_WAVEFORMS)
+        unknown = deque(waveforms_in(info.records, run, info.wanted, "unknown"), _MOST_WAVEFORMS // 20)
+        any_kind = deque(waveforms_in(info.records, run, info.wanted), _MOST_WAVEFORMS)
         yield from ((run, kept) for kept in (*unknown, *reversed(any_kind)))
 
 
@@ -148,40 +143,32 @@ def data_examples(folder: DataFolder) -> Examples:
         if not batches:
             continue
         particles = concatenate(batches)
-        rows = np.flatnonzero(_is_whole(particles))[:wanted]
+        rows = np.flatnonzero(_is_clean(particles))[:wanted]
         scale = unit_factor(source.instrument.unit, examples.instrument.unit) or 1
         particles = replace(particles, heights=particles.heights * scale, areas=particles.areas * scale)
         examples.tables.append(
-            TableMaker(source.instrument, source.segmented, source.origin)(particles, None).take(rows)
+            TableMaker(source.instrument, source.segmented, source.origin)(particles).take(rows)
         )
         examples.names += [name] * len(rows)
-        whole = [waveforms[at] for at in particles.position[rows].tolist() if at in waveforms]
-        if whole and source.instrument.sample_rate_hz == examples.instrument.sample_rate_hz:
-            examples.pulses[name] = _by_height(whole, 1)[0] * (source.instrument.units_per_count * scale)
+        clean = [waveforms[at] for at in particles.position[rows].tolist() if at in waveforms]
+        if clean and source.instrument.sample_rate_hz == examples.instrument.sample_rate_hz:
+            examples.pulses[name] = _by_height(clean, 1)[0] * (source.instrument.units_per_count * scale)
     return examples
 
 
-def _first_pulses(source: Source, wanted: int) -> tuple[list[Particles], dict[float, NDArray[Any]]]:
+def _first_pulses(source: Source, count: int) -> tuple[list[Particles], dict[float, NDArray[Any]]]:
     """At least so many particles if there are, and by position the counts of the first few."""
-    batches: list[Particles] = []
-    waveforms: dict[float, NDArray[Any]] = {}
-    most = _MOST_WAVEFORMS // 10
-    front_end = Pipeline(source, batches.append).front_end
-    front_end.keep_waveforms(waveforms.__setitem__, 1e-9, most)
-    for item in source.items(wait_s=1):
-        if isinstance(item, Windows):
-            for start, end in islice(pairwise(item.offsets), most - len(waveforms)):
-                waveforms[len(waveforms)] = item.samples[start:end].copy()
-        front_end.push(item)
-        front_end.flush()
-        if sum(map(len, batches)) >= wanted:
+    batches, found = [], 0
+    for batch in scan(source, waveforms=_MOST_WAVEFORMS // 10, tick_s=0).batches():
+        batches.append(batch)
+        if (found := found + len(batch.particles)) >= count:
             break
-    front_end.finish()
-    return batches, waveforms
+    waveforms = dict(each for batch in batches for each in batch.pulses.waveforms)
+    return [batch.particles for batch in batches], waveforms
 
 
-def _is_whole(particles: Particles) -> NDArray[np.bool_]:
-    return np.asarray(particles.flags & _SPOILT == 0)
+def _is_clean(particles: Particles) -> NDArray[np.bool_]:
+    return np.asarray(particles.flags & _DISTORTED == 0)
 
 
 def _evenly(rows: NDArray[np.intp], most: int) -> NDArray[np.intp]:

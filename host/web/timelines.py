@@ -46,7 +46,7 @@ def _days(moments: Iterable[datetime]) -> Vector:
     return np.array([moment.timestamp() / 86_400 for moment in moments])
 
 
-class Timeline:
+class ReportTimeline:
     """Intervals that span time, in order. Lines are steps, and break wherever the node was not looking."""
 
     def __init__(self, intervals: Sequence[Interval], origin: str) -> None:

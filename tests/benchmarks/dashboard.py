@@ -14,10 +14,10 @@ from pathlib import Path
 
 from edge.console import format_table
 from edge.contracts.intervals import QcFlag
-from edge.records.intervals import read_intervals
 from edge.records.reader import Records
+from host.store.intervals import IntervalStore
 from host.training.models import load_model
-from host.web.dashboard.pages import create_app
+from host.web.dashboard.app import create_app
 from tests.host.web.dashboard.browser import chromium, served
 from tests.host.web.dashboard.seasons import MINUTE, add_minutes, editing, restart_at
 from tests.support.simulated_water import new_node, run_node, water
@@ -83,7 +83,9 @@ def main():
         with Records(node) as records:
             print(f"{records.rows('SELECT count(*) FROM intervals')[0][0]:,} intervals")
             times = {
-                "read_intervals by day, no page": timed(lambda: list(read_intervals(records, period="day")))
+                "read_intervals by day, no page": timed(
+                    lambda: list(IntervalStore(records).intervals(step="day"))
+                )
             }
         times["page, first ever: no sums yet"] = timed(page)
         times["page, six months"] = median_of(page)

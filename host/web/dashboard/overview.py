@@ -1,10 +1,10 @@
-"""How each buoy stands now, whether its folder is in a store on shore or is the node's own."""
+"""Each buoy's present state, whether its folder is in a store on shore or is the node's own."""
 
-import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from enum import StrEnum
 from pathlib import Path
 
 from edge.contracts.documents import validate
@@ -25,20 +25,32 @@ from edge.records.reader import AlertEntry, Records
 from edge.records.satellite import last_heard
 from edge.runtime.folder import is_running
 from host.store.activity import Route, last_listened
-from host.store.alerts import alerts_of
+from host.store.alerts import alert_history
 from host.store.folders import Contact, read_contact
 from host.store.reliability import has_failed, is_suspect
 
 LOW_STORAGE_DAYS = 14
-STALLED, UNCOLLECTED = "no new data", "not collected"
 # A broker goes on saying that a buoy is online while the collector is down, and a modem never says.
-_BELIEVED_FOR = {"broker": timedelta(hours=1), "files": timedelta(days=2)}
+_SILENT_AFTER = {"broker": timedelta(hours=1), "files": timedelta(days=2)}
 # The collector marks a broker every second, and files every ten.
 _LAPSED_AFTER = {"broker": timedelta(seconds=15), "files": timedelta(seconds=60)}
 # Satellite messages are rare, and may well be collected by a timer.
 _FILES_MAY_WAIT = timedelta(hours=1)
-_DATED = ("synchronised", "corrected")
-_PACE = ("intervals", "schedule", "storage")
+_TRUSTED_CLOCKS = ("synchronised", "corrected")
+_TIMING_TABLES = ("intervals", "schedule", "storage")
+
+
+class State(StrEnum):
+    RUNNING = "running"
+    ONLINE = "online"
+    BY_SATELLITE = "by satellite"
+    STOPPED = "not running"
+    STOPPED_ONLINE = "online, not running"
+    STOPPED_BY_SATELLITE = "by satellite, not running"
+    STALLED = "no new data"
+    OFFLINE = "offline"
+    SILENT = "silent"
+    UNCOLLECTED = "not collected"
 
 
 @dataclass
@@ -48,10 +60,7 @@ class Overview:
     name: str
     is_ashore: bool
     site: str | None = None
-    # Such as "online" or "running".
-    state: str | None = None
-    # Whether that state means that results are coming.
-    is_reporting: bool = False
+    state: State | None = None
     heard_utc: datetime | None = None
     model_id: str | None = None
     storage_days: float | None = None
@@ -66,8 +75,8 @@ class Overview:
     lapsed_utc: datetime | None = None
 
     @property
-    def is_uncollected(self) -> bool:
-        return self.state == UNCOLLECTED
+    def is_reporting(self) -> bool:
+        return self.state in (State.RUNNING, State.ONLINE, State.BY_SATELLITE)
 
     @property
     def is_short_of_storage(self) -> bool:
@@ -96,11 +105,11 @@ def read_overview(name: str, folder: Path) -> Overview:
     try:
         overview.site = read_settings(folder).site.name
         with Records(folder) as records:
-            overview.latest, overview.alerts = latest_interval(records), alerts_of(records).standing
+            overview.latest, overview.alerts = latest_interval(records), alert_history(records).active
             if rows := records.latest_interval_rows():
                 overview.sampled_utc = utc_from_microseconds(rows[0]["end_us"])
-            pace = _pace_of(records)
-        (_add_contact if overview.is_ashore else _add_own_state)(overview, folder, pace)
+            timing = _timing_settings(records)
+        (_add_contact if overview.is_ashore else _add_own_state)(overview, folder, timing)
     except (PolarpulseError, OSError) as error:
         overview.problem = str(error)
     # Sums that are well formed, but that no node could have counted.
@@ -122,29 +131,28 @@ def _has_lapsed(route: Route, listened: datetime) -> bool:
     return datetime.now(UTC) - listened > _LAPSED_AFTER[route]
 
 
-def _pace_of(records: Records) -> NodeSettings:
+def _timing_settings(records: Records) -> NodeSettings:
     """The settings of the latest run that say how often results come, less any key of a newer node."""
-    rows = records.rows("SELECT settings FROM runs ORDER BY id DESC LIMIT 1")
-    ran = json.loads(rows[0][0]) if rows else {}
+    ran = latest.settings if (latest := records.latest_run()) else {}
     wanted = {"length_s", "sample_s", "every_s", "commit_interval_s"}
     tables = {
         name: {key: value for key, value in ran[name].items() if key in wanted}
-        for name in _PACE
+        for name in _TIMING_TABLES
         if ran.get(name)
     }
     return validate(NodeSettings, tables, records.node)
 
 
-def _commits(pace: NodeSettings) -> timedelta:
+def _commit_lag(timing: NodeSettings) -> timedelta:
     """How old the latest sample in the records can be while samples come."""
-    return timedelta(seconds=2 * pace.storage.commit_interval_s + 3)
+    return timedelta(seconds=2 * timing.storage.commit_interval_s + 3)
 
 
-def _has_stalled(overview: Overview, pace: NodeSettings, now: datetime) -> bool:
+def _has_stalled(overview: Overview, timing: NodeSettings, now: datetime) -> bool:
     """Two intervals have failed to come. `now` is by the clock that timed the records."""
-    patience_s = 2 * pace.intervals.length_s + (pace.schedule.every_s if pace.schedule else 0)
-    patience = timedelta(seconds=patience_s) + _commits(pace)
-    return overview.sampled_utc is not None and now - overview.sampled_utc > patience
+    timeout_s = 2 * timing.intervals.length_s + (timing.schedule.every_s if timing.schedule else 0)
+    timeout = timedelta(seconds=timeout_s) + _commit_lag(timing)
+    return overview.sampled_utc is not None and now - overview.sampled_utc > timeout
 
 
 def _last_written(node: Path) -> datetime:
@@ -155,45 +163,46 @@ def _last_written(node: Path) -> datetime:
     return datetime.fromtimestamp(max(times_s), UTC)
 
 
-def _add_own_state(overview: Overview, folder: Path, pace: NodeSettings) -> None:
+def _add_own_state(overview: Overview, folder: Path, timing: NodeSettings) -> None:
     vitals, now = read_vitals(folder, is_running(folder)), datetime.now(UTC)
-    overview.state = "not running"
+    overview.state = State.STOPPED
     if overview.sampled_utc:
         # A source that outran the clock, as the simulator may, has dated its last samples in the future.
         overview.sampled_utc = min(overview.sampled_utc, _last_written(folder))
     if vitals["running"]:
-        overview.is_reporting = not _has_stalled(overview, pace, now)
-        overview.is_sampling = bool(overview.sampled_utc and now - overview.sampled_utc <= _commits(pace))
-        overview.state = "running" if overview.is_reporting else STALLED
+        overview.is_sampling = bool(
+            overview.sampled_utc and now - overview.sampled_utc <= _commit_lag(timing)
+        )
+        overview.state = State.STALLED if _has_stalled(overview, timing, now) else State.RUNNING
     overview.model_id, overview.storage_days = vitals["model_id"], vitals["days_left"]
     overview.heard_utc = overview.latest.end_utc if overview.latest else None
     overview.problem = vitals["problem"]
 
 
-def _add_contact(overview: Overview, folder: Path, pace: NodeSettings) -> None:
+def _add_contact(overview: Overview, folder: Path, timing: NodeSettings) -> None:
     """By whichever route was heard last, and as things stood when the collector last listened to it."""
     contact, summary = read_contact(folder), last_heard(folder)
     if summary and (contact is None or summary.received_utc > contact.heard_utc):
-        now = _listen(overview, folder.parent, "files")
+        now = _add_route(overview, folder.parent, "files")
         overview.heard_utc = summary.received_utc
         # A heartbeat, which alone tells whether it runs, is sent only when there has long been no summary.
-        _add_state(overview, "by satellite", now, summary.running is not False, summary.running is True)
+        _add_state(overview, now, summary.running is not False, summary.running is True)
         overview.model_id, overview.storage_days = summary.model_id, summary.storage_days
         if summary.has_problem:
             overview.problem = "the node reports that it cannot read its records or settings"
     elif contact:
-        now = _listen(overview, folder.parent, "broker")
-        beat, latest = contact.heartbeat or {}, overview.latest
-        overview.heard_utc, overview.state = contact.heard_utc, "offline"
-        is_dated = latest is not None and latest.clock in _DATED
+        now = _add_route(overview, folder.parent, "broker")
+        heartbeat, latest = contact.heartbeat or {}, overview.latest
+        overview.heard_utc, overview.state = contact.heard_utc, State.OFFLINE
+        is_dated = latest is not None and latest.clock in _TRUSTED_CLOCKS
         # Heartbeats are rarer than intervals.
         if latest and is_dated and latest.end_utc <= datetime.now(UTC):
             overview.heard_utc = max(contact.heard_utc, latest.end_utc)
         if contact.online:
-            has_stalled = _has_stalled(overview, pace, now if is_dated else _buoys_time(contact, now))
-            _add_state(overview, "online", now, beat.get("running", True), has_stalled)
-        overview.model_id, overview.storage_days = beat.get("model_id"), beat.get("days_left")
-        overview.problem = beat.get("problem")
+            has_stalled = _has_stalled(overview, timing, now if is_dated else _buoys_time(contact, now))
+            _add_state(overview, now, heartbeat.get("running", True), has_stalled)
+        overview.model_id, overview.storage_days = heartbeat.get("model_id"), heartbeat.get("days_left")
+        overview.problem = heartbeat.get("problem")
 
 
 def _buoys_time(contact: Contact, now: datetime) -> datetime:
@@ -202,7 +211,7 @@ def _buoys_time(contact: Contact, now: datetime) -> datetime:
     return datetime.fromisoformat(sent).astimezone(UTC) + (now - contact.heard_utc) if sent else now
 
 
-def _listen(overview: Overview, store: Path, route: Route) -> datetime:
+def _add_route(overview: Overview, store: Path, route: Route) -> datetime:
     """Returns the latest moment at which the buoy could have been heard."""
     listened, overview.route = last_listened(store).get(route), route
     if listened and _has_lapsed(route, listened):
@@ -210,16 +219,17 @@ def _listen(overview: Overview, store: Path, route: Route) -> datetime:
     return overview.lapsed_utc or datetime.now(UTC)
 
 
-def _add_state(overview: Overview, link: str, now: datetime, is_running: bool, has_stalled: bool) -> None:
+def _add_state(overview: Overview, now: datetime, is_running: bool, has_stalled: bool) -> None:
     assert overview.route
-    grace = _FILES_MAY_WAIT if overview.route == "files" else timedelta(0)
-    if overview.heard_utc and now - overview.heard_utc > _BELIEVED_FOR[overview.route]:
-        overview.state = "silent"
+    by_satellite = overview.route == "files"
+    grace = _FILES_MAY_WAIT if by_satellite else timedelta(0)
+    if overview.heard_utc and now - overview.heard_utc > _SILENT_AFTER[overview.route]:
+        overview.state = State.SILENT
     elif not is_running:
-        overview.state = f"{link}, not running"
+        overview.state = State.STOPPED_BY_SATELLITE if by_satellite else State.STOPPED_ONLINE
     elif has_stalled:
-        overview.state = STALLED
+        overview.state = State.STALLED
     elif overview.lapsed_utc and datetime.now(UTC) - now > grace:
-        overview.state = UNCOLLECTED
+        overview.state = State.UNCOLLECTED
     else:
-        overview.state, overview.is_reporting = link, True
+        overview.state = State.BY_SATELLITE if by_satellite else State.ONLINE

@@ -9,11 +9,11 @@ from matplotlib.colors import to_hex
 
 from edge.contracts.intervals import WARNINGS, Abundance, Estimate, Interval, Qartod, format_number
 from edge.records.reader import AlertEntry
-from host.store.history import History
+from host.store.intervals import History
 from host.store.reliability import has_failed, is_suspect, without_stubs
 from host.web.charts import colours_of
 from host.web.dashboard.axes import Tick, TimeAxis, ValueAxis, columns
-from host.web.node_report import spelt_duration
+from host.web.node_report import format_duration
 
 # By the name in an address: the field of an abundance, its unit, and its factor.
 QUANTITIES = {
@@ -44,7 +44,7 @@ def flag_name(flag: Qartod) -> str:
     return flag.name.lower().replace("_", " ")
 
 
-def spelt_out(estimate: Estimate | None, factor: float = 1) -> str:
+def format_estimate(estimate: Estimate | None, factor: float = 1) -> str:
     if estimate is None or (estimate.high is None and not estimate.low):
         return "not known"
     if estimate.high is None:
@@ -58,7 +58,7 @@ def spelt_out(estimate: Estimate | None, factor: float = 1) -> str:
 def reading(interval: Interval, estimate: Estimate | None, of_total: bool, factor: float = 1) -> str:
     if has_failed(interval):
         return "failed a test"
-    return spelt_out(estimate, factor) + ", suspect" * bool(estimate and is_suspect(interval, of_total))
+    return format_estimate(estimate, factor) + ", suspect" * bool(estimate and is_suspect(interval, of_total))
 
 
 class Timeline:
@@ -148,7 +148,7 @@ class Timeline:
                 )
             )
         for name, spans in self._raised(alerts).items():
-            strips.append((name, "while this alert stood raised", {"raised": columns(spans)}))
+            strips.append((name, "while this alert was raised", {"raised": columns(spans)}))
         strips += [
             (
                 "simulated",
@@ -222,7 +222,7 @@ def _caption(one: Interval) -> str:
     until = "%H:%M:%S" if one.end_utc.date() == one.start_utc.date() else "%d %b %H:%M:%S"
     parts = [
         f"{one.start_utc:%d %b %Y %H:%M:%S} to {one.end_utc.strftime(until)} UTC",
-        f"{spelt_duration(one.live_s)} live",
+        f"{format_duration(one.live_s)} live",
         f"quality {flag_name(one.flags['aggregate'])}",
         *(name.replace("_", " ") for name in one.warnings),
     ]

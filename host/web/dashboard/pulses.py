@@ -20,7 +20,7 @@ _NO_CLASS_COLOUR = "#6b7580"
 
 
 @dataclass(frozen=True)
-class Pulses:
+class LivePulses:
     run: Run
     signal_s: float
     per_s: float
@@ -34,13 +34,13 @@ class Pulses:
     waveforms: list[Panel]
 
 
-def read_pulses(records: Records) -> Pulses | None:
-    """Of the latest run, unless that is of cut windows or there is none."""
-    rows = records.rows("SELECT id, samples_read + samples_lost FROM runs ORDER BY id DESC LIMIT 1")
-    if not rows or (run := records.runs(rows[0][0])[rows[0][0]]).segmented:
+def read_pulses(records: Records) -> LivePulses | None:
+    """Of the latest run, unless that is segmented or there is none."""
+    latest = records.latest_run()
+    if not latest or (run := records.runs(latest.id)[latest.id]).segmented:
         return None
     instrument = run.instrument
-    now_s = rows[0][1] / instrument.sample_rate_hz
+    now_s = (latest.samples_read + latest.samples_lost) / instrument.sample_rate_hz
     ids = records.block_ids(run.id, now_s - WINDOW_S)
     blocks = [
         (model, block) for of_run, model, block in records.blocks(ids[-_MOST_BLOCKS:]) if of_run == run.id
@@ -65,7 +65,7 @@ def read_pulses(records: Records) -> Pulses | None:
     ]
     class_colours = palette(list(dict.fromkeys(name for each in classes.values() for name in each)))
     heights, colours = particles.heights[shown].sum(axis=1), palette(instrument.channels)
-    return Pulses(
+    return LivePulses(
         run,
         signal_s=now_s,
         per_s=int(recent.sum()) / (min(now_s - read_from_s, RECENT_S) or 1),
@@ -106,10 +106,8 @@ def _dots(
 
 
 def _waveforms(records: Records, run: Run, now_s: float, colours: dict[str, str]) -> list[Panel]:
-    query = "SELECT time_s, data FROM waveforms WHERE sample = 'all' AND run = ? ORDER BY id DESC LIMIT ?"
     instrument, panels = run.instrument, []
-    for time_s, data in records.rows(query, run.id, _WAVEFORMS):
-        counts = np.frombuffer(data, "<f4").reshape(-1, len(colours))
+    for time_s, counts in records.latest_waveforms(run, _WAVEFORMS):
         levels = counts[:: 1 + len(counts) // _WAVEFORM_POINTS] * instrument.units_per_count
         scale = ValueAxis([float(levels.min()), float(levels.max())], tight=True)
         width_ms = 1e3 * len(counts) / instrument.sample_rate_hz

@@ -13,6 +13,7 @@ from edge.contracts.settings import read_settings
 from edge.records.reader import Records
 from edge.runtime.run import AcquisitionRun
 from edge.updates.install import install_model
+from host.export.formats import period_of
 from tests.support.bundles import variant
 from tests.support.signals import seawater_counts
 from tests.support.simulated_water import RATE_HZ, Replay, intervals_of, new_node, run_node, seawater, water
@@ -76,7 +77,7 @@ def test_ranges_and_periods_go_by_each_intervals_middle(tmp_path, samples):
     elsewhere = (NOON + timedelta(seconds=2)).astimezone(timezone(timedelta(hours=8)))
     assert [each.start_s for each in intervals_of(node, start=NOON, end=elsewhere)] == [4]
     with pytest.raises(PolarpulseError, match="hour or day"):
-        intervals_of(node, period="week")
+        period_of("week")
 
 
 def test_a_new_model_or_flow_ends_the_interval_and_is_never_added_to_the_old(tmp_path, samples, monkeypatch):
@@ -155,7 +156,7 @@ def test_a_gap_of_years_is_covered_by_a_bounded_number_of_intervals(tmp_path, sa
     assert spans[-1][1] == RATE_HZ * (10**8 + 18)
 
 
-def test_cut_windows_give_shares_only(tmp_path):
+def test_segmented_pulses_give_shares_only(tmp_path):
     node = new_node(tmp_path / "node", variant(), "[intervals]\nlength_s = 0.1\n")
     source = Replay(seawater(rate_hz=200_000), [Windows(seawater_counts(40), 4000 * np.arange(41))])
     source.segmented = True

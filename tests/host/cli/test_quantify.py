@@ -14,8 +14,7 @@ from edge.updates.install import install_model
 from host.api import classify, detect
 from host.export.quantify import quantify_source
 from host.readers.folder import read_data_folder
-from host.web.clusters import find_clusters
-from host.web.unknowns import export_unknowns
+from host.web.unknowns import export_unknowns, find_clusters
 from hw_sim.testing import Simulation, record
 from tests.support.bundles import SEAWATER_MODEL, variant
 from tests.support.commands import refusal, run, run_json

@@ -9,10 +9,10 @@ import pytest
 from edge.contracts.bundle import read_bundle
 from edge.contracts.intervals import Abundance, Estimate, QcFlag
 from edge.runtime.status import node_status
-from host.store.selection import ALL_TIME
+from host.store.filters import ALL_TIME
 from host.web import node_report
-from host.web.headlines import Headlines, number
-from host.web.timelines import Timeline
+from host.web.headlines import Headlines, round_figure
+from host.web.timelines import ReportTimeline
 from tests.host.export.test_pages import charts, row
 from tests.host.web.dashboard.seasons import BEGAN, add_minutes, restart_at
 from tests.support.bundles import SEAWATER_MODEL
@@ -34,9 +34,9 @@ def recorded(tmp_path_factory):
 @pytest.fixture
 def report(tmp_path, monkeypatch):
     """With no figure but the first, as drawing takes most of the time."""
-    monkeypatch.setattr(node_report._Report, "examples", lambda _: ())
-    monkeypatch.setattr(Timeline, "flag_chart", lambda *_: b"<svg/>")
-    monkeypatch.setattr(Timeline, "health_chart", lambda *_: b"<svg/>")
+    monkeypatch.setattr(node_report._NodeReport, "examples", lambda _: ())
+    monkeypatch.setattr(ReportTimeline, "flag_chart", lambda *_: b"<svg/>")
+    monkeypatch.setattr(ReportTimeline, "health_chart", lambda *_: b"<svg/>")
     monkeypatch.setattr(node_report, "MOST_PANELS", 3)
 
     def page_of(node):
@@ -64,7 +64,7 @@ def minutes(recorded, tmp_path):
 
 
 def per_ml(abundance):
-    return number(abundance.concentration_per_ml.value)
+    return round_figure(abundance.concentration_per_ml.value)
 
 
 def test_the_latest_is_that_of_edge_status_and_a_stub_is_neither_latest_nor_highest(recorded, report):

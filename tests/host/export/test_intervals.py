@@ -166,12 +166,12 @@ def test_a_range_takes_the_intervals_whose_middles_it_holds(buoy):
     assert data.model_ids == FIRST.model_id
 
 
-def test_cut_windows_are_in_tables_but_in_no_time_series(own_buoy, tmp_path, capsys):
+def test_segmented_pulses_are_in_tables_but_in_no_time_series(own_buoy, tmp_path, capsys):
     add_cut_run(own_buoy)
     assert api.read_intervals(own_buoy, run=4).query("kind == 'total'")["count"].tolist() == [3]
     assert host("export", own_buoy, "--out", tmp_path / "a.nc")["intervals"] == 8
     assert "span no time: run 4" in capsys.readouterr().err
-    with pytest.raises(api.PolarpulseError, match="only cut windows"):
+    with pytest.raises(api.PolarpulseError, match="only segmented pulses"):
         api.open_dataset(own_buoy, run=4)
     host("report", own_buoy, "--run", 4, "--out", tmp_path / "a.html")
     assert "<h2>Counts</h2>" in (tmp_path / "a.html").read_text(encoding="utf-8")

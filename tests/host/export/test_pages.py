@@ -13,7 +13,8 @@ import pytest
 from edge.contracts.optics import Optics
 from edge.records.reader import Records
 from host import api
-from host.store.selection import ALL_TIME, DatasetInfo
+from host.store.filters import ALL_TIME
+from host.store.intervals import DatasetInfo, IntervalStore
 from host.web import node_report
 from host.web.sample_pulses import node_examples
 from tests.host.export.nodes import BEGAN, CLASSES, FIRST, FORMULA, MARKUP, MATHS, SECOND, host, prolong
@@ -74,7 +75,7 @@ def test_the_mean_leaves_out_failed_intervals(buoy, page_file):
 
 def test_examples_have_their_own_labels_and_come_from_sound_intervals(buoy):
     with Records(buoy) as records:
-        examples = node_examples(DatasetInfo(records, ALL_TIME), intervals_of(buoy, run=3))
+        examples = node_examples(DatasetInfo(IntervalStore(records), ALL_TIME), intervals_of(buoy, run=3))
     alone = api.read_particles(buoy).query("run < 3 and flags in ('', 'wide')")
     assert examples.names == alone["label"].fillna("no label").tolist()
     np.testing.assert_array_equal(examples.columns()["q"], alone["q"])
@@ -135,8 +136,8 @@ def test_a_bloom_is_a_lower_bound(tmp_path):
 def test_a_long_record_is_added_up(own_buoy, tmp_path, monkeypatch):
     prolong(own_buoy, 2, copies=400, every_s=900)
     with Records(own_buoy) as records:
-        survey = DatasetInfo(records, ALL_TIME)
-    assert [survey.period_for(most) for most in (400, 399, 99)] == [None, "hour", "day"]
+        info = DatasetInfo(IntervalStore(records), ALL_TIME)
+    assert [info.period_for(most) for most in (400, 399, 99)] == [None, "hour", "day"]
     monkeypatch.setattr(node_report, "MOST_POINTS", 99)
     monkeypatch.setattr(node_report, "MOST_PANELS", 4)
     start = BEGAN + timedelta(hours=1)

@@ -10,7 +10,8 @@ from host import api
 from host.export.files import write_tables
 from host.export.particle_tables import node_tables
 from host.export.waveforms import export_waveforms
-from host.store.selection import RecordFilter
+from host.store.filters import RecordFilter
+from host.store.intervals import IntervalStore
 from hw_sim.testing import record
 from tests.support.bundles import SEAWATER_MODEL, variant
 from tests.support.commands import refusal, run, run_json
@@ -83,7 +84,7 @@ def test_a_class_name_is_never_a_formula(node, water, tmp_path):
     run("edge", "run", node, "--source", water)
     with Records(node) as records:
         for name in ("out.csv", "out.parquet"):
-            write_tables(node_tables(records), tmp_path / name)
+            write_tables(node_tables(IntervalStore(records)), tmp_path / name)
     labels = pd.read_parquet(tmp_path / "out.parquet")["label"]
     assert labels.str.startswith("=1+").all()
     assert pd.read_csv(tmp_path / "out.csv")["label"].equals("'" + labels)

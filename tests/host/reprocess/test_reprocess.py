@@ -22,10 +22,9 @@ from edge.contracts.instrument import load_instrument
 from edge.contracts.sidecar import Sidecar, write_sidecar
 from host import api
 from host.cli.main import app
-from host.reprocess import archive as listing
-from host.reprocess import inputs
-from host.reprocess.recipe import Recipe
-from host.reprocess.results import Outcome, process
+from host.reprocess import archive as inputs
+from host.reprocess.job import InputResult, Job
+from host.reprocess.run import process
 from host.reprocess.workers import on_this_machine
 from tests.support.bundles import SEAWATER_MODEL, variant
 from tests.support.calibrations import with_correction
@@ -171,7 +170,7 @@ def test_results_outlive_their_input_until_pruned(archive):
 
 
 def test_kept_waveforms_are_labelled_again_and_join_the_nodes_particles(tmp_path, monkeypatch):
-    monkeypatch.setattr(listing, "RUNS_PER_FILE", 2)
+    monkeypatch.setattr(inputs, "RUNS_PER_FILE", 2)
     settings = "[storage]\nwaveforms_per_minute = 600"
     node = new_node(tmp_path / "archive" / "buoy", read_bundle(SEAWATER_MODEL), settings)
     samples = water(2, rate_per_s=30).samples
@@ -209,10 +208,10 @@ def test_mistakes_are_refused_before_any_work(archive, tmp_path):
 
 
 def test_a_worker_that_cannot_see_the_folders_says_so(archive, tmp_path):
-    recipe = Recipe(read_bundle(SEAWATER_MODEL), load_instrument("seawater"))
-    here, elsewhere = (inputs.Recording(folder / "a.npy", "a.npy") for folder in (archive, tmp_path))
-    assert "must see --out" in process(here, recipe, tmp_path / "unmounted").message
-    assert "must see the archive" in process(elsewhere, recipe, tmp_path).message
+    job = Job(read_bundle(SEAWATER_MODEL), load_instrument("seawater"))
+    here, elsewhere = (inputs.RecordingInput(folder / "a.npy", "a.npy") for folder in (archive, tmp_path))
+    assert "must see --out" in process(here, job, tmp_path / "unmounted").message
+    assert "must see the archive" in process(elsewhere, job, tmp_path).message
 
 
 def test_a_kill_leaves_whole_results_and_no_worker_and_the_next_run_resumes(archive, tmp_path):
@@ -233,7 +232,7 @@ def test_a_kill_leaves_whole_results_and_no_worker_and_the_next_run_resumes(arch
     assert len(list(partition.iterdir())) == 43
 
 
-class Fatal(inputs.Recording):
+class Fatal(inputs.RecordingInput):
     """Kills the process that unpickles it."""
 
     def __reduce__(self):
@@ -243,7 +242,7 @@ class Fatal(inputs.Recording):
 def test_a_worker_that_dies_fails_only_its_input():
     parts = [Fatal(Path("big.wav"), "big.wav"), *"abc"]
     outcomes = list(on_this_machine(str.upper, parts, workers=2))
-    (died,) = (one for one in outcomes if isinstance(one, Outcome))
+    (died,) = (one for one in outcomes if isinstance(one, InputResult))
     assert "big.wav: its worker died" in died.message
     assert set(outcomes) == {died, *"ABC"}
 

@@ -6,15 +6,19 @@ from datetime import timedelta
 
 import pytest
 
+from edge.contracts.intervals import QcFlag
 from edge.contracts.satellite import IntervalKey, SbdReport
 from edge.records.outbox import Outbox
 from edge.records.reader import Records
 from edge.records.satellite import add_messages
-from host.store import history
-from host.store import rollup_cache as sums
-from host.store.selection import RecordFilter
+from host import api
+from host.store import intervals as history
+from host.store.filters import RecordFilter
+from host.store.intervals import IntervalStore, cache_file
 from host.web.dashboard.overview import read_overview
+from tests.host.export.nodes import host
 from tests.host.web.dashboard.seasons import BEGAN, add_minutes, restart_at
+from tests.host.web.dashboard.test_pages import text_of
 from tests.support.fleet import deliver, messages_of, sql
 from tests.support.simulated_water import intervals_of
 
@@ -34,7 +38,7 @@ def add(node):
 
 def read(node, *arguments, **options):
     with Records(node) as records:
-        return history.read_history(records, *arguments, **options)
+        return IntervalStore(records, cached=True).history(*arguments, **options)
 
 
 def figures(intervals):
@@ -118,20 +122,45 @@ def test_an_older_copy_or_another_database_is_added_up_anew(node, add, change):
 def test_a_damaged_or_unwritable_cache_costs_only_time(node, add, cache):
     add(200)
     read(node)
-    sums.cache_file(node).write_bytes(b"not a database" * 1000)
+    cache_file(node).write_bytes(b"not a database" * 1000)
     assert_as_exported(node)
     shutil.rmtree(cache)
     cache.touch()
     assert_as_exported(node)
 
 
-def test_a_damaged_interval_is_counted_and_hides_no_other(node, add):
-    add(20)
-    whole = intervals_of(node)
-    sql(node, "UPDATE intervals SET statistics = x'00' WHERE id = 1")
-    found = read(node)
-    assert found.damaged == 1
-    assert found.intervals[0].total.count == sum(one.total.count for one in whole[1:])
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_damaged_interval_is_left_out_whole_and_hides_no_other(node, add, cached):
+    add(61)
+    _, *intact, _ = intervals_of(node)
+    sql(node, "UPDATE intervals SET statistics = x'00', faults = ? WHERE id IN (1, 61)", int(QcFlag.FOULING))
+    with Records(node) as records:
+        store = IntervalStore(records, cached=cached)
+        assert list(store.intervals()) == intact
+        (hour,) = store.intervals(step="hour")
+    assert (hour.start_utc, hour.total.count) == (intact[0].start_utc, sum(one.total.count for one in intact))
+    assert "fouling" not in hour.warnings
+    assert len(store.damaged) == 2
+
+
+def test_every_output_says_that_a_damaged_interval_is_left_out(node, add, tmp_path, capsys):
+    add(4)
+    sql(node, "UPDATE intervals SET statistics = x'00' WHERE id = 2")
+    notice = "Damaged intervals that are left out: 1."
+    for command, name in (("export", "a.csv"), ("export", "a.nc"), ("report", "a.html")):
+        host(command, node, "--out", tmp_path / name, *["--per", "interval"] * (command == "export"))
+        assert notice in " ".join(capsys.readouterr().err.split())
+    assert len(api.read_intervals(node).query("kind == 'total'")) == 3
+    assert "interval 1 of run 1 is damaged" in " ".join(capsys.readouterr().err.split())
+    assert notice in (tmp_path / "a.html").read_text(encoding="utf-8")
+    assert notice in text_of(node, "/buoy/north")
+
+
+def test_a_range_that_ends_within_an_hour_is_the_same_with_the_cache(node, add):
+    add(240)
+    wanted = RecordFilter(BEGAN + timedelta(minutes=20), BEGAN + timedelta(minutes=200))
+    exported = intervals_of(node, start=wanted.start, end=wanted.end, period="hour")
+    assert figures(read(node, wanted).intervals) == figures(exported)
 
 
 def test_a_row_of_a_run_that_has_only_just_begun_waits(node, add):
@@ -151,9 +180,9 @@ def test_a_closer_look_has_finer_steps(node, add):
 def test_the_sums_follow_an_interval_that_is_completed_and_a_history_that_is_replaced(node, tmp_path):
     def assert_true_sums(folder):
         with Records(folder) as records:
-            found = sums.hourly_sums(records, sums.Setups(records))
+            found = IntervalStore(records).refresh_rollups()
             rows = list(records.interval_rows(None, None, None))
-        assert (found[0]["start_us"], found[0]["closed"]) == (rows[0]["start_us"], rows[0]["closed"])
+        assert (found[0].start_us, found[0].closed) == (rows[0]["start_us"], rows[0]["closed"])
 
     sql(
         node, "UPDATE intervals SET first_frame = first_frame + 1e9, end_frame = end_frame + 1e9 WHERE id > 1"

@@ -14,12 +14,11 @@ import pytest
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.intervals import QcFlag
 from edge.records.reader import Records
-from host.store.history import read_history
+from host.store.intervals import IntervalStore
+from host.web.dashboard.app import create_app, serve
 from host.web.dashboard.axes import TimeAxis, ValueAxis
-from host.web.dashboard.pages import create_app
-from host.web.dashboard.panels import Timeline, spelt_out
+from host.web.dashboard.panels import Timeline, format_estimate
 from host.web.dashboard.pulses import read_pulses
-from host.web.dashboard.server import serve
 from tests.host.web.dashboard.seasons import add_minutes, restart_at
 from tests.support.fleet import deliver, messages_of, sql
 from tests.support.simulated_water import intervals_of, new_node
@@ -33,7 +32,7 @@ def text_of(folder, address, status=200, **options):
 
 def test_a_buoy_shows_its_figures_its_alert_and_that_it_is_simulated(node):
     text, last = text_of(node, "/"), intervals_of(node)[-1]
-    assert spelt_out(last.classes["dunaliella"].concentration_per_ml) in text
+    assert format_estimate(last.classes["dunaliella"].concentration_per_ml) in text
     for words in (
         "Simulated data. None of this was measured.",
         "Alert since",
@@ -41,8 +40,8 @@ def test_a_buoy_shows_its_figures_its_alert_and_that_it_is_simulated(node):
         last.model_id[:12],
     ):
         assert words in text
-    assert spelt_out(last.total.rate_per_s) in text_of(node, "/buoy/north?show=rate&scale=log&last=1h")
-    assert spelt_out(last.unknown.share, 100) in text_of(node, "/buoy/north?show=share")
+    assert format_estimate(last.total.rate_per_s) in text_of(node, "/buoy/north?show=rate&scale=log&last=1h")
+    assert format_estimate(last.unknown.share, 100) in text_of(node, "/buoy/north?show=share")
     sql(node, "UPDATE runs SET origin = 'measured'")
     text = text_of(node, "/")
     assert "SIMULATED" not in text
@@ -54,7 +53,7 @@ def test_gaps_break_the_line_and_a_lower_bound_has_no_estimate(node):
     merged = sound | {"faults": int(QcFlag.MERGED_PULSES)}
     add_minutes(node, [0, 1, 2, 3, 8, 9], lambda at: merged if at == 2 else sound)
     with Records(node) as records:
-        timeline = Timeline(read_history(records))
+        timeline = Timeline(IntervalStore(records, cached=True).history())
     total = timeline.total("concentration", log=False)
     paths = {kind: re.findall(r"([ML])([\d.]+) ", outline) for kind, _, outline in total.paths}
     assert timeline.axis.gaps == [(40, 80)]

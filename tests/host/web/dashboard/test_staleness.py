@@ -15,9 +15,9 @@ from edge.links.mqtt.messages import encode, topic
 from edge.records.reader import Records
 from edge.records.satellite import add_messages
 from host.store.activity import last_listened, mark_listening
-from host.store.alerts import alerts_of
+from host.store.alerts import alert_history
 from host.store.folders import buoy_folder
-from host.store.history import read_history
+from host.store.intervals import IntervalStore
 from host.web.dashboard import overview
 from host.web.dashboard.panels import Timeline
 from tests.host.web.dashboard.seasons import add_minutes, restart_at
@@ -114,7 +114,7 @@ def test_a_failed_interval_has_no_figure_and_a_misfit_marks_only_classes(node):
     first, *_ = restart_at(node)
     add_minutes(node, range(2), lambda at: first | {"faults": int((QcFlag.MISFIT, QcFlag.DEAD_CHANNEL)[at])})
     with Records(node) as records:
-        timeline = Timeline(read_history(records))
+        timeline = Timeline(IntervalStore(records, cached=True).history())
     total, (one, *_) = timeline.total("rate", log=False), timeline.classes("rate", log=False)
     assert ("suspect" in total.readings[0], "suspect" in one.readings[0]) == (False, True)
     assert total.readings[1] == one.readings[1] == "failed a test"
@@ -123,7 +123,7 @@ def test_a_failed_interval_has_no_figure_and_a_misfit_marks_only_classes(node):
 
 def alerts(folder):
     with Records(folder) as records:
-        changes, standing = alerts_of(records)
+        changes, standing = alert_history(records)
     return [(one.name, one.raised) for one in changes], [one.name for one in standing]
 
 
@@ -142,7 +142,7 @@ def test_an_alert_that_a_node_dropped_in_silence_ends_with_the_run_that_lacks_it
     for folder in (node, tmp_path / "store/north"):
         assert alerts(folder) == ([(OLD, True), (OLD, False)], [])
         with Records(folder) as records:
-            assert alerts_of(records).changes[-1].time_utc == intervals_of(folder, run=2)[0].start_utc
+            assert alert_history(records).changes[-1].time_utc == intervals_of(folder, run=2)[0].start_utc
 
 
 def test_an_alert_that_the_node_forgot_ends(node):

@@ -1,23 +1,103 @@
-"""`host quantify` and `host unknowns`."""
+"""The commands that read one recording: `host detect`, `host classify` and `host quantify`."""
 
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from edge.console import JsonFlag, format_table, progress, report
-from host.cli.options import ModelArgument, NodeArgument
+from edge.cli.options import InstrumentOption
+from edge.console import JsonFlag, format_table, note, progress, report
+from host.cli.options import ModelArgument, RecordingArgument, TableOption
 from host.cli.reading import ArrayOption, ChannelsOption, LayoutOption, RateOption, UnitOption, reading_of
-from host.cli.tables import RecordingArgument
+
+if TYPE_CHECKING:
+    from edge.contracts.instrument import Instrument
+    from edge.contracts.sidecar import Sidecar
+    from edge.pulses.classifier import Classifier
+    from host.export.quantify import Quantification
+
+ModelInstrumentOption = Annotated[
+    str | None, typer.Option(metavar="INSTRUMENT", help="Default: the one that the model was trained on.")
+]
+
+
+def detect(
+    recording: RecordingArgument,
+    instrument: InstrumentOption,
+    out: TableOption,
+    array: ArrayOption = None,
+    channels: ChannelsOption = None,
+    rate_hz: RateOption = None,
+    layout: LayoutOption = None,
+    unit: UnitOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Find and measure the pulses in a recording.
+
+    Example: host detect harbour.wav --instrument seawater --out pulses.csv
+    """
+    from edge.contracts.instrument import load_instrument
+
+    reading = reading_of(array, channels, rate_hz, layout, unit)
+    _tabulate(recording, reading, load_instrument(instrument), None, out, as_json)
+
+
+def classify(
+    model: ModelArgument,
+    recording: RecordingArgument,
+    out: TableOption,
+    instrument: ModelInstrumentOption = None,
+    array: ArrayOption = None,
+    channels: ChannelsOption = None,
+    rate_hz: RateOption = None,
+    layout: LayoutOption = None,
+    unit: UnitOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write the rows that a node with this model would have recorded.
+
+    Example: host classify algae.pulsemodel harbour.wav --out particles.csv
+    """
+    from host.training.models import load_classifier
+
+    classifier, resolved = load_classifier(model, instrument)
+    _tabulate(
+        recording, reading_of(array, channels, rate_hz, layout, unit), resolved, classifier, out, as_json
+    )
+
+
+def _tabulate(
+    recording: Path,
+    reading: "Sidecar",
+    instrument: "Instrument",
+    classifier: "Classifier | None",
+    out: Path,
+    as_json: bool,
+) -> None:
+    from host.export.files import write_tables
+    from host.export.particle_tables import recording_tables
+    from host.readers.recordings import open_lab_recording
+
+    with (
+        closing(open_lab_recording(recording, instrument, reading)) as source,
+        progress("Reading", source.frames) as advance,
+    ):
+        particles = write_tables(recording_tables(source, classifier, advance), out)
+    if not particles and not source.segmented:
+        note(
+            "No pulse was found. If there should be some, check pulse_width_s and polarity under [trigger], "
+            "and name in its `channels` only those whose pulses are clean and of one sign. `host inspect` "
+            "shows how the file is read, and with --plot what is in it."
+        )
+    result = {"particles": particles, "origin": source.origin, "out": str(out)}
+    report(result, f"Wrote {particles:,} particles to {out} (origin {source.origin}).", as_json)
 
 
 def quantify(
     model: ModelArgument,
     recording: RecordingArgument,
-    instrument: Annotated[
-        str | None, typer.Option(metavar="INSTRUMENT", help="Default: the one that the model was trained on.")
-    ] = None,
+    instrument: ModelInstrumentOption = None,
     compare: Annotated[
         bool,
         typer.Option("--compare", help="Add counting's error, strict thresholds and a distribution fit."),
@@ -45,7 +125,7 @@ def quantify(
     ):
         result = quantify_source(source, classifier, compare, advance)
     parts = [_shares(result), *_comparison(result)] if compare else [_shares(result)]
-    report(result, "\n\n".join(parts + _cautions(result)), as_json)
+    report(dict(result), "\n\n".join(parts + _cautions(result)), as_json)
 
 
 def _percent(share: float | None) -> str:
@@ -57,7 +137,7 @@ def _percent(share: float | None) -> str:
     )
 
 
-def _shares(result: dict[str, Any]) -> str:
+def _shares(result: "Quantification") -> str:
     keys = ("share", "share_low", "share_high", "detection_limit")
     unknown: dict[str, Any] = {key: result.get(f"unknown_{key}") for key in ("count", *keys)}
     rows: list[list[object]] = [["", "count", "counted", "corrected", "95% from", "to", "detection limit"]]
@@ -70,7 +150,7 @@ def _shares(result: dict[str, Any]) -> str:
     )
 
 
-def _comparison(result: dict[str, Any]) -> list[str]:
+def _comparison(result: "Quantification") -> list[str]:
     rows: list[list[object]] = [
         ["", "counting's error: least", "expected", "greatest", "over threshold", "distribution fit"]
     ]
@@ -91,7 +171,7 @@ def _comparison(result: dict[str, Any]) -> list[str]:
     return [format_table(rows), f"No threshold for {first}: {refusals[first]}.{more}"]
 
 
-def _cautions(result: dict[str, Any]) -> list[str]:
+def _cautions(result: "Quantification") -> list[str]:
     from edge.contracts.intervals import WARNINGS
 
     cautions = {
@@ -109,32 +189,3 @@ def _cautions(result: dict[str, Any]) -> list[str]:
     }
     warnings = [f"Warning: {WARNINGS[name]}." for name in result["warnings"]]
     return [text for text, applies in cautions.items() if applies] + warnings
-
-
-def unknowns(
-    node: NodeArgument,
-    out: Annotated[Path, typer.Option(metavar="FOLDER", help="A new folder.")],
-    cluster: Annotated[
-        list[int] | None,
-        typer.Option(metavar="N", min=1, help="Make FOLDER a class folder of this cluster. May be repeated."),
-    ] = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Sort the unknown waveforms that a node kept into clusters: a page to look at, and class folders.
-
-    Example: host unknowns buoy --out review
-
-    Example: host unknowns buoy --cluster 2 --out cultures/wild-strain
-    """
-    from host.deploy.copies import node_folder
-    from host.web.unknowns import PAGE, export_unknowns
-
-    result = export_unknowns(node_folder(node), out, cluster or ())
-    rows: list[list[object]] = [["cluster", "waveforms", "median height", "median width (s)"]]
-    rows += [
-        [each["cluster"], f"{each['waveforms']:,}", f"{each['height']:.3g}", f"{each['width_s']:.3g}"]
-        for each in result["clusters"]
-    ]
-    done = f"Wrote the class folder {out}" if cluster else f"Wrote {out / PAGE} and a class folder for each"
-    kept = f"Rejected by model {result['model_id']}; kept from {result['first_utc']} to {result['last_utc']}."
-    report(result, f"{kept}\n{format_table(rows)}\n{done} (origin {', '.join(result['origins'])}).", as_json)

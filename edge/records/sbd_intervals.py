@@ -1,4 +1,7 @@
-"""Summaries as intervals, chosen so that no stretch of signal counts twice however it came ashore."""
+"""Satellite (SBD) reports as intervals, chosen so that no signal counts twice however it came ashore.
+
+Among reports that overlap, the choice is made by weighted interval scheduling.
+"""
 
 import math
 import sqlite3
@@ -13,8 +16,8 @@ from edge.contracts.taxa import Taxon
 from edge.records.reader import Records
 from edge.records.satellite import ShoreRuns, read_legends, read_messages, shore_runs, utc_of
 
-NOT_TOLD = "unknown"
-# A summary's times are whole seconds, and a later fix of the clock moves a corrected time a little.
+_NOT_REPORTED = "unknown"
+# A report's times are whole seconds, and a later fix of the clock moves a corrected time a little.
 _ROUNDING_S, _DRIFT_S = 1.0, 120.0
 
 # The messages that stand for the same intervals, each with other classes.
@@ -22,55 +25,59 @@ Parts = list[SbdReport]
 
 
 @dataclass
-class Summaries:
+class SbdIntervals:
     # In order of time.
     intervals: list[Interval] = field(default_factory=list)
-    # Ids of the records' intervals that one of those stands for.
+    # Ids of the records' intervals that those replace.
     covered: set[int] = field(default_factory=set)
     # By model id and class.
     taxa: dict[str, dict[str, Taxon]] = field(default_factory=dict)
 
 
-def read_summaries(records: Records, latest: bool = False) -> Summaries:
-    """A summary is left out if the records have all its intervals. If they have only some, it stands in."""
-    found = Summaries()
+def read_sbd_intervals(records: Records, latest: bool = False) -> SbdIntervals:
+    """A report is left out if the records have all its intervals. If they have some, it replaces those."""
+    found = SbdIntervals()
     if not (messages := read_messages(records.node, SbdReport, latest)):
         return found
-    runs, legends, models = shore_runs(records), read_legends(records.node), records.models()
-    for parts in _apart(messages):
+    runs, metadata_by_tag, models = shore_runs(records), read_legends(records.node), records.models()
+    for parts in _disjoint(messages):
         one = parts[0]
-        first_run, rows = _also_in(records, one, runs)
+        first_run, rows = _covered_rows(records, one, runs)
         # A backup may have sent only the beginning of an interval.
         if len(rows) >= one.intervals and (not one.closed or all(row["closed"] for row in rows)):
             continue
-        legend = legends.get(one.legend)
+        metadata = metadata_by_tag.get(one.legend)
         # A tag has only 16 bits.
-        if legend is None or len(legend.classes) != one.class_count or not _is_of(legend.model_id, one):
-            model = next((model for model in models.values() if _is_of(model.model_id, one)), None)
+        if (
+            metadata is None
+            or len(metadata.classes) != one.class_count
+            or not _is_model_of(metadata.model_id, one)
+        ):
+            model = next((model for model in models.values() if _is_model_of(model.model_id, one)), None)
             numbered = tuple(f"class {at + 1} of {one.model}" for at in range(one.class_count))
-            named = (model.model_id, model.classes) if model else (one.model, numbered)
-            legend = SbdMetadata(NOT_TOLD, NOT_TOLD, named[0], NOT_TOLD, None, named[1])
-        elif legend.model_id:
-            found.taxa[legend.model_id] = legend.taxa
+            model_id, classes = (model.model_id, model.classes) if model else (one.model, numbered)
+            metadata = SbdMetadata(_NOT_REPORTED, _NOT_REPORTED, model_id, _NOT_REPORTED, None, classes)
+        elif metadata.model_id:
+            found.taxa[metadata.model_id] = metadata.taxa
         found.covered.update(row["id"] for row in rows)
-        found.intervals.append(_as_interval(parts, legend, first_run))
+        found.intervals.append(_as_interval(parts, metadata, first_run))
     found.intervals.sort(key=lambda interval: interval.start_utc)
     return found
 
 
-def _is_of(model_id: str | None, summary: SbdReport) -> bool:
-    return (model_id and model_id[:8]) == summary.model
+def _is_model_of(model_id: str | None, report: SbdReport) -> bool:
+    return (model_id and model_id[:8]) == report.model
 
 
-def _apart(messages: Sequence[SbdReport]) -> Iterator[Parts]:
-    """A link that lost its place, or was restored, sums the same intervals up anew, between other bounds."""
-    alike: dict[object, Parts] = defaultdict(list)
+def _disjoint(messages: Sequence[SbdReport]) -> Iterator[Parts]:
+    """A link that lost its cursor, or was restored, reports the same intervals again between other bounds."""
+    by_key: dict[object, Parts] = defaultdict(list)
     for one in messages:
-        alike[
+        by_key[
             one.database, one.first, one.last, one.run_tag, one.duration_s, one.total.count, one.start_s
         ].append(one)
     groups: list[list[Parts]] = []
-    for parts in sorted(alike.values(), key=lambda parts: (parts[0].database, parts[0].first)):
+    for parts in sorted(by_key.values(), key=lambda parts: (parts[0].database, parts[0].first)):
         one, joined, others = parts[0], [parts], []
         for group in groups:
             if any(_share_signal(one, other[0]) for other in reversed(group)):
@@ -94,15 +101,16 @@ def _share_signal(one: SbdReport, other: SbdReport) -> bool:
         return False
     if one.first.run == other.first.run and one.run_tag and other.run_tag:
         return one.run_tag == other.run_tag
-    slack_s = _slack_s(one.clock, other.clock)
+    tolerance_s = _tolerance_s(one.clock, other.clock)
     if (one.first, one.last, one.closed, other.closed) == (other.first, other.last, True, True):
-        return one.total.count == other.total.count and abs(one.start_s - other.start_s) <= slack_s
+        return one.total.count == other.total.count and abs(one.start_s - other.start_s) <= tolerance_s
     return (
-        max(one.start_s - other.start_s - other.span_s, other.start_s - one.start_s - one.span_s) <= slack_s
+        max(one.start_s - other.start_s - other.span_s, other.start_s - one.start_s - one.span_s)
+        <= tolerance_s
     )
 
 
-def _slack_s(*clocks: str) -> float:
+def _tolerance_s(*clocks: str) -> float:
     """By how much one moment can differ between times of these qualities."""
     if "corrected" not in clocks:
         return _ROUNDING_S if len(set(clocks)) == 1 else math.inf
@@ -116,11 +124,11 @@ def _best_cover(group: list[Parts]) -> Iterator[Parts]:
     )
     ends = [parts[0].last for parts in group]
     before = [bisect_left(ends, parts[0].first) for parts in group]
-    # Intervals and summaries in the best choice from the first so many. One that was cut off counts half.
+    # Intervals and reports in the best choice from the first so many. One that was cut off counts half.
     best = [(0.0, 0)]
     for (one, *_), earlier in zip(group, before, strict=True):
-        intervals, summaries = best[earlier]
-        best.append(max(best[-1], (intervals + one.intervals - (not one.closed) / 2, summaries + 1)))
+        intervals, reports = best[earlier]
+        best.append(max(best[-1], (intervals + one.intervals - (not one.closed) / 2, reports + 1)))
     at = len(group)
     while at:
         at -= 1
@@ -129,23 +137,27 @@ def _best_cover(group: list[Parts]) -> Iterator[Parts]:
             at = before[at]
 
 
-def _also_in(records: Records, summary: SbdReport, runs: ShoreRuns) -> tuple[int | None, list[sqlite3.Row]]:
-    """The number here of its first run, and those of its intervals that came by MQTT too."""
-    first, last, first_run = summary.first, summary.last, None
+def _covered_rows(
+    records: Records, report: SbdReport, runs: ShoreRuns
+) -> tuple[int | None, list[sqlite3.Row]]:
+    """The id on shore of its first run, and those of its intervals that came by MQTT too."""
+    first, last, first_run = report.first, report.last, None
     found: list[sqlite3.Row] = []
     previous: int | None = None
     for own in range(first.run, last.run + 1):
         numbers = first.number if own == first.run else 0, last.number if own == last.run else 1 << 62
         parent, previous = previous, None
-        alike = runs.get((summary.database, own), ())
-        for run in alike:
+        candidates = runs.get((report.database, own), ())
+        for run in candidates:
             rows = records.interval_rows_of(run.id, *numbers)
-            if run.tag and summary.run_tag and own == first.run:
-                is_same = run.tag == summary.run_tag
-            elif run.tag and summary.run_tag and run.parent != parent:
+            if run.tag and report.run_tag and own == first.run:
+                is_same = run.tag == report.run_tag
+            elif run.tag and report.run_tag and run.parent != parent:
                 is_same = False
             else:
-                is_same = all(_is_within(row, summary) for row in rows) and (bool(rows) or len(alike) == 1)
+                is_same = all(_is_within(row, report) for row in rows) and (
+                    bool(rows) or len(candidates) == 1
+                )
             if is_same:
                 found, previous = found + rows, run.id
                 first_run = run.id if own == first.run else first_run
@@ -153,13 +165,13 @@ def _also_in(records: Records, summary: SbdReport, runs: ShoreRuns) -> tuple[int
     return first_run, found
 
 
-def _is_within(row: sqlite3.Row, summary: SbdReport) -> bool:
-    early_s = summary.start_s - row["start_us"] / 1e6
-    late_s = row["end_us"] / 1e6 - summary.start_s - summary.span_s
-    return bool(max(early_s, late_s if summary.closed else 0) <= _slack_s(row["clock"], summary.clock))
+def _is_within(row: sqlite3.Row, report: SbdReport) -> bool:
+    early_s = report.start_s - row["start_us"] / 1e6
+    late_s = row["end_us"] / 1e6 - report.start_s - report.span_s
+    return bool(max(early_s, late_s if report.closed else 0) <= _tolerance_s(row["clock"], report.clock))
 
 
-def _as_interval(parts: Parts, legend: SbdMetadata, shore_run: int | None) -> Interval:
+def _as_interval(parts: Parts, metadata: SbdMetadata, shore_run: int | None) -> Interval:
     one = parts[0]
     return Interval(
         start_utc=utc_of(one.start_s),
@@ -169,14 +181,14 @@ def _as_interval(parts: Parts, legend: SbdMetadata, shore_run: int | None) -> In
         run=shore_run or one.first.run,
         start_s=None,
         closed=one.closed,
-        instrument=legend.instrument,
+        instrument=metadata.instrument,
         channels=(),
-        unit=legend.unit,
+        unit=metadata.unit,
         origin=one.origin,
-        model_id=legend.model_id,
+        model_id=metadata.model_id,
         model_origin=one.model_origin,
-        calibration_id=legend.calibration_id,
-        flow=legend.flow,
+        calibration_id=metadata.calibration_id,
+        flow=metadata.flow,
         duration_s=one.duration_s,
         live_s=one.live_s,
         total=one.total,
@@ -184,7 +196,7 @@ def _as_interval(parts: Parts, legend: SbdMetadata, shore_run: int | None) -> In
             name: abundance
             for each in sorted(parts, key=lambda each: each.part)
             for name, abundance in zip(
-                legend.classes[each.part * CLASSES_PER_SUMMARY :], each.classes, strict=False
+                metadata.classes[each.part * CLASSES_PER_SUMMARY :], each.classes, strict=False
             )
         },
         unknown=one.unknown,

@@ -1,0 +1,165 @@
+"""The commands that read a node's records: `host export`, `report`, `dashboard` and `unknowns`."""
+
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from edge.console import JsonFlag, format_table, report
+from edge.contracts.errors import PolarpulseError
+from host.cli.options import NodeArgument
+
+StartOption = Annotated[
+    str | None, typer.Option(metavar="TIME", help="From this time: 2026-06-01 or 2026-06-01T14:30, in UTC.")
+]
+EndOption = Annotated[str | None, typer.Option(metavar="TIME", help="Up to this time, which is left out.")]
+RunOption = Annotated[int | None, typer.Option(help="Only this run.")]
+
+
+# Not a StrEnum: every command's module loads on a Jetson's Python 3.10, where `deploy-model` is needed.
+
+
+class Per(str, Enum):
+    PARTICLE = "particle"
+    INTERVAL = "interval"
+    HOUR = "hour"
+    DAY = "day"
+
+
+def export(
+    node: NodeArgument,
+    out: Annotated[
+        Path, typer.Option(metavar="FILE", help="A table (.csv, .parquet), NetCDF (.nc) or FCS (.fcs).")
+    ],
+    per: Annotated[
+        Per | None,
+        typer.Option(help="What a row stands for. Default: a particle; in .nc or ashore, an interval."),
+    ] = None,
+    start: StartOption = None,
+    end: EndOption = None,
+    run: RunOption = None,
+    site: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=VALUE", help="Set a key of node.toml's [site], such as depth_m=2; may be repeated."
+        ),
+    ] = None,
+    classes: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A classes.toml that names the taxa. Default: the model's own."),
+    ] = None,
+    waveforms: Annotated[
+        bool,
+        typer.Option("--waveforms", help="Write the raw waveforms kept in one run, by default the latest."),
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a node's particles or concentrations to a file. The node may be running.
+
+    Example: host export buoy --out june.nc --per hour --start 2026-06-01 --end 2026-07-01
+    """
+    from edge.records.reader import Records
+    from host.deploy.copies import node_folder
+    from host.export.formats import export_records, site_of
+    from host.export.waveforms import export_waveforms
+    from host.store.filters import RecordFilter
+    from host.store.intervals import IntervalStore
+
+    if waveforms and (per or classes or site):
+        raise PolarpulseError("--waveforms writes a row per sample; leave out --per, --classes and --site")
+    wanted, changes = RecordFilter.of(start, end, run), dict(map(_key_and_value, site or ()))
+    with Records(node_folder(node)) as records:
+        if waveforms:
+            count, what = export_waveforms(records, out, wanted), "waveforms"
+        else:
+            row, described = per.value if per else None, site_of(records.node, changes)
+            count, what = export_records(IntervalStore(records), out, wanted, row, described, classes)
+    report(
+        {what: count, "out": str(out)},
+        f"Wrote {count:,} {what[:-1] if count == 1 else what} to {out}.",
+        as_json,
+    )
+
+
+def _key_and_value(option: str) -> tuple[str, str]:
+    key, equals, value = option.partition("=")
+    if not equals:
+        raise PolarpulseError(f"--site {option}: write it as KEY=VALUE, such as --site latitude=54.18")
+    return key.strip(), value.strip()
+
+
+def write_report(
+    node: NodeArgument,
+    out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page, which needs no other file.")],
+    start: StartOption = None,
+    end: EndOption = None,
+    run: RunOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show a node's concentrations, flags, pulses and health on one web page. The node may be running.
+
+    Example: host report buoy --out june.html --start 2026-06-01 --end 2026-07-01
+    """
+    from host.deploy.copies import node_folder
+    from host.store.filters import RecordFilter
+    from host.web.node_report import write_node_report
+
+    wanted = RecordFilter.of(start, end, run)
+    info = write_node_report(node_folder(node), wanted, out)
+    result = {"intervals": info.count, "origin": info.origin, "out": str(out)}
+    report(result, f"Wrote {out} (origin: {info.origin}).", as_json)
+
+
+def dashboard(
+    folder: Annotated[
+        str,
+        typer.Argument(
+            metavar="STORE|NODE",
+            help="A store of `host collect`, a node folder, or ssh://USER@HOST (copied at the start).",
+            show_default=False,
+        ),
+    ],
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8050,
+    listen: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Beyond this machine, anyone who reaches it can read.")
+    ] = "127.0.0.1",
+) -> None:
+    """Serve a live web page of a fleet, or of one node with its latest pulses. It changes no record.
+
+    Example: host dashboard fleet
+    """
+    from host.deploy.copies import node_folder
+    from host.web.dashboard.app import serve
+
+    serve(node_folder(folder) if "://" in folder else Path(folder), listen, port)
+
+
+def unknowns(
+    node: NodeArgument,
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="A new folder.")],
+    cluster: Annotated[
+        list[int] | None,
+        typer.Option(metavar="N", min=1, help="Make FOLDER a class folder of this cluster. May be repeated."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Sort the unknown waveforms that a node kept into clusters: a page to look at, and class folders.
+
+    Example: host unknowns buoy --out review
+
+    Example: host unknowns buoy --cluster 2 --out cultures/wild-strain
+    """
+    from host.deploy.copies import node_folder
+    from host.web.unknowns import PAGE, export_unknowns
+
+    result = export_unknowns(node_folder(node), out, cluster or ())
+    rows: list[list[object]] = [["cluster", "waveforms", "median height", "median width (s)"]]
+    rows += [
+        [each["cluster"], f"{each['waveforms']:,}", f"{each['height']:.3g}", f"{each['width_s']:.3g}"]
+        for each in result["clusters"]
+    ]
+    done = f"Wrote the class folder {out}" if cluster else f"Wrote {out / PAGE} and a class folder for each"
+    kept = f"Rejected by model {result['model_id']}; kept from {result['first_utc']} to {result['last_utc']}."
+    origins = ", ".join(result["origins"])
+    report(dict(result), f"{kept}\n{format_table(rows)}\n{done} (origin {origins}).", as_json)

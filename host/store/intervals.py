@@ -1,0 +1,279 @@
+"""The one way out: the intervals of a node, or of a buoy on shore, for every export and page."""
+
+import hashlib
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from datetime import datetime, timedelta
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from edge.console import note
+from edge.contracts.errors import PolarpulseError
+from edge.contracts.intervals import Interval, Period, QcFlag
+from edge.contracts.taxa import Taxon
+from edge.records.clock import utc_from_microseconds, utc_in_microseconds
+from edge.records.intervals import HOUR_US, Aggregator, StoredInterval, middle_us, warning_names
+from edge.records.reader import Records, Run
+from edge.records.rollups import read_rollups
+from edge.records.sbd_intervals import SbdIntervals, read_sbd_intervals
+from host.readers.taxa import read_taxa
+from host.store.filters import ALL_TIME, FAR_US, RecordFilter, iso
+
+# In microseconds. Each divides a day or is whole days.
+STEPS = {
+    "10 seconds": HOUR_US // 360,
+    "minute": HOUR_US // 60,
+    "5 minutes": HOUR_US // 12,
+    "15 minutes": HOUR_US // 4,
+    "hour": HOUR_US,
+    "3 hours": 3 * HOUR_US,
+    "6 hours": 6 * HOUR_US,
+    "day": 24 * HOUR_US,
+    "7 days": 168 * HOUR_US,
+}
+MOST_POINTS = 300
+# With more rows than this in a history, its steps are hours or longer.
+_MOST_ROWS = 10_000
+
+
+class History(NamedTuple):
+    # In order of time.
+    intervals: list[Interval]
+    # A key of STEPS and its length. None and 0 if the intervals are as recorded.
+    step: str | None
+    step_s: float
+
+
+class IntervalStore:
+    """Stored intervals, merged with the satellite reports of those that came no other way.
+
+    A damaged row is left out and named in `damaged`, which whoever shows the result must pass on.
+    With `cached`, hourly roll-ups in the user's cache folder give the same results sooner.
+    """
+
+    def __init__(self, records: Records, *, cached: bool = False) -> None:
+        self.records, self._cached = records, cached
+        self.damaged: dict[str, None] = {}
+        self.aggregator = Aggregator(
+            records, records.runs(), records.manifests(), lambda error: self.damaged.setdefault(str(error))
+        )
+
+    @cached_property
+    def sbd(self) -> SbdIntervals:
+        return read_sbd_intervals(self.records)
+
+    @cached_property
+    def _rollups(self) -> list[StoredInterval]:
+        return self.refresh_rollups()
+
+    def refresh_rollups(self) -> list[StoredInterval]:
+        return read_rollups(self.aggregator, cache_file(self.records.node))
+
+    def intervals(self, wanted: RecordFilter = ALL_TIME, step: str | None = None) -> Iterator[Interval]:
+        """In the order recorded. With a `step` from STEPS, neighbours with one set-up are added up."""
+        step_us = STEPS[step] if step else 0
+        return self.aggregator.resample(self.rows(wanted, step_us), self.reports(wanted), step_us)
+
+    def history(self, wanted: RecordFilter = ALL_TIME, last: timedelta | None = None) -> History:
+        """Any range, or the `last` of the records, in the finest steps that leave about MOST_POINTS."""
+        # Segmented pulses span no time.
+        timed = [one for one in self._rollups if one.end_us > one.start_us]
+        if last:
+            ends = [utc_from_microseconds(max((one.end_us for one in timed), default=0))]
+            wanted = replace(wanted, start=max(ends + [one.end_utc for one in self.sbd.intervals]) - last)
+        is_short = sum(one.parts for one in timed if _overlaps(one, wanted)) <= _MOST_ROWS
+        finest_us = 0 if is_short else HOUR_US
+        # By time, so that a late message joins the hour or day that it belongs to.
+        rows = (row for row in self.rows(wanted, finest_us) if row.end_us > row.start_us)
+        by_time, reports = sorted(rows, key=lambda row: row.middle_us), self.reports(wanted)
+        step = _finest_step([*(row.middle_us for row in by_time), *map(middle_us, reports)], finest_us)
+        step_us = STEPS[step] if step else 0
+        intervals = self.aggregator.resample(by_time, reports, step_us)
+        return History(sorted(intervals, key=lambda one: one.start_utc), step, step_us / 1e6)
+
+    def rows(self, wanted: RecordFilter, step_us: int = 0) -> Iterator[StoredInterval]:
+        """Less those that a satellite report replaces. Roll-ups replace rows where the step allows it."""
+        # A roll-up may mix runs and flags.
+        if self._cached and wanted.run is None and not wanted.without:
+            rows = self._cached_rows(wanted, step_us)
+        else:
+            rows = (StoredInterval(*row) for row in self.records.interval_rows(*wanted.range_us, wanted.run))
+        covered = self.sbd.covered
+        return (
+            row
+            for row in rows
+            if row.id not in covered and wanted.accepts(row.middle_us, row.run, row.faults)
+        )
+
+    def _cached_rows(self, wanted: RecordFilter, step_us: int) -> Iterator[StoredInterval]:
+        (start_us, end_us), covered = wanted.range_us, self.sbd.covered
+        for one in (one for one in self._rollups if _overlaps(one, wanted)):
+            is_covered = covered and not covered.isdisjoint(range(one.id, one.last_id + 1))
+            if step_us >= HOUR_US and start_us <= one.start_us and one.end_us < end_us and not is_covered:
+                yield one
+            else:
+                yield from (
+                    StoredInterval(*row) for row in self.records.interval_rows_after(one.id - 1, one.parts)
+                )
+
+    def reports(self, wanted: RecordFilter) -> list[Interval]:
+        return [one for one in self.sbd.intervals if wanted.accepts(middle_us(one), one.run, flags_of(one))]
+
+    def runs(self, wanted: RecordFilter) -> dict[int, Run]:
+        runs = self.aggregator.runs
+        if wanted.run not in (None, *runs) and not self.reports(RecordFilter(run=wanted.run)):
+            raise PolarpulseError(f"{self.records.node}: has no run {wanted.run}; it has had {len(runs)}")
+        return {number: run for number, run in runs.items() if wanted.run in (None, number)}
+
+    def note_damage(self) -> None:
+        if self.damaged:
+            note(f"{next(iter(self.damaged))}. Damaged intervals that are left out: {len(self.damaged):,}.")
+
+    def empty_error(self, wanted: RecordFilter, what: str) -> PolarpulseError:
+        whole, node = DatasetInfo(self, RecordFilter(run=wanted.run)), self.records.node
+        owner = "it" if wanted.run is None else f"run {wanted.run}"
+        if whole.count and (wanted.start or wanted.end):
+            recorded = f"{owner} has records from {iso(whole.first_utc)} to {iso(whole.last_utc)}"
+            return PolarpulseError(f"{node}: has no {what} in that time; {recorded}")
+        return PolarpulseError(f"{node}: {owner} has recorded no {what} yet; see `edge status`")
+
+
+def cache_file(node: Path) -> Path:
+    """Nothing is written beside the records."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "polarpulse" / "dashboard"
+    return folder / f"{hashlib.sha256(os.fsencode(node.resolve())).hexdigest()[:16]}-2.sqlite"
+
+
+def flags_of(interval: Interval) -> int:
+    return sum(int(QcFlag[name.upper()]) for name in interval.warnings)
+
+
+def _overlaps(row: StoredInterval, wanted: RecordFilter) -> bool:
+    return row.end_us >= wanted.range_us[0] and row.start_us < wanted.range_us[1]
+
+
+def _finest_step(middles_us: list[int], finest_us: int) -> str | None:
+    if not finest_us and len(middles_us) <= MOST_POINTS:
+        return None
+    for step, step_us in STEPS.items():
+        if step_us >= finest_us and len({at // step_us for at in middles_us}) <= MOST_POINTS:
+            return step
+    return step
+
+
+class Setup(NamedTuple):
+    """What a file's layout and heading need to know of a run, or of a satellite report."""
+
+    instrument: str
+    unit: str
+    channels: tuple[str, ...]
+    origin: str
+    calibration_id: str | None
+    flow_source: str | None
+    has_flow: bool
+    segmented: bool
+
+    @classmethod
+    def of_run(cls, run: Run) -> "Setup":
+        one, flow = run.instrument, run.instrument.flow
+        described = one.name, one.unit, one.channels, run.origin, one.calibration_id
+        return cls(*described, flow.source if flow else None, flow is not None, run.segmented)
+
+    @classmethod
+    def of_report(cls, one: Interval) -> "Setup":
+        described = one.instrument, one.unit, one.channels, one.origin, one.calibration_id
+        return cls(*described, one.flow.source if one.flow else None, has_flow(one), not one.duration_s)
+
+
+def has_flow(interval: Interval) -> bool:
+    """A satellite report whose metadata has not come has concentrations, but cannot say from what flow."""
+    return bool(interval.flow or interval.total.concentration_per_ml)
+
+
+class WarningCount(NamedTuple):
+    intervals: int
+    first_us: int
+    last_us: int
+
+
+class DatasetInfo:
+    """The runs, models and times of the wanted intervals, found without estimating any.
+
+    `classes_file` replaces the models' own taxa.
+    """
+
+    def __init__(self, store: IntervalStore, wanted: RecordFilter, classes_file: Path | None = None) -> None:
+        self.store, self.records, self.wanted = store, store.records, wanted
+        runs, manifests = store.runs(wanted), store.aggregator.manifests
+        # Of all models, as a running node's open interval may grow into the range after this is made.
+        self._taxa = store.sbd.taxa | {model_id: one.taxa for model_id, one in manifests.items()}
+        self.runs: dict[int, Run] = {}
+        # By model id: its classes.
+        self.models: dict[str, dict[str, None]] = {}
+        self.count, self._first_us, self._last_us = 0, FAR_US, -FAR_US
+        self._hours: set[int] = set()
+        # As the node recorded them.
+        self.warnings: dict[str, WarningCount] = {}
+        self._last_rows: deque[StoredInterval] = deque(maxlen=2)
+        for row in store.rows(wanted):
+            self._add(row.start_us, row.end_us, warning_names(row.faults))
+            self._last_rows.appendleft(row)
+            self.runs[row.run] = runs[row.run]
+            if row.model and row.model not in self.models:
+                self.models[row.model] = dict.fromkeys(manifests[row.model].classes)
+        self.reports = store.reports(wanted)
+        for one in self.reports:
+            self._add(utc_in_microseconds(one.start_utc), utc_in_microseconds(one.end_utc), one.warnings)
+            if one.model_id:
+                self.models.setdefault(one.model_id, {}).update(dict.fromkeys(one.classes))
+        setups = *map(Setup.of_run, self.runs.values()), *map(Setup.of_report, self.reports)
+        self.setups = tuple(dict.fromkeys(setups))
+        self.origin = ", ".join(sorted({setup.origin for setup in self.setups}))
+        self.classes = tuple(dict.fromkeys(name for classes in self.models.values() for name in classes))
+        self.channels = tuple(dict.fromkeys(name for setup in self.setups for name in setup.channels))
+        # A buoy heard only by satellite has an empty database here, whose UUID is not the node's.
+        self.uuid = self.records.uuid() if self.runs else None
+        self._given_taxa = read_taxa(classes_file, self.classes) if classes_file else None
+
+    def _add(self, start_us: int, end_us: int, warnings: Iterable[str]) -> None:
+        self.count += 1
+        self._first_us, self._last_us = min(self._first_us, start_us), max(self._last_us, end_us)
+        self._hours.add(start_us // HOUR_US)
+        for name in warnings:
+            count, first_us, last_us = self.warnings.get(name, (0, start_us, end_us))
+            self.warnings[name] = WarningCount(count + 1, min(first_us, start_us), max(last_us, end_us))
+
+    @property
+    def first_utc(self) -> datetime:
+        return utc_from_microseconds(self._first_us)
+
+    @property
+    def last_utc(self) -> datetime:
+        return utc_from_microseconds(self._last_us)
+
+    def latest(self) -> Interval | None:
+        """The one that `edge status` would show."""
+        return self.store.aggregator.latest([*self._last_rows], self.reports)
+
+    def taxon(self, model_id: str | None, name: str) -> Taxon | None:
+        if model_id is None or name not in self.models.get(model_id, (name,)):
+            return None
+        return (self._taxa.get(model_id, {}) if self._given_taxa is None else self._given_taxa).get(name)
+
+    def taxa(self) -> list[tuple[str, Taxon]]:
+        """A class appears twice if two models take it for different taxa."""
+        pairs = ((name, self.taxon(model_id, name)) for name in self.classes for model_id in self.models)
+        return list(dict.fromkeys((name, taxon) for name, taxon in pairs if taxon))
+
+    def period_for(self, most: int) -> Period | None:
+        """The finest that gives about this many points at most, short of adding up days."""
+        if self.count <= most:
+            return None
+        return "hour" if len(self._hours) <= most else "day"
+
+    def require_intervals(self) -> None:
+        if not self.count:
+            raise self.store.empty_error(self.wanted, "intervals")
