@@ -20,8 +20,8 @@ from edge.pulses.classifier import Classifier
 from edge.runtime.folder import create_node
 from edge.updates import rpc_framing as wire
 from edge.updates.install import apply_update
-from host.readers import sheet
-from host.readers.description import describe_lab_recording
+from host.readers import table
+from host.readers.recordings import describe_lab_recording
 from host.training.model_summary import describe_any_model
 from host.training.reference_quantifiers import BASELINES, read_baselines
 from tests.edge.updates.bench import configure
@@ -194,7 +194,7 @@ def test_the_limit_of_depth_is_exact():
     ids=range(6),
 )
 def test_a_recording(tmp_path, monkeypatch, name, write, cause):
-    monkeypatch.setattr(sheet, "MAX_LOADED_BYTES", 64 << 20)
+    monkeypatch.setattr(table, "MAX_LOADED_BYTES", 64 << 20)
     write(tmp_path / name)
     # SciPy inflates a whole block of a file to find its variables.
     with cheaply_refused(cause, most_mb=100 if name == "a.mat" else 20):

@@ -13,27 +13,27 @@ import numpy as np
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from edge.contracts.particles import Flag
-from host.calibrate.light import polarisation, read_light
-from host.calibrate.materials import Bead
-from host.calibrate.mie import Array, Theory
+from host.calibrate.captures import Bead
+from host.calibrate.mie import Array, MieModel
+from host.calibrate.particle_signals import polarisation, read_signals
 from host.readers.folder import Recording
 from host.readers.recordings import open_lab_recording
 
-FEWEST_BEADS = 100
+MIN_BEADS = 100
 # In q, u or v, beyond three standard errors: what roughness and a beam that is no plane wave may explain.
-MOST_DEVIATION = 0.08
+MAX_DEVIATION = 0.08
 _THEORY_SD = 0.015
-# How far a lot may lie from its label, as deviations: of log diameter, of log spread, and of index.
+# A lot's standard deviations from its label: in log diameter, in log spread, and in index.
 _LABEL_SD = (0.015, 0.3, 0.004)
 _LABEL_STEPS = np.linspace(-2, 2, 9)
 _SIZES = 400
 # Leaving clipped beads out would make the rest look dimmer than they are.
-_MOST_SATURATED_SHARE = 0.02
+_MAX_SATURATED_FRACTION = 0.02
 # A pulse this many times brighter or dimmer than the median is a clump or debris.
 _OUTLIER_FACTOR = 10
 
 
-class Lot(NamedTuple):
+class BeadLot(NamedTuple):
     """A bottle of beads."""
 
     diameter_um: float
@@ -43,13 +43,17 @@ class Lot(NamedTuple):
     def diameters_um(self, deviations: float = 3) -> Array:
         return self.diameter_um * np.exp(self.diameter_spread * np.linspace(-deviations, deviations, _SIZES))
 
-    def shares(self, diameters_um: Array) -> Array:
-        """Of diameters that are evenly spaced in their logarithm."""
+    def weights(self, diameters_um: Array) -> Array:
+        """The lognormal size distribution, on diameters that are evenly spaced in their logarithm."""
         density = np.exp(-((np.log(diameters_um / self.diameter_um) / self.diameter_spread) ** 2) / 2)
         return np.asarray(density / density.sum())
 
+    def cross_sections(self, theory: MieModel) -> Array:
+        """(diameters, channels)"""
+        return np.asarray(theory.channels(np.array([self.refractive_index]), self.diameters_um())[0])
 
-class Comparison(NamedTuple):
+
+class MieComparison(NamedTuple):
     measured: float
     mie: float
     allowed: float
@@ -62,12 +66,12 @@ class Comparison(NamedTuple):
 @dataclass(frozen=True)
 class BeadCheck:
     bead: Bead
-    lot: Lot
+    lot: BeadLot
     # (beads, channels): calibrated, before any scale.
     heights: Array
     # q, u and v of all the beads' light together.
-    polarisation: dict[str, Comparison]
-    # Per arm: height over cross-section, and its standard error as a share.
+    polarisation: dict[str, MieComparison]
+    # Per arm: height over cross-section, and its relative standard error.
     response: Array
     response_error: Array
     height_spread: float
@@ -78,12 +82,12 @@ class BeadCheck:
 
 
 def check_beads(
-    bead: Bead, recordings: list[Recording], instrument: Instrument, theory: Theory, lot: Lot | None
+    bead: Bead, recordings: list[Recording], instrument: Instrument, theory: MieModel, lot: BeadLot | None
 ) -> BeadCheck:
     """Without a known `lot`, take the one near the beads' label that fits best."""
     folder = recordings[0].path.parent
-    label = Lot(bead.diameter_um, bead.spread, bead.index_at(theory.wavelength_nm))
-    theory.require_in_reach(label.diameters_um()[[0, -1]].tolist(), folder)
+    label = BeadLot(bead.diameter_um, bead.spread, bead.index_at(theory.wavelength_nm))
+    theory.require_diameters(label.diameters_um()[[0, -1]].tolist(), folder)
     theory.require_contrast(label.refractive_index, folder)
     heights = _single_beads(recordings, instrument)
     by_arm = theory.by_arm(heights)
@@ -95,18 +99,15 @@ def check_beads(
         )
     measured = _mean_polarisation(instrument, heights)
     lot = lot or _fit_lot(label, measured, instrument, theory)
-    expected = lot.shares(lot.diameters_um()) @ theory.channels(
-        np.array([lot.refractive_index]), lot.diameters_um()
-    )
-    mie = polarisation(instrument, expected)
+    expected = lot.weights(lot.diameters_um()) @ lot.cross_sections(theory)
+    mie = polarisation(instrument, expected[None])
     comparisons = {
-        name: Comparison(mean, float(mie[name][0][0]), MOST_DEVIATION + 3 * error)
+        name: MieComparison(mean, float(mie[name][0][0]), MAX_DEVIATION + 3 * error)
         for name, (mean, error) in measured.items()
     }
     spread = float(np.log(heights.sum(axis=1)).std())
-    return BeadCheck(
-        bead, lot, heights, comparisons, found / theory.by_arm(expected[0]), errors / found, spread
-    )
+    response = found / theory.by_arm(expected)
+    return BeadCheck(bead, lot, heights, comparisons, response, errors / found, spread)
 
 
 def _mean_polarisation(instrument: Instrument, heights: Array) -> dict[str, tuple[float, float]]:
@@ -119,28 +120,23 @@ def _mean_polarisation(instrument: Instrument, heights: Array) -> dict[str, tupl
 
 
 def _fit_lot(
-    label: Lot, measured: dict[str, tuple[float, float]], instrument: Instrument, theory: Theory
-) -> Lot:
+    label: BeadLot, measured: dict[str, tuple[float, float]], instrument: Instrument, theory: MieModel
+) -> BeadLot:
     """A thousandth in index can move u by a few hundredths, so no label is exact enough to check against."""
     sizes, spreads, indices = np.outer(_LABEL_SD, _LABEL_STEPS)
+    diameter_um, diameter_spread, refractive_index = label
     lots = [
-        Lot(
-            label.diameter_um * np.exp(size),
-            label.diameter_spread * np.exp(spread),
-            label.refractive_index + index,
-        )
+        BeadLot(diameter_um * np.exp(size), diameter_spread * np.exp(spread), refractive_index + index)
         for index, size, spread in product(indices, sizes, spreads)
     ]
     diameters_um = label.diameters_um(3 * np.exp(spreads[-1]) + sizes[-1] / label.diameter_spread)
-    shares = np.array([lot.shares(diameters_um) for lot in lots[: len(sizes) * len(spreads)]])
-    expected = (shares @ theory.channels(label.refractive_index + indices, diameters_um)).reshape(
-        len(lots), -1
-    )
+    weights = np.array([lot.weights(diameters_um) for lot in lots[: len(sizes) * len(spreads)]])
+    expected = np.concatenate(weights @ theory.channels(refractive_index + indices, diameters_um))
     costs = np.square(list(product(_LABEL_STEPS, repeat=3))).sum(axis=1)
     for name, (values, _) in polarisation(instrument, expected).items():
         mean, error = measured[name]
         costs += (values - mean) ** 2 / (error**2 + _THEORY_SD**2)
-    return Lot(*(float(f"{value:.5g}") for value in lots[costs.argmin()]))
+    return BeadLot(*(float(f"{value:.5g}") for value in lots[costs.argmin()]))
 
 
 def _single_beads(recordings: list[Recording], instrument: Instrument) -> Array:
@@ -149,11 +145,11 @@ def _single_beads(recordings: list[Recording], instrument: Instrument) -> Array:
         with closing(open_lab_recording(recording.path, recording.instrument)) as source:
             # Whatever calibration the recording was made with, it is the new one that is being checked.
             source.instrument = source.instrument.model_copy(update={"calibration": instrument.calibration})
-            light = read_light(source, instrument.unit)
-        parts.append(light.heights[light.is_clean])
-        saturated += int(np.count_nonzero(light.particles.flags & int(Flag.SATURATED)))
+            signals = read_signals(source, instrument.unit)
+        parts.append(signals.heights[signals.is_clean])
+        saturated += int(np.count_nonzero(signals.particles.flags & int(Flag.SATURATED)))
     heights, folder = np.concatenate(parts), recordings[0].path.parent
-    if saturated > _MOST_SATURATED_SHARE * (len(heights) + saturated):
+    if saturated > _MAX_SATURATED_FRACTION * (len(heights) + saturated):
         raise PolarpulseError(
             f"{folder}: {saturated:,} beads are clipped beside {len(heights):,} clean ones; use smaller beads"
         )
@@ -161,9 +157,9 @@ def _single_beads(recordings: list[Recording], instrument: Instrument) -> Array:
         totals = heights.sum(axis=1)
         typical = np.median(totals)
         heights = heights[(totals > typical / _OUTLIER_FACTOR) & (totals < typical * _OUTLIER_FACTOR)]
-    if len(heights) < FEWEST_BEADS:
+    if len(heights) < MIN_BEADS:
         raise PolarpulseError(
-            f"{folder}: has {len(heights)} clean pulses of single beads and {FEWEST_BEADS} are needed; "
+            f"{folder}: has {len(heights)} clean pulses of single beads and {MIN_BEADS} are needed; "
             "record longer, or dilute the beads if they overlap"
         )
     return heights

@@ -15,13 +15,13 @@ from hw_sim.optics.spheres import amplitudes, coated_coefficients
 
 Array = NDArray[np.float64]
 
-# A size is the circumference in wavelengths of the medium. The cost grows with its square.
-SMALLEST_SIZE, LARGEST_SIZE = 0.05, 400
-LEAST_CONTRAST = 0.01
+# The size parameter is the circumference in wavelengths of the medium. The cost grows with its square.
+MIN_SIZE_PARAMETER, MAX_SIZE_PARAMETER = 0.05, 400
+MIN_CONTRAST = 0.01
 
 
-class Theory:
-    """A plane wave on a sphere that absorbs nothing, averaged over the cone that each lens collects."""
+class MieModel:
+    """A plane wave on a non-absorbing sphere, averaged over the cone that each lens collects."""
 
     def __init__(self, instrument: Instrument, medium_index: float, aperture_deg: float) -> None:
         optics, calibration = instrument.optics, instrument.calibration
@@ -32,8 +32,8 @@ class Theory:
         self.wavelength_nm = optics.wavelength_nm
         self.medium_index = medium_index
         self.wavenumber = 2 * math.pi * medium_index / (optics.wavelength_nm / 1000)
-        self.smallest_um = 2 * SMALLEST_SIZE / self.wavenumber
-        self.largest_um = 2 * LARGEST_SIZE / self.wavenumber
+        self.smallest_um = 2 * MIN_SIZE_PARAMETER / self.wavenumber
+        self.largest_um = 2 * MAX_SIZE_PARAMETER / self.wavenumber
         self.arms = [[instrument.channels.index(name) for name in arm.channels] for arm in calibration.arms]
         self.angles_deg = [optics.angles_deg[arm[0]] for arm in self.arms]
         self._aperture_rad = math.radians(aperture_deg)
@@ -41,18 +41,18 @@ class Theory:
         self._to_stokes = (
             np.eye(4)[list(ROWS)] * np.array(stokes_vector(optics.incident))[list(COLUMNS), None]
         )
-        # The ideal analysers, but for what no correction removes, such as V leaking into linear ones.
+        # The ideal analysers, plus the errors that no correction removes (V leaking into linear ones).
         self._rows = np.zeros((len(self.arms), 4, len(instrument.channels)))
         for rows, channels, arm in zip(self._rows, self.arms, calibration.arms, strict=True):
             rows[:, channels] = (np.array(arm.correction) @ np.array(arm.matrix)).T
 
-    def require_in_reach(self, diameters_um: Sequence[float], source: object) -> None:
+    def require_diameters(self, diameters_um: Sequence[float], source: object) -> None:
         low, high = self.smallest_um, self.largest_um
         if not all(low <= diameter <= high for diameter in diameters_um):
             raise PolarpulseError(f"{source}: diameters must lie from {low:.2g} to {high:.0f} um here")
 
     def require_contrast(self, index: float, source: object) -> None:
-        if abs(index - self.medium_index) < LEAST_CONTRAST:
+        if abs(index - self.medium_index) < MIN_CONTRAST:
             raise PolarpulseError(
                 f"{source}: an index of {index:g} scatters next to nothing in a medium of "
                 f"{self.medium_index:g}"

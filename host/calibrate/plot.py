@@ -8,43 +8,43 @@ from matplotlib.figure import Figure
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import replacing
+from edge.contracts.instrument import Instrument
 from host.calibrate.beads import BeadCheck
-from host.calibrate.light import polarisation
-from host.calibrate.mie import Theory
-from host.calibrate.procedure import Outcome
+from host.calibrate.mie import MieModel
+from host.calibrate.particle_signals import polarisation
+from host.calibrate.procedure import CalibrationResult
+from host.readers.plot import require_plot_suffix
 
-SUFFIXES = (".png", ".svg", ".pdf")
 _COLOURS = {"q": "#0072b2", "u": "#d55e00", "v": "#009e73"}
 _ANGLES_DEG = np.arange(0.0, 181, 2)
-_MOST_POINTS = 2000
+_MAX_POINTS = 2000
 
 
-def plot_beads(outcome: Outcome, path: Path) -> None:
-    if path.suffix.lower() not in SUFFIXES:
-        raise PolarpulseError(f"{path}: a plot's name must end in {', '.join(SUFFIXES)}")
-    if outcome.theory is None:
-        raise PolarpulseError(f"{outcome.path}: has no beads to plot; add some, or leave out --plot")
-    names = list(outcome.checks[0].polarisation)
+def plot_beads(result: CalibrationResult, path: Path) -> None:
+    require_plot_suffix(path)
+    if result.theory is None:
+        raise PolarpulseError(f"{result.path}: has no beads to plot; add some, or leave out --plot")
+    names = list(result.checks[0].polarisation)
     pairs = [(f"q{name[1:]}", name) for name in names if name[0] != "q" and f"q{name[1:]}" in names]
-    figure = Figure(figsize=(6 + 3.4 * len(pairs), 0.5 + 3.5 * len(outcome.checks)), layout="constrained")
+    figure = Figure(figsize=(6 + 3.4 * len(pairs), 0.5 + 3.5 * len(result.checks)), layout="constrained")
     figure.suptitle(
-        f"Beads against Mie theory: {outcome.instrument.name} (origin: {outcome.calibration.origin})",
+        f"Beads against Mie theory: {result.instrument.name} (origin: {result.calibration.origin})",
         parse_math=False,
     )
     widths = [1.8] + [1] * len(pairs)
-    rows = figure.subplots(len(outcome.checks), len(widths), squeeze=False, width_ratios=widths)
-    for row, check in zip(rows, outcome.checks, strict=True):
-        _against_angle(row[0], check, outcome, outcome.theory)
+    rows = figure.subplots(len(result.checks), len(widths), squeeze=False, width_ratios=widths)
+    for row, check in zip(rows, result.checks, strict=True):
+        _plot_against_angle(row[0], check, result.theory)
         for axes, pair in zip(row[1:], pairs, strict=True):
-            _bead_by_bead(axes, pair, check, outcome, outcome.theory)
+            _plot_each_bead(axes, pair, check, result.instrument, result.theory)
     with replacing(path) as scratch:
         figure.savefig(scratch, dpi=110)
 
 
-def _against_angle(axes: Axes, check: BeadCheck, outcome: Outcome, theory: Theory) -> None:
+def _plot_against_angle(axes: Axes, check: BeadCheck, theory: MieModel) -> None:
     lot = check.lot
     stokes = theory.stokes(np.array([lot.refractive_index]), lot.diameters_um(), _ANGLES_DEG.tolist())[0]
-    mean = np.tensordot(lot.shares(lot.diameters_um()), stokes, 1)
+    mean = np.tensordot(lot.weights(lot.diameters_um()), stokes, 1)
     for column, (letter, colour) in enumerate(_COLOURS.items(), 1):
         axes.plot(
             _ANGLES_DEG, mean[:, column] / mean[:, 0], color=colour, linewidth=1.2, label=f"{letter}, Mie"
@@ -64,12 +64,11 @@ def _against_angle(axes: Axes, check: BeadCheck, outcome: Outcome, theory: Theor
     axes.legend(ncols=4, loc="lower center", fontsize="small", frameon=False, columnspacing=1)
 
 
-def _bead_by_bead(
-    axes: Axes, pair: tuple[str, str], check: BeadCheck, outcome: Outcome, theory: Theory
+def _plot_each_bead(
+    axes: Axes, pair: tuple[str, str], check: BeadCheck, instrument: Instrument, theory: MieModel
 ) -> None:
-    found = polarisation(outcome.instrument, check.heights[:_MOST_POINTS])
-    cross_sections = theory.channels(np.array([check.lot.refractive_index]), check.lot.diameters_um())[0]
-    expected = polarisation(outcome.instrument, cross_sections)
+    found = polarisation(instrument, check.heights[:_MAX_POINTS])
+    expected = polarisation(instrument, check.lot.cross_sections(theory))
     across, up = (found[name][0] for name in pair)
     axes.plot(*(expected[name][0] for name in pair), color="black", lw=0.6, zorder=1, label="Mie, over sizes")
     axes.scatter(across, up, s=8, color=_COLOURS[pair[1][0]], alpha=0.5, lw=0, label="each bead")

@@ -17,41 +17,41 @@ from numpy.typing import NDArray
 from edge.acquire.source import Source
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
-from host.calibrate.light import Light, polarisation, read_light
-from host.calibrate.mie import LEAST_CONTRAST, Array, Theory
+from host.calibrate.mie import MIN_CONTRAST, Array, MieModel
+from host.calibrate.particle_signals import ParticleSignals, polarisation, read_signals
 
 FITS = ("unique", "ambiguous", "poor", "spoilt")
-# Of the posterior: among the spheres in range; and of a rival, as particles of one kind all err alike.
+# Credible levels: for the spheres in range, and wider for a rival, as particles of one kind all err alike.
 INTERVAL, _RIVAL_INTERVAL = 0.9, 0.99
-# A fit is unique if its ranges are no wider than these: a share of the diameter, and of index.
+# A fit is unique if its ranges are no wider than these: a fraction of the diameter, and a span of index.
 UNIQUE_WITHIN = (0.1, 0.1)
 
-# What calibration, drift and the theory leave uncertain: in q, u and v, and in the log of an arm's share.
+# What calibration, drift and the theory leave uncertain: in q, u and v, and in the log of an arm's fraction.
 _POLARISATION_SD = 0.025
-_SHARE_SD = 0.06
-_LEAST_HEIGHT_SD = 0.15
+_FRACTION_SD = 0.06
+_MIN_HEIGHT_SD = 0.15
 # A sphere in range misses by more than this many deviations, taken together, about once in a thousand.
 _POOR_SIGMAS = 3.1
-# Of being a sphere in range, below which a particle gets no values.
-_LEAST_CHANCE = 0.5
-# A range takes in that of each rival with this chance.
+# A particle gets no values if its probability of being a sphere in range is below this.
+_MIN_PROBABILITY = 0.5
+# A range is widened to include that of each rival with at least this probability.
 _PLAUSIBLE = 0.01
-# Of the diameter. A slightly oval particle reads as a sphere that is off by this much.
-_LEAST_DOUBT = 0.03
+# A fraction of the diameter. A slightly oval particle reads as a sphere that is off by this much.
+_MIN_DIAMETER_ERROR = 0.03
 _SIZE_STEP = 0.04
-_MOST_SIZES, _INDICES = 700, 61
+_MAX_SIZES, _INDICES = 700, 61
 _BATCH = 64
 # The rivals' grid reaches this many times beyond the diameters, and up to this index.
 _RIVAL_REACH, _HIGHEST_INDEX = 4, 2.4
 _RIVAL_SIZES, _RIVAL_INDICES = 200, 24
 # How many times farther than a sphere an oval or absorbing particle strays from theory; and a cell or grain.
-_STRAYS = (2.5, 8.0)
-# No recording rules a rival out: the least share of outside spheres and of each stray kind.
-_LEAST_SHARES = np.array([0, 0.03, 0.03, 0.1])
-_SURVEYED, _SURVEY_ROUNDS = 256, 50
+_NONSPHERE_SD_RATIOS = (2.5, 8.0)
+# No recording rules a rival out: the least prior for outside spheres and for each non-spherical kind.
+_MIN_PRIORS = np.array([0, 0.03, 0.03, 0.1])
+_MIXTURE_SAMPLE, _EM_ITERATIONS = 256, 50
 
 
-class _Grid:
+class _ReadingGrid:
     """Spheres of every index and diameter, with the readings that each would give."""
 
     def __init__(self, indices: Array, diameters_um: Array, values: Array, sds: Array) -> None:
@@ -71,11 +71,11 @@ class _Grid:
         return np.asarray(terms @ self._powers, np.float32)
 
 
-class _Weighed(NamedTuple):
-    # For the spheres in range, those outside, and each stray kind: (particles, indices, diameters)
+class _Likelihoods(NamedTuple):
+    # For the spheres in range, those outside, and each non-spherical kind: (particles, indices, diameters)
     # likelihoods times priors, on one scale for each particle.
     odds: list[Array]
-    # The best sphere in range's miss, in deviations.
+    # The distance to the best sphere in range, in standard deviations.
     misfit: Array
 
     def evidence(self) -> Array:
@@ -100,7 +100,7 @@ class SphereGrid:
             )
         beads = calibration.beads
         self._instrument, self.unit = instrument, calibration.unit
-        self._theory = theory = Theory(instrument, beads.medium_index, beads.aperture_deg)
+        self._theory = theory = MieModel(instrument, beads.medium_index, beads.aperture_deg)
         low, high = diameters_um or (
             max(beads.diameter_um / 10, theory.smallest_um),
             min(beads.diameter_um * 3, theory.largest_um),
@@ -108,22 +108,22 @@ class SphereGrid:
         indices = indices or (max(1.3, beads.medium_index + 0.03), 1.8)
         if not (low < high and 1 <= indices[0] <= indices[1] <= 4):
             raise PolarpulseError(f"{source}: give each range as LOW HIGH, with indices from 1 to 4")
-        theory.require_in_reach((low, high), source)
+        theory.require_diameters((low, high), source)
         count = math.log(high / low) * theory.wavenumber * high / 2 / _SIZE_STEP
-        self.diameters_um = np.geomspace(low, high, int(np.clip(count, 50, _MOST_SIZES)))
+        self.diameters_um = np.geomspace(low, high, int(np.clip(count, 50, _MAX_SIZES)))
         self.indices = np.unique(np.linspace(*indices, _INDICES))
         theory.require_contrast(indices[0] if len(self.indices) == 1 else math.inf, source)
 
-        self._height_sd = max(beads.height_spread, _LEAST_HEIGHT_SD)
+        self._height_sd = max(beads.height_spread, _MIN_HEIGHT_SD)
         gains = np.zeros(len(instrument.channels))
         for channels, arm in zip(theory.arms, calibration.arms, strict=True):
             gains[channels] = arm.response
 
-        def grid(indices: Array, diameters_um: Array) -> _Grid:
+        def grid(indices: Array, diameters_um: Array) -> _ReadingGrid:
             # In parts, as each costs what its largest sphere does.
             parts = [theory.channels(indices, part) for part in np.array_split(diameters_um, 6)]
             heights = np.concatenate(parts, axis=1) * gains
-            return _Grid(indices, diameters_um, *self._features(heights.reshape(-1, len(gains)), 0))
+            return _ReadingGrid(indices, diameters_um, *self._features(heights.reshape(-1, len(gains)), 0))
 
         self._grid = grid(self.indices, self.diameters_um)
         least, most = min(low, beads.diameter_um / 10), max(high, beads.diameter_um * 3)
@@ -136,7 +136,7 @@ class SphereGrid:
         self._outside = (~is_inside.ravel() / max(int((~is_inside).sum()), 1)).astype(np.float32)
 
     def _features(self, heights: Array, noise: float) -> tuple[Array, Array]:
-        """Log brightness, each arm's log share, then q, u and v; and the deviation of each."""
+        """Log brightness, each arm's log fraction, then q, u and v; and the deviation of each."""
         by_arm = np.maximum(self._theory.by_arm(heights), max(noise, 1e-30))
         logs = np.log(by_arm)
         channels = np.array([len(arm) for arm in self._theory.arms])
@@ -144,17 +144,17 @@ class SphereGrid:
         values, sds = [logs.mean(axis=1)], [np.full(len(logs), self._height_sd)]
         if len(channels) > 1:
             values += list((logs - values[0][:, None]).T)
-            sds += list(np.hypot(_SHARE_SD, noise * channels**0.5 / by_arm).T)
-        for shares, intensity in polarisation(self._instrument, heights).values():
-            values.append(shares)
+            sds += list(np.hypot(_FRACTION_SD, noise * channels**0.5 / by_arm).T)
+        for component, intensity in polarisation(self._instrument, heights).values():
+            values.append(component)
             sds.append(np.hypot(_POLARISATION_SD, 2 * noise / np.maximum(intensity, 1e-30)))
         return np.array(values).T, np.array(sds).T
 
-    def _weigh(self, heights: Array, noise: float) -> _Weighed:
+    def _likelihoods(self, heights: Array, noise: float) -> _Likelihoods:
         values, sds = self._features(heights, noise)
         grid, rivals, features = self._grid, self._rivals, values.shape[1]
         own, others = grid.squares(values, sds), rivals.squares(values, sds)
-        variances = [grid.blur, *(rivals.blur + stray**2 - 1 for stray in (1, *_STRAYS))]
+        variances = [grid.blur, *(rivals.blur + ratio**2 - 1 for ratio in (1, *_NONSPHERE_SD_RATIOS))]
         costs = [
             squares / variance.astype(np.float32) + (features * np.log(variance)).astype(np.float32)
             for squares, variance in zip((own, others, others, others), variances, strict=True)
@@ -165,7 +165,7 @@ class SphereGrid:
         priors = 1 / own.shape[1], self._outside, 1 / others.shape[1], 1 / others.shape[1]
         # Wilson and Hilferty's normal form of chi-squared.
         reduced, spread = np.maximum((own / grid.blur).min(axis=1), 0) / features, 2 / (9 * features)
-        return _Weighed(
+        return _Likelihoods(
             [
                 (one * prior).reshape(len(heights), len(of.indices), -1)
                 for one, prior, of in zip(odds, priors, (grid, rivals, rivals, rivals), strict=True)
@@ -173,50 +173,49 @@ class SphereGrid:
             np.maximum((np.cbrt(reduced) - 1 + spread) / spread**0.5, 0),
         )
 
-    def survey(self, heights: Array, noise: float) -> Array:
-        """The share of each kind of particle, by expectation-maximisation."""
-        heights = heights[:: 1 + len(heights) // _SURVEYED]
-        shares = np.full(len(_LEAST_SHARES), 1 / len(_LEAST_SHARES))
+    def fit_mixture(self, heights: Array, noise: float) -> Array:
+        """The mixture weight of each kind of particle, by expectation-maximisation."""
+        heights = heights[:: 1 + len(heights) // _MIXTURE_SAMPLE]
+        mixture = np.full(len(_MIN_PRIORS), 1 / len(_MIN_PRIORS))
         if len(heights):
             parts = np.array_split(heights, math.ceil(len(heights) / _BATCH))
-            evidence = np.vstack([self._weigh(part, noise).evidence() for part in parts])
-            for _ in range(_SURVEY_ROUNDS):
-                chances = evidence * shares
+            evidence = np.vstack([self._likelihoods(part, noise).evidence() for part in parts])
+            for _ in range(_EM_ITERATIONS):
+                posterior = evidence * mixture
                 # One particle of each kind stands in for what a short recording cannot show.
-                counts = (chances / chances.sum(axis=1, keepdims=True)).sum(axis=0) + 1
-                shares = counts / counts.sum()
-        return np.asarray(np.maximum(shares, _LEAST_SHARES))
+                counts = (posterior / posterior.sum(axis=1, keepdims=True)).sum(axis=0) + 1
+                mixture = counts / counts.sum()
+        return np.asarray(np.maximum(mixture, _MIN_PRIORS))
 
-    def retrieve(self, heights: Array, noise: float, shares: Array) -> tuple[dict[str, Array], Array]:
-        """The best sphere in range and the ranges; and the chance that the particle is such a sphere."""
-        weighed = self._weigh(heights, noise)
-        chances = weighed.evidence() * shares
-        chances /= chances.sum(axis=1, keepdims=True)
-        is_counted = chances >= _PLAUSIBLE
+    def retrieve(self, heights: Array, noise: float, mixture: Array) -> tuple[dict[str, Array], Array]:
+        """The best sphere in range and the ranges; and the probability that the particle is such a sphere."""
+        likelihoods = self._likelihoods(heights, noise)
+        posterior = likelihoods.evidence() * mixture
+        posterior /= posterior.sum(axis=1, keepdims=True)
+        is_counted = posterior >= _PLAUSIBLE
         is_counted[:, 0] = True
-        kinds = [(self._grid, weighed.odds[0], INTERVAL)]
-        kinds += [(self._rivals, odds, _RIVAL_INTERVAL) for odds in weighed.odds[1:]]
-        sizes = _hull(
-            [_range(grid.diameters_um, odds.sum(1), part) for grid, odds, part in kinds], is_counted
-        )
-        indices = _hull([_range(grid.indices, odds.sum(2), part) for grid, odds, part in kinds], is_counted)
-        best = weighed.odds[0].reshape(len(heights), -1).argmax(axis=1)
+        kinds = [(self._grid, likelihoods.odds[0], INTERVAL)]
+        kinds += [(self._rivals, odds, _RIVAL_INTERVAL) for odds in likelihoods.odds[1:]]
+        size_ranges = [_credible_range(grid.diameters_um, odds.sum(1), level) for grid, odds, level in kinds]
+        index_ranges = [_credible_range(grid.indices, odds.sum(2), level) for grid, odds, level in kinds]
+        sizes, indices = _hull(size_ranges, is_counted), _hull(index_ranges, is_counted)
+        best = likelihoods.odds[0].reshape(len(heights), -1).argmax(axis=1)
         best_index, best_size = np.divmod(best, len(self.diameters_um))
         diameter_um = self.diameters_um[best_size]
         return {
             "diameter_um": diameter_um,
-            "diameter_low_um": np.minimum(sizes[0], diameter_um * (1 - _LEAST_DOUBT)),
-            "diameter_high_um": np.maximum(sizes[1], diameter_um * (1 + _LEAST_DOUBT)),
+            "diameter_low_um": np.minimum(sizes[0], diameter_um * (1 - _MIN_DIAMETER_ERROR)),
+            "diameter_high_um": np.maximum(sizes[1], diameter_um * (1 + _MIN_DIAMETER_ERROR)),
             "index": self.indices[best_index],
             "index_low": indices[0],
             "index_high": indices[1],
-            "misfit": weighed.misfit,
-        }, chances[:, 0]
+            "misfit": likelihoods.misfit,
+        }, posterior[:, 0]
 
 
 def _rival_indices(medium_index: float) -> Array:
     """Closest together at low contrast, where cells are. In a liquid there are bubbles too."""
-    least = max(medium_index + LEAST_CONTRAST, 1.25) - medium_index
+    least = max(medium_index + MIN_CONTRAST, 1.25) - medium_index
     indices = medium_index + np.geomspace(least, max(_HIGHEST_INDEX - medium_index, 0.5), _RIVAL_INDICES)
     return np.r_[1.0, 1.01, indices] if medium_index > 1.1 else indices
 
@@ -225,18 +224,18 @@ def sphere_tables(
     source: Source, grid: SphereGrid, advance: Callable[[float], None] = lambda _share: None
 ) -> Iterator[pa.Table]:
     """A row per particle, in pieces."""
-    light = read_light(source, grid.unit)
-    count = len(light.heights)
+    signals = read_signals(source, grid.unit)
+    count = len(signals.heights)
     if not count:
         raise PolarpulseError(f"{source.name}: has no pulses")
-    shares = grid.survey(light.heights[light.is_clean], light.noise)
+    mixture = grid.fit_mixture(signals.heights[signals.is_clean], signals.noise)
     for start in range(0, count, _BATCH):
         rows = slice(start, start + _BATCH)
-        yield _table(source, light, rows, *grid.retrieve(light.heights[rows], light.noise, shares))
+        yield _table(source, signals, rows, *grid.retrieve(signals.heights[rows], signals.noise, mixture))
         advance(min(_BATCH, count - start) / count)
 
 
-def _range(nodes: Array, odds: Array, interval: float) -> Array:
+def _credible_range(nodes: Array, odds: Array, interval: float) -> Array:
     """(2, particles) central ranges. Each node stands for the stretch halfway to its neighbours."""
     edges = np.concatenate([nodes[:1], (nodes[1:] + nodes[:-1]) / 2, nodes[-1:]])
     below = np.cumsum(odds, axis=1, dtype=float)
@@ -250,17 +249,22 @@ def _hull(ranges: list[Array], is_counted: NDArray[np.bool_]) -> tuple[Array, Ar
     return lows.min(axis=1, where=is_counted, initial=np.inf), highs.max(axis=1, where=is_counted, initial=0)
 
 
-def _table(source: Source, light: Light, rows: slice, found: dict[str, Array], chance: Array) -> pa.Table:
+def _table(
+    source: Source, signals: ParticleSignals, rows: slice, found: dict[str, Array], probability: Array
+) -> pa.Table:
     is_wide = found["diameter_high_um"] - found["diameter_low_um"] > UNIQUE_WITHIN[0] * found["diameter_um"]
     is_wide |= found["index_high"] - found["index_low"] > UNIQUE_WITHIN[1]
-    is_spoilt, is_poor = ~light.is_clean[rows], (found["misfit"] > _POOR_SIGMAS) | (chance < _LEAST_CHANCE)
-    position = light.particles.position[rows]
+    is_unusable, is_poor = (
+        ~signals.is_clean[rows],
+        (found["misfit"] > _POOR_SIGMAS) | (probability < _MIN_PROBABILITY),
+    )
+    position = signals.particles.position[rows]
     columns: dict[str, Any] = (
         {"window": position.astype(np.int64)} if source.segmented else {"time_s": position}
     )
-    columns["fit"] = np.select([is_spoilt, is_poor, is_wide], FITS[:0:-1], FITS[0])
+    columns["fit"] = np.select([is_unusable, is_poor, is_wide], FITS[:0:-1], FITS[0])
     for name, values in found.items():
-        columns[name] = pa.array(values.astype(np.float32), mask=is_spoilt | (is_poor & (name != "misfit")))
+        columns[name] = pa.array(values.astype(np.float32), mask=is_unusable | (is_poor & (name != "misfit")))
     columns["calibration_id"] = [source.instrument.calibration_id] * len(position)
     columns["origin"] = [source.origin] * len(position)
     return pa.table(columns)

@@ -74,7 +74,14 @@ def calibrate(
                 f"--beads-per-ml measures only the flow, which has no use for {', '.join(given)}; "
                 "calibrate the optics in a run of their own"
             )
-        report(*calibrate_flow(captures, source, out, beads_per_ml, focused, stream_radii), as_json)
+        flow, beads, origin = calibrate_flow(captures, source, out, beads_per_ml, focused, stream_radii)
+        before = f", where the file had {described.flow.ml_per_min:g}" if described.flow else ""
+        report(
+            {"flow": flow.model_dump(), "beads": beads, "origin": origin, "out": out and str(out)},
+            f"{flow.ml_per_min:g} mL/min ± {flow.uncertainty:.1%}{before}, from {flow.source}.\n"
+            + _next_step("it", out),
+            as_json,
+        )
         return
     if focused is not None or stream_radii is not None:
         raise PolarpulseError(
@@ -89,11 +96,12 @@ def calibrate(
             )
         return
 
-    from host.calibrate import procedure, saving, summary
+    from host.calibrate import procedure
+    from host.calibrate.instrument_file import require_replaceable, save_calibration
 
     if out:
-        saving.require_own_or_new(source, out)
-    outcome = procedure.calibrate(
+        require_replaceable(source, out)
+    result = procedure.calibrate(
         captures,
         described,
         match=_instrument_of(match) if match else None,
@@ -103,15 +111,19 @@ def calibrate(
     if plot:
         from host.calibrate.plot import plot_beads
 
-        plot_beads(outcome, plot)
-    outcome.require_agreement()
-    named = f"calibration {outcome.calibration.id} (origin {outcome.calibration.origin})"
-    ending = f"Give --out to keep {named}."
+        plot_beads(result, plot)
+    result.require_agreement()
+    named = f"calibration {result.calibration.id} (origin {result.calibration.origin})"
     if out:
-        saving.save_calibration(outcome.calibration, source, out)
-        ending = f"Wrote {named} to {out}. A node takes it when it next starts."
-    result = summary.summarise(outcome) | {"out": out and str(out), "plot": plot and str(plot)}
-    report(result, f"{summary.describe(result)}\n{ending}", as_json)
+        save_calibration(result.calibration, source, out)
+    fields = procedure.calibration_json(result) | {"out": out and str(out), "plot": plot and str(plot)}
+    report(fields, f"{procedure.calibration_text(result)}\n{_next_step(named, out)}", as_json)
+
+
+def _next_step(what: str, out: Path | None) -> str:
+    if out:
+        return f"Wrote {what} to {out}. A node takes it when it next starts."
+    return f"Give --out to keep {what}."
 
 
 def _instrument_of(name: str) -> "Instrument":

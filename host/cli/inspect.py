@@ -1,8 +1,9 @@
 """`host inspect`."""
 
 import zipfile
+from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
@@ -13,6 +14,21 @@ from host.cli.reading import ArrayOption, ChannelsOption, LayoutOption, RateOpti
 if TYPE_CHECKING:
     from edge.contracts.instrument import Instrument
     from edge.contracts.sidecar import Sidecar
+    from host.readers.recordings import RecordingDescription
+
+
+class _TriggerSummary(NamedTuple):
+    pulses: int
+    samples_searched: int
+    polarity: str
+    channels: tuple[str, ...]
+    pulse_width_s: float | None
+    pulse_width_samples: float | None
+
+    def __str__(self) -> str:
+        width = f", about {self.pulse_width_samples:,.0f} samples wide" if self.pulse_width_samples else ""
+        found = f"{self.pulses:,} in the first {self.samples_searched:,} samples"
+        return f"{found}: {self.polarity} on {', '.join(self.channels)}{width}"
 
 
 def inspect(
@@ -35,7 +51,7 @@ def inspect(
     unit: UnitOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Say how a recording is understood, or list a model's layers and what they cost.
+    """Say how a recording is read, or list a model's layers and what they cost.
 
     Example: host inspect scope.csv --plot scope.png --out my-rig.toml
 
@@ -43,8 +59,7 @@ def inspect(
     """
     from edge.contracts.bundle import SUFFIX
     from edge.contracts.instrument import load_instrument
-    from host.readers.description import describe_lab_recording
-    from host.readers.recordings import SUFFIXES
+    from host.readers.recordings import SUFFIXES, describe_lab_recording
     from host.training.models import shipped_model
 
     suffix, reading = file.suffix.lower(), reading_of(array, channels, rate_hz, layout, unit)
@@ -63,34 +78,40 @@ def inspect(
     if out and (out.suffix.lower() != ".toml" or out.exists()):
         raise PolarpulseError(f"{out}: give --out a new name that ends in .toml")
     described = load_instrument(instrument) if instrument else None
-    result = describe_lab_recording(file, described, reading)
+    description = describe_lab_recording(file, described, reading)
+    result, facts = dict(description), _recording_facts(description)
     if plot or out:
-        result |= _look(file, described, reading, plot, out)
-    report(result, _recording_text(result), as_json)
+        trigger = _find_trigger(file, described, reading, plot, out)
+        result |= {
+            "trigger": trigger and trigger._asdict(),
+            "plot": plot and str(plot),
+            "out": out and str(out),
+        }
+        facts["pulses"] = str(trigger or "none stands out")
+    written = [f"Wrote {path}" for path in (plot, out) if path]
+    report(result, "\n".join([_format_facts(facts), *description["notes"], *written]), as_json)
 
 
-def _look(
+def _find_trigger(
     file: Path, instrument: "Instrument | None", reading: "Sidecar", plot: Path | None, out: Path | None
-) -> dict[str, Any]:
+) -> _TriggerSummary | None:
     from edge.acquire.effective_instrument import amend
     from edge.contracts.files import write_atomically
-    from host.readers.first_look import Excerpt, bare_instrument, instrument_text, measure_trigger
-    from host.readers.recordings import understand
+    from host.readers.autoconfigure import Excerpt, bare_instrument, instrument_toml, measure_trigger
+    from host.readers.recordings import ResolvedRecording
 
-    with understand(file, instrument, reading) as understood:
-        excerpt, rate = Excerpt(understood), understood.rate
+    with closing(ResolvedRecording(file, instrument, reading)) as resolved:
+        excerpt, rate = Excerpt(resolved), resolved.rate
     if out and not rate:
-        raise understood.request.refusal(
-            "does not say its sample rate; give it, as with "
-            + understood.request.settle("--rate", 200_000, sample_rate_hz=200_000)
-        )
+        hint = resolved.options.rate_hint(200_000)
+        raise resolved.options.error(f"does not say its sample rate; give it, as with {hint}")
     if instrument:
-        shown = understood.resolve(instrument)
-        triggered = shown if understood.segmented or shown.pulse_samples else measure_trigger(excerpt, shown)
+        shown = resolved.effective_instrument(instrument)
+        triggered = shown if resolved.segmented or shown.pulse_samples else measure_trigger(excerpt, shown)
     else:
-        bare = bare_instrument(understood, rate.hz if rate else 1)
+        bare = bare_instrument(resolved, rate.hz if rate else 1)
         triggered = measure_trigger(excerpt, bare)
-        shown = amend(triggered or bare, file, units_per_count=understood.scale.units_per_count or 1)
+        shown = amend(triggered or bare, file, units_per_count=resolved.scale.units_per_count or 1)
     found = excerpt.find(triggered) if triggered else None
     if plot:
         from host.readers.plot import plot_excerpt
@@ -101,23 +122,21 @@ def _look(
             f"{file}: no pulse stands out in its first {excerpt.frames:,} samples, so none can be measured; "
             "look at it with --plot, or use a denser sample"
         )
-    if out and triggered:
-        write_atomically(out, instrument_text(triggered).encode())
-    trigger = triggered and {
-        "pulses": len(found.flags) if found else 0,
-        "samples_searched": excerpt.frames,
-        "polarity": triggered.trigger.polarity,
-        "channels": list(triggered.trigger_channels),
-        "pulse_width_s": triggered.trigger.pulse_width_s if rate or instrument else None,
-        "pulse_width_samples": triggered.pulse_samples,
-    }
-    return {"trigger": trigger, "plot": plot and str(plot), "out": out and str(out)}
+    if not triggered or not found:
+        return None
+    if out:
+        write_atomically(out, instrument_toml(triggered).encode())
+    trigger, channels = triggered.trigger, triggered.trigger_channels
+    width_s = trigger.pulse_width_s if rate or instrument else None
+    return _TriggerSummary(
+        len(found.flags), excerpt.frames, trigger.polarity, channels, width_s, triggered.pulse_samples
+    )
 
 
-def _recording_text(result: dict[str, Any]) -> str:
+def _recording_facts(result: "RecordingDescription") -> dict[str, str | None]:
     samples = f"{result['samples']:,}" + (f" ({result['duration_s']:g} s)" if result["duration_s"] else "")
     if result["windows"] is not None:
-        samples = f"up to {samples} in each of {result['windows']:,} cut windows"
+        samples = f"up to {samples} in each of {result['windows']:,} windows"
     channels = ", ".join(result["channels"])
     if result["instrument_channels"]:
         channels += f", taken {result['matched']} for {', '.join(result['instrument_channels'])}"
@@ -125,7 +144,7 @@ def _recording_text(result: dict[str, Any]) -> str:
     if rate_hz := result["sample_rate_hz"]:
         rate = f"{rate_hz:,.10g} Hz ({result['rate_source'] or 'the instrument'})"
     unit = result["unit"] or "not stated, so the instrument's is used"
-    facts = {
+    return {
         "format": result["format"],
         "array": result["array"],
         "axes": ", ".join(result["axes"] or ()),
@@ -139,18 +158,6 @@ def _recording_text(result: dict[str, Any]) -> str:
         "unit": f"steps of {result['units_per_count']:g} {unit}" if result["units_per_count"] else unit,
         "origin": result["origin"],
     }
-    if trigger := result.get("trigger"):
-        wide = (
-            trigger["pulse_width_samples"] and f", about {trigger['pulse_width_samples']:,.0f} samples wide"
-        )
-        facts["pulses"] = (
-            f"{trigger['pulses']:,} in the first {trigger['samples_searched']:,} samples: "
-            f"{trigger['polarity']} on {', '.join(trigger['channels'])}{wide or ''}"
-        )
-    elif "trigger" in result:
-        facts["pulses"] = "none stands out"
-    written = [f"Wrote {result[key]}" for key in ("plot", "out") if result.get(key)]
-    return "\n".join([_facts(facts), *result["notes"], *written])
 
 
 def _model_text(result: dict[str, Any]) -> str:
@@ -162,7 +169,7 @@ def _model_text(result: dict[str, Any]) -> str:
         "training data": result["origin"],
         "memory": f"{memory['model_bytes']:,} bytes, and {memory['activation_bytes']:,} a pulse in a batch",
     }
-    return f"{_facts(facts)}\n\n{_layer_table(result)}"
+    return f"{_format_facts(facts)}\n\n{_layer_table(result)}"
 
 
 def _camera_text(result: dict[str, Any]) -> str:
@@ -172,7 +179,7 @@ def _camera_text(result: dict[str, Any]) -> str:
         "training data": result["origin"],
         "networks": ", ".join(result["networks"]) or "none",
     }
-    parts = [_facts(facts)]
+    parts = [_format_facts(facts)]
     for name, network in result["networks"].items():
         size = " x ".join(str(length or "any") for length in network["input_shape"])
         scale = "" if all(network["input_shape"]) else "; MACs and bytes below grow with the image"
@@ -193,6 +200,6 @@ def _layer_table(network: dict[str, Any]) -> str:
     return format_table(rows)
 
 
-def _facts(facts: dict[str, Any]) -> str:
+def _format_facts(facts: dict[str, Any]) -> str:
     width = max(map(len, facts))
     return "\n".join(f"{name:{width}}  {value}" for name, value in facts.items() if value)

@@ -19,20 +19,21 @@ from edge.contracts.manifest import MAX_CLASSES
 from edge.contracts.particles import RESERVED_LABELS
 from edge.contracts.sidecar import Origin, Sidecar, sidecar_path
 from edge.contracts.taxa import TAXA_FILE
-from host.readers.channels import natural
-from host.readers.clock import FEWEST_TELLING_ROWS
-from host.readers.headings import squeezed
-from host.readers.recordings import SUFFIXES, LabRecording, open_lab_recording, understand
-from host.readers.scale import COUNT, looks_like_counts, looks_like_volts
-from host.readers.sheet import NoSignalError
+from host.readers.headers import natural_sort_key, normalise_name
+from host.readers.recordings import SUFFIXES, LabRecording, ResolvedRecording, open_lab_recording
+from host.readers.table import NoSignalError
+from host.readers.timebase import MIN_TIMEBASE_ROWS
+from host.readers.units import COUNT, looks_like_counts, looks_like_volts
 
 BLANK = "blank"
 MAX_NAME_LENGTH = 100
 _FINGERPRINT_FRAMES = 1 << 14
-# Notes and truth tables, by their names or by columns that describe particles and not samples.
-_PAPER_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
-_PAPERWORK = re.compile(r"(?i)truth$|^(readme|notes?|labels?|metadata|truth)($|[\W_])|[\W_](notes|labels)$")
+# Notes and truth tables are known by their names, or by columns that describe particles.
+_NOTE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
+_NOTE_NAME = re.compile(r"(?i)truth$|^(readme|notes?|labels?|metadata|truth)($|[\W_])|[\W_](notes|labels)$")
 _PARTICLE_COLUMNS = {"widths", "diameterum"}
+# A note may share its name, and so its sidecar, with a recording.
+_NO_SIDECAR = Sidecar(channels=None, columns=None, gaps=())
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class DataFolder:
     classes: tuple[str, ...]
     recordings: tuple[Recording, ...]
     blanks: tuple[Path, ...]
-    # Whatever is there but is not read, with hidden files and paperwork last.
+    # Whatever is there but is not read, with hidden files and notes last.
     skipped: tuple[Path, ...]
 
     @property
@@ -90,16 +91,16 @@ def read_data_folder(
             blanks += found
         else:
             _check_class(folder, found, others)
-            # macOS spells an accented letter in two parts, and Windows in one.
+            # macOS stores an accented letter as two code points, and Windows as one.
             files.setdefault(unicodedata.normalize("NFC", folder.name), []).extend(found)
     classes = tuple(sorted(files))
     _check_class_count(path, classes, least_classes)
-    recordings = _examine(
+    recordings = _open_headers(
         [(file, label) for label, name in enumerate(classes) for file in files[name]], instrument
     )
-    _check_alike(recordings)
-    _refuse_copies([recording.path for recording in recordings] + blanks, instrument)
-    skipped.sort(key=_is_routine)
+    _check_consistent(recordings)
+    _reject_duplicates([recording.path for recording in recordings] + blanks, instrument)
+    skipped.sort(key=_is_hidden_or_note)
     return DataFolder(
         path, _as_recorded(recordings[0], instrument), classes, recordings, tuple(blanks), tuple(skipped)
     )
@@ -114,32 +115,31 @@ def recordings_in(folder: Path) -> tuple[list[Path], list[Path]]:
 
 
 def _entries(folder: Path) -> list[Path]:
-    return sorted(folder.iterdir(), key=lambda entry: natural(entry.name))
+    return sorted(folder.iterdir(), key=lambda entry: natural_sort_key(entry.name))
 
 
 def _is_hidden(entry: Path) -> bool:
     return entry.name.startswith((".", "__MACOSX", "~$", "$RECYCLE.BIN", "@eaDir"))
 
 
-def _is_routine(entry: Path) -> bool:
-    return _is_hidden(entry) or bool(_PAPERWORK.search(entry.stem))
+def _is_hidden_or_note(entry: Path) -> bool:
+    return _is_hidden(entry) or bool(_NOTE_NAME.search(entry.stem))
 
 
 def _is_recording(entry: Path) -> bool:
-    """A damaged recording is one all the same, so that it is refused and not passed over."""
+    """A damaged recording counts as one, so that it is refused rather than skipped."""
     if entry.suffix.lower() not in SUFFIXES or entry.is_dir() or _is_hidden(entry):
         return False
-    is_paper = entry.suffix.lower() in _PAPER_SUFFIXES
-    if entry.stem.lower().endswith("truth") or (is_paper and _PAPERWORK.search(entry.stem)):
+    may_be_note = entry.suffix.lower() in _NOTE_SUFFIXES
+    if entry.stem.lower().endswith("truth") or (may_be_note and _NOTE_NAME.search(entry.stem)):
         return False
-    if not is_paper:
+    if not may_be_note:
         return True
     try:
-        # The sidecar may be that of a recording of the same name.
-        with understand(entry, reading=Sidecar(channels=None, columns=None, gaps=())) as understood:
-            names = {squeezed(name) for name in understood.names}
-            is_jotting = not understood.segmented and len(understood.columns[0].opening) < FEWEST_TELLING_ROWS
-            return not is_jotting and not names & _PARTICLE_COLUMNS
+        with closing(ResolvedRecording(entry, None, _NO_SIDECAR)) as resolved:
+            names = {normalise_name(name) for name in resolved.names}
+            is_too_short = not resolved.segmented and len(resolved.columns[0].head) < MIN_TIMEBASE_ROWS
+            return not is_too_short and not names & _PARTICLE_COLUMNS
     except NoSignalError:
         return False
     except PolarpulseError:
@@ -177,15 +177,14 @@ def _check_class_count(path: Path, classes: tuple[str, ...], least: int) -> None
         raise PolarpulseError(f"{path}: has {len(classes)} class folders, and the limit is {MAX_CLASSES}")
 
 
-def _examine(files: list[tuple[Path, int]], instrument: Instrument) -> tuple[Recording, ...]:
+def _open_headers(files: list[tuple[Path, int]], instrument: Instrument) -> tuple[Recording, ...]:
     recordings, volts, counts = [], None, None
     for path, label in files:
         with closing(LabRecording(path, instrument)) as source:
             recordings.append(Recording(path, label, source.instrument, source.segmented, source.origin))
-            understood = source.understanding
-        if source.instrument.unit == COUNT and understood.scale.unit is None:
-            volts = volts or (path if looks_like_volts(understood.columns) else None)
-            counts = counts or (path if looks_like_counts(understood.columns) else None)
+        if source.instrument.unit == COUNT and source.scale.unit is None:
+            volts = volts or (path if looks_like_volts(source.columns) else None)
+            counts = counts or (path if looks_like_counts(source.columns) else None)
     if volts and counts:
         raise PolarpulseError(
             f"{volts}: holds small fractions, as volts are, but {counts} holds counts, and neither has a "
@@ -199,20 +198,21 @@ def _examine(files: list[tuple[Path, int]], instrument: Instrument) -> tuple[Rec
     return tuple(recordings)
 
 
-def _check_alike(recordings: tuple[Recording, ...]) -> None:
+def _check_consistent(recordings: tuple[Recording, ...]) -> None:
     first = recordings[0]
     for other in recordings:
         if other.segmented != first.segmented:
-            cut, continuous = (first, other) if first.segmented else (other, first)
+            segmented, continuous = (first, other) if first.segmented else (other, first)
             raise PolarpulseError(
-                f"{cut.path}: holds cut pulses but {continuous.path} is continuous, and a model could learn "
-                "that difference instead of the classes; use one kind"
+                f"{segmented.path}: holds segmented pulses but {continuous.path} is continuous, and a "
+                "model could learn that difference instead of the classes; use one kind"
             )
         if (other.instrument.calibration is None) != (first.instrument.calibration is None):
-            bare, calibrated = (first, other) if other.instrument.calibration else (other, first)
+            uncalibrated, calibrated = (first, other) if other.instrument.calibration else (other, first)
             raise PolarpulseError(
-                f"{bare.path}: has no calibration but {calibrated.path} has, and a model could learn that "
-                "difference instead of the classes; give an instrument file with the first one's calibration"
+                f"{uncalibrated.path}: has no calibration but {calibrated.path} has, and a model could "
+                "learn that difference instead of the classes; give an instrument file with the first one's "
+                "calibration"
             )
         if unit_factor(other.instrument.unit, first.instrument.unit) is None:
             raise PolarpulseError(
@@ -228,12 +228,12 @@ def _as_recorded(recording: Recording, instrument: Instrument) -> Instrument:
     return instrument.model_copy(update={key: getattr(recording.instrument, key) for key in keys})
 
 
-def _refuse_copies(paths: list[Path], instrument: Instrument) -> None:
-    """By samples, so that a copy in another format shows. Only those that start alike are read whole."""
-    lookalikes: dict[bytes, list[Path]] = defaultdict(list)
+def _reject_duplicates(paths: list[Path], instrument: Instrument) -> None:
+    """Compare samples, to catch a copy in another format. Only files that start alike are read whole."""
+    by_start: dict[bytes, list[Path]] = defaultdict(list)
     for path in paths:
-        lookalikes[_fingerprint(path, instrument, _FINGERPRINT_FRAMES)].append(path)
-    for alike in (each for each in lookalikes.values() if len(each) > 1):
+        by_start[_fingerprint(path, instrument, _FINGERPRINT_FRAMES)].append(path)
+    for alike in (each for each in by_start.values() if len(each) > 1):
         seen: dict[bytes, Path] = {}
         for second in alike:
             if (first := seen.setdefault(_fingerprint(second, instrument, sys.maxsize), second)) != second:

@@ -12,21 +12,26 @@ from edge.acquire.source import Gap, Windows
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import replacing
 from edge.contracts.instrument import Instrument
-from host.readers.first_look import Excerpt, Found
+from edge.pulses.front_end import Pulses
+from host.readers.autoconfigure import Excerpt
 
-SUFFIXES = (".png", ".svg", ".pdf")
-_MOST_CHANNELS = 16
-_MOST_POINTS = 3000
+_SUFFIXES = (".png", ".svg", ".pdf")
+_MAX_CHANNELS = 16
+_MAX_POINTS = 3000
 _CLOSE_UP_PULSES = 5
 _SIGNAL, _TRIGGER = "#0072b2", "#d55e00"
 
 
+def require_plot_suffix(path: Path) -> None:
+    if path.suffix.lower() not in _SUFFIXES:
+        raise PolarpulseError(f"{path}: a plot's name must end in {', '.join(_SUFFIXES)}")
+
+
 def plot_excerpt(
-    excerpt: Excerpt, instrument: Instrument, found: Found | None, is_timed: bool, path: Path
+    excerpt: Excerpt, instrument: Instrument, found: Pulses | None, is_timed: bool, path: Path
 ) -> None:
-    """The whole excerpt beside its first pulses. Cut pulses are laid end to end."""
-    if path.suffix.lower() not in SUFFIXES:
-        raise PolarpulseError(f"{path}: a plot's name must end in {', '.join(SUFFIXES)}")
+    """The whole excerpt beside its first pulses. Segmented pulses are laid end to end."""
+    require_plot_suffix(path)
     positions, starts = _positions(excerpt)
     centres = np.empty(0) if found is None else found.centre_s * instrument.sample_rate_hz
     if starts and len(centres):
@@ -35,12 +40,12 @@ def plot_excerpt(
     first = centres[:_CLOSE_UP_PULSES] if len(centres) else positions[:1000]
     close_up = slice(*np.searchsorted(positions, [first[0] - margin, first[-1] + margin]))
     step = 1 / instrument.sample_rate_hz if is_timed and not starts else 1
-    names = instrument.channels[:_MOST_CHANNELS]
+    names = instrument.channels[:_MAX_CHANNELS]
     with rc_context({"text.parse_math": False}):
         figure = Figure(figsize=(13, 1.2 + 1.5 * len(names)), layout="constrained")
         figure.suptitle(
             f"{Path(excerpt.name).name}: {len(centres):,} triggers in the first {excerpt.frames:,} samples "
-            f"(origin: {excerpt.understood.request.stated.origin})"
+            f"(origin: {excerpt.origin})"
         )
         grid = figure.subplots(len(names), 2, sharex="col", squeeze=False, width_ratios=[3, 2])
         for k, (name, row) in enumerate(zip(names, grid, strict=True)):
@@ -55,7 +60,7 @@ def plot_excerpt(
 
 
 def _positions(excerpt: Excerpt) -> tuple[NDArray[np.int64], list[NDArray[np.int64]]]:
-    """Each frame's number, counting lost ones, and where the cut windows start."""
+    """Each frame's number, counting lost ones, and where the windows start."""
     runs, starts, done = [], [], 0
     for item in excerpt.items:
         if isinstance(item, Gap):
@@ -71,23 +76,15 @@ def _positions(excerpt: Excerpt) -> tuple[NDArray[np.int64], list[NDArray[np.int
 def _draw(
     axes: Axes, times: NDArray[np.number], values: NDArray[np.float32], triggers: NDArray[np.number]
 ) -> None:
-    if len(values) > _MOST_POINTS:
+    if len(values) > _MAX_POINTS:
         # Each stretch's extremes, so that no pulse falls between the points drawn.
-        edges = np.linspace(0, len(values), _MOST_POINTS, endpoint=False).astype(int)
+        edges = np.linspace(0, len(values), _MAX_POINTS, endpoint=False).astype(int)
         low, high = np.minimum.reduceat(values, edges), np.maximum.reduceat(values, edges)
         axes.fill_between(times[edges], low, high, color=_SIGNAL, linewidth=0.5)
     else:
         axes.plot(times, values, color=_SIGNAL, linewidth=0.8)
-    shown = triggers[
-        (triggers >= times.min(initial=np.iinfo(np.int64).max)) & (triggers <= times.max(initial=0))
-    ]
-    shown = shown[:: len(shown) // _MOST_POINTS + 1]
-    axes.plot(
-        shown,
-        np.full(len(shown), 0.97),
-        "v",
-        color=_TRIGGER,
-        markersize=4,
-        transform=axes.get_xaxis_transform(),
-    )
+    shown = triggers[(triggers >= times[0]) & (triggers <= times[-1])] if len(times) else triggers[:0]
+    shown = shown[:: len(shown) // _MAX_POINTS + 1]
+    near_top = np.full(len(shown), 0.97)
+    axes.plot(shown, near_top, "v", color=_TRIGGER, markersize=4, transform=axes.get_xaxis_transform())
     axes.margins(x=0, y=0.1)

@@ -36,11 +36,11 @@ class _TaxaFile(StrictModel):
 
 
 def read_taxa(path: Path, classes: Collection[str]) -> dict[str, Taxon]:
-    """The taxa of these classes. Another entry earns only a remark, as its class may have been set aside."""
-    # As the names of class folders are, however their accents were spelt.
+    """The taxa of these classes. An extra entry only gets a note, as its class may have been set aside."""
+    # Normalised as the names of class folders are.
     taxa = {normalize("NFC", name): taxon for name, taxon in read_toml(_TaxaFile, path).classes.items()}
-    if spare := [name for name in taxa if name not in classes]:
-        note(f"{path}: not used, as no class has that name: {', '.join(spare)}")
+    if extra := [name for name in taxa if name not in classes]:
+        note(f"{path}: not used, as no class has that name: {', '.join(extra)}")
     return {name: taxa[name] for name in classes if name in taxa}
 
 

@@ -14,8 +14,8 @@ from edge.acquire.effective_instrument import amend
 from edge.acquire.recording import open_recording
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import load_instrument
-from host.calibrate.materials import parse_bead
-from host.calibrate.mie import Theory
+from host.calibrate.captures import parse_bead
+from host.calibrate.mie import MieModel
 from host.calibrate.plot import plot_beads
 from host.calibrate.procedure import calibrate
 from host.calibrate.spheres import SphereGrid, sphere_tables
@@ -39,7 +39,7 @@ def lamp_only(first, tmp_path):
 
 def test_theory_is_mies(first):
     """The larger sphere is exactly five wavelengths across."""
-    found = Theory(first.instrument, 1.33, 0.01).stokes(np.array([1.6]), np.array([0.3, 2.0]), [30, 120])[0]
+    found = MieModel(first.instrument, 1.33, 0.01).stokes(np.array([1.6]), np.array([0.3, 2.0]), [30, 120])[0]
     wavenumber = 2 * np.pi * 1.33 / 0.532
     for stokes, diameter_um in zip(found, (0.3, 2.0), strict=True):
         cosines = np.cos(np.radians([30, 120]))
@@ -134,7 +134,7 @@ def test_a_scale_is_never_lost_or_borrowed_by_mistake(first, lamp_only):
 
 def test_mie_theory_needs_all_the_optics(first):
     with pytest.raises(PolarpulseError, match=r"optics\.wavelength_nm, optics\.incident"):
-        Theory(amend(first.instrument, "", optics={}), 1, 4)
+        MieModel(amend(first.instrument, "", optics={}), 1, 4)
 
 
 def test_the_plot(first, lamp_only, tmp_path):

@@ -5,8 +5,7 @@ import tomli_w
 from edge.acquire.source import Gap
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Flow, load_instrument
-from host.calibrate.debris import debris_share
-from host.calibrate.flow import calibrate_flow, measure_flow
+from host.calibrate.flow import calibrate_flow, debris_fraction, measure_flow
 from tests.support.commands import refusal, run_json
 from tests.support.simulated_water import BEAM_ML_PER_S, Replay, new_node, run_node, seawater, water
 
@@ -37,8 +36,8 @@ def test_the_flow_from_small_beads_gives_the_concentration_of_large_ones(tmp_pat
     [interval] = run_node(new_node(tmp_path / "node"), [sample.samples], instrument)
     assert interval.total.concentration_per_ml.value == pytest.approx(sample.per_ml["total"], rel=0.15)
 
-    again, _ = calibrate_flow(tmp_path / "beads.npy", unit, unit, 2 * standard.per_ml["total"], None, None)
-    assert again["flow"]["ml_per_min"] == pytest.approx(instrument.flow.ml_per_min / 2, rel=1e-3)
+    again = calibrate_flow(tmp_path / "beads.npy", unit, unit, 2 * standard.per_ml["total"], None, None)
+    assert again.flow.ml_per_min == pytest.approx(instrument.flow.ml_per_min / 2, rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +47,7 @@ def test_the_flow_from_small_beads_gives_the_concentration_of_large_ones(tmp_pat
         (lambda: water(1, rate_per_s=2000, mixture=BEADS).samples, (True, None), "dilute the standard"),
         (lambda: water(6, rate_per_s=[[2, 40], [3, 160]], mixture=BEADS).samples, (True, None), "not steady"),
         (lambda: np.zeros((50_000, 4), np.int16), (True, None), "dead sensor"),
-        (lambda: np.ones((500, 48, 4), np.int16), (True, None), "cut pulses have no rate"),
+        (lambda: np.ones((500, 48, 4), np.int16), (True, None), "segmented pulses have no rate"),
         (lambda: np.ones((500, 4), np.int16), (None, None), "--focused or --unfocused"),
         (lambda: np.ones((500, 4), np.int16), (True, 2), "not focused"),
     ],
@@ -81,8 +80,8 @@ def test_a_gap_is_not_taken_for_an_unsteady_rate():
 
 def test_repeating_unfocused_keeps_the_walls_and_focusing_drops_them(tmp_path, unit):
     np.save(beads := tmp_path / "beads.npy", water(5, rate_per_s=120, mixture=BEADS).samples)
-    first, _ = calibrate_flow(beads, unit, unit, 1000, False, 1.0)
-    assert calibrate_flow(beads, unit, unit, 1000, False, None)[0]["flow"] == first["flow"]
+    first = calibrate_flow(beads, unit, unit, 1000, False, 1.0)
+    assert calibrate_flow(beads, unit, unit, 1000, False, None).flow == first.flow
     calibrate_flow(beads, unit, unit, 1000, True, None)
     assert load_instrument(unit).flow.stream_radii is None
 
@@ -105,13 +104,13 @@ def test_debris_is_not_taken_for_beads(focused, radii):
 def test_measured_beads_are_all_of_one_kind(real_data):
     beads = np.load(real_data / "cytosense/eijsden_beads.npz")
     heights = np.maximum.reduceat(0.5 * 10 ** (beads["codes"] / 63.75), beads["offsets"][:-1])
-    assert debris_share(heights, noise=1, focused=True) < 0.01
+    assert debris_fraction(heights, noise=1, focused=True) < 0.01
 
 
 def test_one_channel_shows_debris_by_a_rise_among_the_dim_pulses():
     rng = np.random.default_rng(0)
     beads, debris = np.exp(-2 * rng.uniform(0, 2, 2000) ** 2), np.exp(rng.uniform(-8, -6, 600))
-    assert debris_share(beads[:, None], noise=0, focused=False) == 0
-    assert debris_share(np.r_[beads, debris][:, None], noise=0, focused=False) == pytest.approx(
+    assert debris_fraction(beads[:, None], noise=0, focused=False) == 0
+    assert debris_fraction(np.r_[beads, debris][:, None], noise=0, focused=False) == pytest.approx(
         0.23, abs=0.08
     )

@@ -189,7 +189,7 @@ def test_a_short_or_cut_capture(captures):
     assert "has 100 frames" in refused(captures)
     for number, path in enumerate(captures.glob("*/a.npy")):
         np.save(path, np.full((3, 100, 4), float(number)))
-    assert "holds cut pulses" in refused(captures)
+    assert "holds segmented pulses" in refused(captures)
 
 
 def test_a_dead_channel(tmp_path):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import load_instrument
-from host.readers.description import describe_lab_recording
+from host.readers.recordings import describe_lab_recording
 from tests.host.readers.lab_files import RIG, WRITERS, counts, options, values
 from tests.host.readers.test_text import PAIR, TABLES
 

@@ -7,9 +7,9 @@ from nptdms import ChannelObject, TdmsFile, TdmsWriter
 
 from edge.acquire.effective_instrument import amend
 from edge.contracts.errors import PolarpulseError
-from host.readers import container, sheet, tdms
-from host.readers.description import describe_lab_recording
-from host.readers.recordings import open_lab_recording
+from host.readers import array_picker, table
+from host.readers.formats import tdms
+from host.readers.recordings import describe_lab_recording, open_lab_recording
 from tests.host.readers import lab_files
 from tests.host.readers.lab_files import NAMES, RATE_HZ, RIG, WRITERS, counts, options, resolved, values
 from tests.support.signals import Found
@@ -50,7 +50,7 @@ def test_every_format_gives_the_same_samples_rate_and_particles(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["a.tdms", "turns.tdms", "interleaved.tdms"])
 def test_tdms_pieces_too_large_for_the_library_are_read_in_slices(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(tdms, "LARGEST_PIECE_BYTES", 100)
+    monkeypatch.setattr(tdms, "MAX_CHUNK_BYTES", 100)
     monkeypatch.setattr(tdms, "_SLICE_BYTES", 700)
     WRITERS[name](tmp_path / name, COUNTS)
     assert np.array_equal(values(tmp_path / name), COUNTS)
@@ -58,7 +58,7 @@ def test_tdms_pieces_too_large_for_the_library_are_read_in_slices(tmp_path, monk
 
 @pytest.mark.parametrize("largest", [100, 1 << 20])
 def test_tdms_scaling_is_applied(tmp_path, monkeypatch, largest):
-    monkeypatch.setattr(tdms, "LARGEST_PIECE_BYTES", largest)
+    monkeypatch.setattr(tdms, "MAX_CHUNK_BYTES", largest)
     scale = {"Scale_Type": "Linear", "Linear_Slope": 1e-4, "Linear_Y_Intercept": 1.0}
     scale = {f"NI_Scale[0]_{key}": value for key, value in scale.items()}
     lab_files.tdms(tmp_path / "a.tdms", COUNTS, unit_string="Volts", NI_Number_Of_Scales=1, **scale)
@@ -287,9 +287,9 @@ def test_what_is_past_a_limit_is_refused_before_it_is_read(tmp_path, monkeypatch
     with pytest.raises(PolarpulseError, match="65 channels, and the limit is 64"):
         describe_lab_recording(declared((10**9, 65)), None, options(layout="samples,channels"))
     np.savez(tmp_path / "a.npz", x=COUNTS, y=[1], z=[2])
-    monkeypatch.setattr(sheet, "MAX_LOADED_BYTES", 1000)
+    monkeypatch.setattr(table, "MAX_LOADED_BYTES", 1000)
     assert "must be loaded whole" in refusal(tmp_path / "a.npz")
-    monkeypatch.setattr(container, "MAX_ARRAYS", 2)
+    monkeypatch.setattr(array_picker, "MAX_ARRAYS", 2)
     assert "over 2 arrays" in refusal(tmp_path / "a.npz")
 
 
@@ -355,7 +355,7 @@ def test_other_peoples_files(real_data, name):
 
 @pytest.mark.parametrize("largest_piece", [100, 1 << 20])
 def test_tdms_timestamps_give_the_rate_and_the_gaps(tmp_path, monkeypatch, largest_piece):
-    monkeypatch.setattr(tdms, "LARGEST_PIECE_BYTES", largest_piece)
+    monkeypatch.setattr(tdms, "MAX_CHUNK_BYTES", largest_piece)
     steps = np.delete(np.arange(3000), [700, 701, 2500])
     stamps = np.datetime64("2026-06-01T12:00", "us") + 50 * steps
     with TdmsWriter(tmp_path / "a.tdms") as writer:

@@ -3,9 +3,9 @@ import pytest
 
 from edge.acquire.effective_instrument import amend
 from edge.contracts.errors import PolarpulseError
-from host.readers import text
-from host.readers.description import describe_lab_recording
-from host.readers.headings import stated_rate
+from host.readers.formats import text
+from host.readers.headers import rate_from_settings
+from host.readers.recordings import describe_lab_recording
 from tests.host.readers import lab_files
 from tests.host.readers.lab_files import RIG, resolved, values
 
@@ -164,7 +164,7 @@ def test_times_without_a_unit_may_be_in_milliseconds(tmp_path):
     ],
 )
 def test_a_rate_among_the_settings(key, value):
-    assert stated_rate({"flow rate": 3, key: value}).hz == 2500
+    assert rate_from_settings({"flow rate": 3, key: value}).hz == 2500
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 from edge.contracts.calibration import Calibration
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import load_instrument
-from host.calibrate.saving import save_calibration
+from host.calibrate.instrument_file import save_calibration
 from tests.support.calibrations import table
 
 SETTINGS = """# Rig on the pier, 20 µm nozzle

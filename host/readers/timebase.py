@@ -1,41 +1,50 @@
-"""A column of times or sample numbers: the rate that it gives, and the rows that it shows to be missing."""
+"""The time base of a column of times or sample numbers: its sample rate, and the rows that are missing."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from host.readers.table import SampleRate
+
 # Fewer rows may rise evenly by chance.
-FEWEST_TELLING_ROWS = 8
+MIN_TIMEBASE_ROWS = 8
 _LARGEST = 1e30
 
 
-class UnevenError(Exception):
+class TimebaseError(Exception):
     def __init__(self, row: int, cause: str) -> None:
         self.row, self.cause = row, cause
 
 
-class Clock:
-    """Follows the column through a file. Times may be rounded, even to less than a step, or jitter."""
+class Timebase:
+    """Follows a time column through a file. Times may jitter, or be rounded so coarsely that they repeat."""
 
-    def __init__(self, opening: NDArray[Any]) -> None:
-        """Measure the step. Raises `UnevenError` if there is none."""
-        times = _from_first(opening, opening[0])
+    def __init__(self, head: NDArray[Any]) -> None:
+        """Measure the step. Raises `TimebaseError` if there is none."""
+        times = _from_first(head, head[0])
         steps = np.diff(times)
         _require_forward(times, steps)
         if not times[-1] > 0:
-            raise UnevenError(len(times) - 1, "stands still")
+            raise TimebaseError(len(times) - 1, "stands still")
         self._last: Any = None
         lost = _lost(times, steps, float(np.quantile(steps, 0.5, method="lower")))
         positions = np.arange(len(times)) + np.r_[0, np.cumsum(lost)]
         self.step = float(times[-1] / positions[-1])
-        stray = float(np.abs(times - positions * self.step).max())
-        # How far off rounding may have put the step, as a share.
-        self.stray_share = max(2 * stray / float(times[-1]), 2e-8)
-        self.tolerance = max(self.stray_share, 1e-4)
+        deviation = float(np.abs(times - positions * self.step).max())
+        # The relative error of the step that rounding allows.
+        self._rounding_error = max(2 * deviation / float(times[-1]), 2e-8)
+        self._tolerance = max(self._rounding_error, 1e-4)
+
+    def rate(self, seconds_per_unit: float, source: str) -> SampleRate:
+        hz = 1 / (self.step * seconds_per_unit)
+        # The shortest number that the rounding allows, so that 499,999.97 Hz reads 500,000.
+        shortest = (float(f"{hz:.{digits}g}") for digits in range(1, 11))
+        rounded = next((each for each in shortest if abs(each / hz - 1) <= self._rounding_error), hz)
+        return SampleRate(rounded, source, max(2 * self._rounding_error, 1e-4))
 
     def lost_before(self, column: NDArray[Any]) -> NDArray[np.int64]:
-        """How many rows are missing before each of these, which follow those of the last call."""
+        """The number of rows missing before each time. Successive calls must pass consecutive blocks."""
         is_first, before = self._last is None, self._last
         self._last = column[-1]
         joined = column if is_first else np.r_[before, column]
@@ -48,24 +57,24 @@ class Clock:
             lost = _lost(times, steps, self.step)
             # Where rounding repeats a time, a few rows cannot show the step.
             expected = (len(steps) + lost.sum()) * self.step
-            slack = 2 * max(steps[lost == 0].max(initial=0), self.step) + 2 * self.tolerance * expected
+            slack = 2 * max(steps[lost == 0].max(initial=0), self.step) + 2 * self._tolerance * expected
             if times[-1] > 0 and abs(times[-1] - expected) > slack:
-                raise UnevenError(len(times) - 1, "has changed its step")
-        except UnevenError as error:
-            raise UnevenError(max(error.row - (not is_first), 0), error.cause) from None
+                raise TimebaseError(len(times) - 1, "has changed its step")
+        except TimebaseError as error:
+            raise TimebaseError(max(error.row - (not is_first), 0), error.cause) from None
         return np.r_[0, lost] if is_first else lost
 
 
-def rises_evenly(opening: NDArray[Any]) -> bool:
-    """Whether values alone show a column to be time. No detector's signal does this."""
-    if len(opening) < FEWEST_TELLING_ROWS or opening.dtype.kind not in "iuf":
+def rises_evenly(head: NDArray[Any]) -> bool:
+    """A column that rises evenly is time, whatever its name: no detector's signal does so."""
+    if len(head) < MIN_TIMEBASE_ROWS or head.dtype.kind not in "iuf":
         return False
     try:
-        Clock(opening)
-    except UnevenError:
+        Timebase(head)
+    except TimebaseError:
         return False
     # A square wave's edge is one step, and rounded times are many.
-    return len(np.unique(opening)) >= FEWEST_TELLING_ROWS
+    return len(np.unique(head)) >= MIN_TIMEBASE_ROWS
 
 
 def _from_first(column: NDArray[Any], first: Any) -> NDArray[np.float64]:
@@ -79,9 +88,9 @@ def _from_first(column: NDArray[Any], first: Any) -> NDArray[np.float64]:
 
 def _require_forward(times: NDArray[np.float64], steps: NDArray[np.float64]) -> None:
     if np.isnan(times).any():
-        raise UnevenError(int(np.isnan(times).argmax()), "is not a number")
+        raise TimebaseError(int(np.isnan(times).argmax()), "is not a number")
     if (steps < 0).any():
-        raise UnevenError(int((steps < 0).argmax()) + 1, "runs backwards")
+        raise TimebaseError(int((steps < 0).argmax()) + 1, "runs backwards")
 
 
 def _lost(times: NDArray[np.float64], steps: NDArray[np.float64], step: float) -> NDArray[np.int64]:
@@ -91,14 +100,16 @@ def _lost(times: NDArray[np.float64], steps: NDArray[np.float64], step: float) -
     if (whole == 1).all():
         return none
     jumps, is_coarse = int((whole > 1).sum()), bool((steps == 0).any())
-    stray = np.abs(times - np.linspace(0, times[-1], len(times))).max()
+    deviation = np.abs(times - np.linspace(0, times[-1], len(times))).max()
     # Rounding makes long steps too, but it makes many, and they keep the times on a straight line.
-    grain = (
+    resolution = (
         np.quantile(steps[steps > 0], 0.9, method="lower") if is_coarse and times[-1] else np.median(steps)
     )
-    if (is_coarse or jumps > 2 or not jumps) and stray <= 1.01 * grain:
+    if (is_coarse or jumps > 2 or not jumps) and deviation <= 1.01 * resolution:
         return none
-    odd = (whole < 1) | ((np.abs(multiples - whole) > 0.25) & (whole < 10))
-    if odd.any() or jumps > max(1, len(steps) // 10):
-        raise UnevenError(int((odd if odd.any() else whole > 1).argmax()) + 1, "is not evenly spaced")
+    irregular = (whole < 1) | ((np.abs(multiples - whole) > 0.25) & (whole < 10))
+    if irregular.any() or jumps > max(1, len(steps) // 10):
+        raise TimebaseError(
+            int((irregular if irregular.any() else whole > 1).argmax()) + 1, "is not evenly spaced"
+        )
     return (whole - 1).astype(np.int64)

@@ -1,4 +1,4 @@
-"""How much light each particle sent to each calibrated channel, and how it was polarised."""
+"""Each particle's signal in the calibrated channels, and the normalised Stokes parameters that follow."""
 
 from dataclasses import dataclass
 
@@ -8,53 +8,49 @@ from numpy.typing import NDArray
 from edge.acquire.source import Source
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument, unit_factor
-from edge.contracts.particles import UNCLASSIFIABLE, Flag, Particles, concatenate, no_particles
-from edge.pulses.pipeline import Pipeline
+from edge.contracts.particles import UNCLASSIFIABLE, Flag, Particles
+from edge.pulses.scan import scan
 from edge.pulses.stokes import StokesSolver
+from host.calibrate.mie import Array
 
-Array = NDArray[np.float64]
-
-_SPOILT = UNCLASSIFIABLE | Flag.SATURATED | Flag.COINCIDENT
+_UNUSABLE = UNCLASSIFIABLE | Flag.SATURATED | Flag.COINCIDENT
 
 
 @dataclass(frozen=True)
-class Light:
+class ParticleSignals:
     particles: Particles
-    # (particles, channels). Area over width: as steady as an area, and like a height free of the flow speed.
+    # (particles, channels). Area over width: less noisy than a peak, and independent of the flow speed.
     heights: Array
-    # Roughly, of one such height. 0 where it is not known.
+    # The rough standard deviation of one height, or 0 if it is not known.
     noise: float
 
     @property
     def is_clean(self) -> NDArray[np.bool_]:
-        return np.asarray(self.particles.flags & int(_SPOILT) == 0)
+        return np.asarray(self.particles.flags & int(_UNUSABLE) == 0)
 
     @property
     def is_single(self) -> NDArray[np.bool_]:
-        return np.asarray(self.particles.flags & int(_SPOILT & ~Flag.SATURATED) == 0)
+        return np.asarray(self.particles.flags & int(_UNUSABLE & ~Flag.SATURATED) == 0)
 
 
-def read_light(source: Source, unit: str) -> Light:
+def read_signals(source: Source, unit: str) -> ParticleSignals:
     instrument = source.instrument
-    batches = [no_particles(len(instrument.channels))]
-    front_end = Pipeline(source, batches.append).front_end
-    for item in source.items(wait_s=1):
-        front_end.push(item)
-    front_end.finish()
-    particles = concatenate(batches)
     factor = unit_factor(instrument.unit, unit)
     if factor is None:
         raise PolarpulseError(
             f"{source.name}: its unit is '{instrument.unit}' but the calibration's is '{unit}'"
         )
-    return light_of(particles, instrument, front_end.noise or 0, factor)
+    scanning = scan(source)
+    particles = scanning.particles()
+    return signals_of(particles, instrument, scanning.front_end.noise or 0, factor)
 
 
-def light_of(particles: Particles, instrument: Instrument, trigger_noise: float, factor: float = 1) -> Light:
+def signals_of(
+    particles: Particles, instrument: Instrument, trigger_noise: float, factor: float = 1
+) -> ParticleSignals:
     heights = particles.areas.astype(float) / particles.width_s[:, None]
-    return Light(
-        particles, factor * heights, factor * trigger_noise / len(instrument.trigger_channels) ** 0.5
-    )
+    noise = factor * trigger_noise / len(instrument.trigger_channels) ** 0.5
+    return ParticleSignals(particles, factor * heights, noise)
 
 
 def polarisation(instrument: Instrument, heights: Array) -> dict[str, tuple[Array, Array]]:

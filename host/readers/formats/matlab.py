@@ -12,42 +12,42 @@ from typing import IO, Any
 import numpy as np
 from scipy.io import matlab
 
-from host.readers.container import Contents, container_sheet
-from host.readers.sheet import Request, Sheet
+from host.readers.array_picker import ArrayCatalogue, pick_table
+from host.readers.table import RawTable, ReadOptions
 
 _KIND = "MATLAB"
-# Their own shapes say nothing of what they hold.
-_OF_HIDDEN_SIZE = ("struct", "cell", "object", "sparse", "function", "opaque")
+# Classes whose shape does not show how much memory they take.
+_NESTED_CLASSES = ("struct", "cell", "object", "sparse", "function", "opaque")
 _HEADER_BYTES, _COMPRESSED = 128, 15
 
 
-def open_sheet(request: Request, stack: ExitStack) -> Sheet:
-    contents = Contents(_KIND, request, "matlab")
-    with request.library(_KIND), request.path.open("rb") as file, warnings.catch_warnings():
+def open_table(options: ReadOptions, stack: ExitStack) -> RawTable:
+    catalogue = ArrayCatalogue(_KIND, options, "matlab")
+    with options.translate_errors(_KIND), options.path.open("rb") as file, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if matlab.matfile_version(file)[0] == 2:
-            from host.readers import hdf5
+            from host.readers.formats import hdf5
 
-            return hdf5.open_sheet(request, stack, matlab=True)
+            return hdf5.open_table(options, stack, matlab=True)
         variables = matlab.whosmat(file)
         sizes = (
             math.prod(map(int, shape)) * _value_bytes(kind)
             for _, shape, kind in variables
             if kind != "sparse"
         )
-        request.require_loadable(max(sum(sizes), request.path.stat().st_size))
-        if any(kind in _OF_HIDDEN_SIZE for _, _, kind in variables) and matlab.matfile_version(file)[0]:
+        options.require_loadable(max(sum(sizes), options.path.stat().st_size))
+        if any(kind in _NESTED_CLASSES for _, _, kind in variables) and matlab.matfile_version(file)[0]:
             for size in accumulate(_inflated_sizes(file)):
-                request.require_loadable(size)
+                options.require_loadable(size)
         loaded = matlab.loadmat(file)
         for name, _, kind in variables:
             if name in loaded and not name.startswith("__"):
-                _take(contents, name, loaded[name], kind)
-        return container_sheet(contents)
+                _add_variable(catalogue, name, loaded[name], kind)
+        return pick_table(catalogue)
 
 
 def _inflated_sizes(file: IO[bytes]) -> Iterator[int]:
-    """Of all that is compressed, a small piece at a time."""
+    """Inflate every compressed variable a small piece at a time, and yield the size of each piece."""
     file.seek(_HEADER_BYTES - 2)
     tag = struct.Struct("<2I" if file.read(2) == b"IM" else ">2I")
     while len(start := file.read(tag.size)) == tag.size:
@@ -62,15 +62,15 @@ def _value_bytes(kind: str) -> int:
     return np.dtype(kind).itemsize if kind.startswith(("int", "uint", "single")) else 8
 
 
-def _take(contents: Contents, path: str, value: Any, kind: str | None = None) -> None:
+def _add_variable(catalogue: ArrayCatalogue, path: str, value: Any, kind: str | None = None) -> None:
     if type(value) is not np.ndarray or kind == "logical":
         is_known = kind in ("logical", "sparse")
-        contents.others.append(f"{path} ({kind if is_known else 'an object, such as a table or a string'})")
+        catalogue.others.append(f"{path} ({kind if is_known else 'an object, such as a table or a string'})")
     elif value.dtype.names:
         for index, element in enumerate(value.flat, start=1):
             for name in value.dtype.names:
-                _take(
-                    contents,
+                _add_variable(
+                    catalogue,
                     f"{path}/{name}" if value.size == 1 else f"{path}({index})/{name}",
                     element[name],
                 )
@@ -78,13 +78,13 @@ def _take(contents: Contents, path: str, value: Any, kind: str | None = None) ->
         if all(
             isinstance(cell, np.ndarray) and cell.dtype.kind == "U" and cell.size == 1 for cell in value.flat
         ):
-            contents.add_loaded(path, np.array([cell.item() for cell in value.flat], str))
+            catalogue.add_loaded(path, np.array([cell.item() for cell in value.flat], str))
         else:
             for index, cell in enumerate(value.flat, start=1):
-                _take(contents, f"{path}/{index}", cell)
+                _add_variable(catalogue, f"{path}/{index}", cell)
     else:
         # MATLAB stores whole doubles in the narrowest integers that hold them, whose limits are no rails.
         is_narrowed = value.dtype.kind in "iu" and (
             kind == "double" or (not kind and value.dtype.kind == "u")
         )
-        contents.add_loaded(path, value.astype(np.float64) if is_narrowed else value)
+        catalogue.add_loaded(path, value.astype(np.float64) if is_narrowed else value)

@@ -14,51 +14,51 @@ from nptdms.common import toc_properties
 from nptdms.log import log_manager
 from numpy.typing import NDArray
 
-from host.readers.arrays import Array, vector_column
-from host.readers.container import Contents, choose_arrays
-from host.readers.roles import is_axis
-from host.readers.sheet import OPENING_ROWS, Column, Request, Rows, Sheet, interleave
+from host.readers.array_picker import ArrayCatalogue, choose_arrays
+from host.readers.arrays import LazyArray, vector_column
+from host.readers.columns import is_axis
+from host.readers.table import HEAD_ROWS, Column, RawTable, ReadOptions, RowBlock, interleave
 
 _KIND = "TDMS"
-# npTDMS reads whatever was written at once in one piece. Beyond this size, that is left to `_slices`.
-LARGEST_PIECE_BYTES = 16 << 20
+# npTDMS loads each chunk whole, so files with larger chunks than this are read by `_slices`.
+MAX_CHUNK_BYTES = 16 << 20
 _SLICE_BYTES = 1 << 20
 
 
-def open_sheet(request: Request, stack: ExitStack) -> Sheet:
-    # Its warnings would come before our one line, which says the same.
+def open_table(options: ReadOptions, stack: ExitStack) -> RawTable:
+    # npTDMS's warnings would only repeat our error message.
     log_manager.set_level(logging.ERROR)
-    with request.library(_KIND):
+    with options.translate_errors(_KIND):
         # Given a path, it would trust a .tdms_index that may be stale.
-        file = stack.enter_context(TdmsFile.open(stack.enter_context(request.path.open("rb"))))
+        file = stack.enter_context(TdmsFile.open(stack.enter_context(options.path.open("rb"))))
         if file.file_status.incomplete_final_segment:
-            raise request.refusal(
+            raise options.error(
                 "truncated: its last segment is incomplete; copy it again, or let its writer finish"
             )
-        reader = _Reader(file, request.path)
-        contents, channels = _survey(file, reader, request)
-        name, arrays = choose_arrays(contents)
+        reader = _ChannelReader(file, options.path)
+        catalogue, channels = _catalogue(file, reader, options)
+        name, arrays = choose_arrays(catalogue)
         first, taken = arrays[0], {array.path for array in arrays}
-        beside = (each for each in contents.arrays if (each.group, each.size) == (first.group, first.size))
+        beside = (each for each in catalogue.arrays if (each.group, each.size) == (first.group, first.size))
         arrays = [each for each in beside if each.path not in taken and is_axis(vector_column(each))] + arrays
         columns = [vector_column(array) for array in arrays]
         sources = [channels[array.path] for array in arrays]
         if not any(column.rate or is_axis(column) for column in columns) and (
-            stamps := _stamps(sources[0], file)
+            timestamps := _timestamp_channel(sources[0], file)
         ):
-            opening = reader.opening(stamps, (slice(OPENING_ROWS),))
-            columns, sources = [Column("time", opening, "us"), *columns], [stamps, *sources]
+            head = reader.head(timestamps, (slice(HEAD_ROWS),))
+            columns, sources = [Column("time", head, "us"), *columns], [timestamps, *sources]
 
-    def read(chosen: list[int], key: int | None) -> Iterator[Rows]:
+    def read(chosen: list[int], key: int | None) -> Iterator[RowBlock]:
         wanted = [sources[k] for k in (chosen if key is None else [*chosen, key])]
-        with request.library(_KIND):
+        with options.translate_errors(_KIND):
             for parts in reader.side_by_side(wanted):
                 yield from interleave(parts[: len(chosen)], None if key is None else parts[-1])
 
-    return Sheet(_KIND, columns, first.size, read, first.dtype.name, array=name)
+    return RawTable(_KIND, columns, first.size, read, first.dtype.name, array=name)
 
 
-def _stamps(signal: Any, file: Any) -> Any:
+def _timestamp_channel(signal: Any, file: Any) -> Any:
     """The channel beside this one that holds the time of each sample, if there is one."""
     beside = file[signal.group_name].channels()
     return next((each for each in beside if each.dtype.kind == "M" and len(each) == len(signal)), None)
@@ -68,31 +68,33 @@ def _as_numbers(values: NDArray[Any]) -> NDArray[Any]:
     return values.astype("datetime64[us]").view(np.int64) if values.dtype.kind == "M" else values
 
 
-def _survey(file: Any, reader: "_Reader", request: Request) -> tuple[Contents, dict[str, Any]]:
-    contents, channels = Contents(_KIND, request), {}
-    contents.describe("", file.properties)
+def _catalogue(
+    file: Any, reader: "_ChannelReader", options: ReadOptions
+) -> tuple[ArrayCatalogue, dict[str, Any]]:
+    catalogue, channels = ArrayCatalogue(_KIND, options, is_ordered=True), {}
+    catalogue.describe("", file.properties)
     for group in file.groups():
-        contents.describe(group.name, group.properties)
+        catalogue.describe(group.name, group.properties)
         for channel in group.channels():
             path = f"{group.name}/{channel.name}"
             properties, dtype = dict(channel.properties), channel.dtype
             # LabVIEW fills in a step of 1 for data that came with no timing, and spectra step in hertz.
             if properties.get("wf_increment") == 1 or properties.get("wf_xunit_string") == "Hz":
                 properties.pop("wf_increment", None)
-            contents.describe(path, properties)
+            catalogue.describe(path, properties)
             if dtype.kind not in "iuf" or not len(channel):
-                contents.others.append(f"{path} ({dtype if len(channel) else 'empty'})")
+                catalogue.others.append(f"{path} ({dtype if len(channel) else 'empty'})")
                 continue
             channels[path] = channel
-            contents.add(
-                Array(path, (len(channel),), dtype, partial(reader.opening, channel), parent=group.name)
+            catalogue.add(
+                LazyArray(path, (len(channel),), dtype, partial(reader.head, channel), parent=group.name)
             )
             if properties.get("DecimationLevel"):
-                contents.previews.add(path)
-    return contents, channels
+                catalogue.previews.add(path)
+    return catalogue, channels
 
 
-class _Reader:
+class _ChannelReader:
     def __init__(self, file: Any, path: Path) -> None:
         self._file, self._path = file, path
         self._segments = file._reader._segments
@@ -100,24 +102,24 @@ class _Reader:
             segment.toc_mask & toc_properties["kTocDAQmxRawData"] for segment in self._segments
         )
 
-    def opening(self, channel: Any, index: tuple[slice, ...]) -> NDArray[Any]:
+    def head(self, channel: Any, index: tuple[slice, ...]) -> NDArray[Any]:
         """A stretch of the channel's first rows."""
         parts, rows = [], 0
-        for part in self._pieces(channel):
-            parts.append(part[:OPENING_ROWS].copy())
-            if (rows := rows + len(part)) >= OPENING_ROWS:
+        for part in self._chunks(channel):
+            parts.append(part[:HEAD_ROWS].copy())
+            if (rows := rows + len(part)) >= HEAD_ROWS:
                 break
         return np.concatenate(parts)[index]
 
     def side_by_side(self, channels: list[Any]) -> Iterator[list[NDArray[Any]]]:
         paths = [channel.path for channel in channels]
-        if not self._is_sliced and all(_in_step(segment, paths) for segment in self._segments):
+        if not self._is_sliced and all(_has_equal_counts(segment, paths) for segment in self._segments):
             for chunk in self._file.data_chunks():
                 parts = [_as_numbers(chunk[channel.group_name][channel.name][:]) for channel in channels]
                 if len(parts[0]):
                     yield parts
             return
-        streams = [filter(len, self._pieces(channel)) for channel in channels]
+        streams = [filter(len, self._chunks(channel)) for channel in channels]
         parts = [np.empty(0)] * len(channels)
         while True:
             parts = [
@@ -128,7 +130,7 @@ class _Reader:
             yield [part[:rows] for part in parts]
             parts = [part[rows:] for part in parts]
 
-    def _pieces(self, channel: Any) -> Iterator[NDArray[Any]]:
+    def _chunks(self, channel: Any) -> Iterator[NDArray[Any]]:
         if not self._is_sliced or channel.dtype.kind == "M":
             return (_as_numbers(chunk[:]) for chunk in channel.data_chunks())
         return (
@@ -136,7 +138,7 @@ class _Reader:
         )
 
     def _slices(self, path: str) -> Iterator[NDArray[Any]]:
-        """A channel's unscaled values, from where npTDMS found them to lie."""
+        """A channel's unscaled values, read at the offsets that npTDMS found."""
         with self._path.open("rb") as file:
             for segment in self._segments:
                 for offset, count, stride, dtype in _runs(segment, path):
@@ -157,11 +159,11 @@ def _is_interleaved(segment: Any) -> bool:
 
 
 def _is_large(segment: Any) -> bool:
-    pieces = 1 if _is_interleaved(segment) else max(segment.num_chunks, 1)
-    return bool(segment.next_segment_pos - segment.data_position > pieces * LARGEST_PIECE_BYTES)
+    chunks = 1 if _is_interleaved(segment) else max(segment.num_chunks, 1)
+    return bool(segment.next_segment_pos - segment.data_position > chunks * MAX_CHUNK_BYTES)
 
 
-def _in_step(segment: Any, paths: list[str]) -> bool:
+def _has_equal_counts(segment: Any, paths: list[str]) -> bool:
     counts = {each.path: each.number_values for each in _with_data(segment)}
     return len({counts.get(path, 0) for path in paths}) == 1
 

@@ -3,9 +3,9 @@ import pytest
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
-from host.readers import text, windows
-from host.readers.description import describe_lab_recording
-from host.readers.recordings import open_lab_recording
+from host.readers import table
+from host.readers.formats import text
+from host.readers.recordings import describe_lab_recording, open_lab_recording
 from tests.host.training.made_up import instrument
 
 PLAIN = "id,b,note,a\n7,1.5,x,10\n7,2,,20\n07,3,,30\n07,4,,40\n07,5,,50\n"
@@ -78,7 +78,7 @@ def test_a_bad_table_is_refused_with_its_cause(tmp_path, content, cause):
 
 
 def test_an_endless_window_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(windows, "MAX_WINDOW_SAMPLES", 2)
+    monkeypatch.setattr(table, "MAX_WINDOW_SAMPLES", 2)
     with pytest.raises(PolarpulseError, match="pulse '07' has over 2 rows"):
         windows_of(saved(tmp_path, PLAIN))
 

@@ -11,49 +11,45 @@ from numpy.typing import NDArray
 
 from edge.contracts.documents import parse_json
 from host.readers.arrays import column_of
-from host.readers.roles import names_pulses
-from host.readers.sheet import OPENING_ROWS, NoSignalError, Request, Rows, Sheet, interleave, listed
+from host.readers.columns import is_id_name
+from host.readers.table import HEAD_ROWS, RawTable, ReadOptions, RowBlock, format_list, interleave
 
 _KIND = "Parquet"
 _BATCH_ROWS = 1 << 16
 
 
-def open_sheet(request: Request, stack: ExitStack) -> Sheet:
-    with request.library(_KIND):
-        file = stack.enter_context(pq.ParquetFile(request.path, buffer_size=1 << 20, pre_buffer=False))
+def open_table(options: ReadOptions, stack: ExitStack) -> RawTable:
+    with options.translate_errors(_KIND):
+        file = stack.enter_context(pq.ParquetFile(options.path, buffer_size=1 << 20, pre_buffer=False))
         schema = file.schema_arrow
-        request.require_few_columns(len(schema))
-        fields = [
-            field for field in schema if _is_number(field) or _is_time(field) or names_pulses(field.name)
-        ]
+        options.require_few_columns(len(schema))
+        fields = [field for field in schema if _is_number(field) or _is_time(field) or is_id_name(field.name)]
         if not fields or not file.metadata.num_rows:
-            found = listed(f"{field.name} ({field.type})" for field in schema)
-            raise NoSignalError(
-                f"{request.path}: holds no rows of numbers, only {found}; save a row per sample"
-            )
-        opening = next(file.iter_batches(OPENING_ROWS, columns=[field.name for field in fields]))
+            found = format_list(f"{field.name} ({field.type})" for field in schema)
+            raise options.no_signal(f"holds no rows of numbers, only {found}; save a row per sample")
+        head = next(file.iter_batches(HEAD_ROWS, columns=[field.name for field in fields]))
         shared = _settings(schema.metadata)
         columns = [
-            column_of(field.name, _values(opening[field.name]), shared | _settings(field.metadata))
+            column_of(field.name, _values(head[field.name]), shared | _settings(field.metadata))
             for field in fields
         ]
     for column, field in zip(columns, fields, strict=True):
         if _is_time(field):
             column.name, column.unit, column.gain = "time", field.type.unit, None
 
-    def read(chosen: list[int], key: int | None) -> Iterator[Rows]:
+    def read(chosen: list[int], key: int | None) -> Iterator[RowBlock]:
         names, done = [fields[k].name for k in (chosen if key is None else [*chosen, key])], 0
-        with request.library(_KIND):
+        with options.translate_errors(_KIND):
             for batch in file.iter_batches(_BATCH_ROWS, columns=names, use_threads=False):
                 for name in names:
                     if batch[name].null_count:
                         row = done + batch[name].is_null().index(True).as_py() + 1
-                        raise request.refusal(f"row {row:,}: column '{name}' is empty; it needs a value")
+                        raise options.error(f"row {row:,}: column '{name}' is empty; it needs a value")
                 vectors = [_values(batch[name]) for name in names]
                 yield from interleave(vectors[: len(chosen)], None if key is None else vectors[-1])
                 done += len(batch)
 
-    return Sheet(_KIND, columns, file.metadata.num_rows, read, columns[-1].opening.dtype.name)
+    return RawTable(_KIND, columns, file.metadata.num_rows, read, columns[-1].head.dtype.name)
 
 
 def _is_number(field: Any) -> bool:

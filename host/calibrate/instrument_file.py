@@ -1,4 +1,4 @@
-"""Putting a calibration into an instrument file, with its other settings and comments as they were."""
+"""Writing a calibration or a flow into an instrument file, keeping its other settings and comments."""
 
 from itertools import takewhile
 from pathlib import Path
@@ -14,7 +14,7 @@ from edge.contracts.files import replacing
 from edge.contracts.instrument import Flow, load_instrument
 
 
-def require_own_or_new(source: Path, out: Path) -> None:
+def require_replaceable(source: Path, out: Path) -> None:
     """Another existing file may be replaced only if it is `source` apart from its calibration and flow."""
     if out.suffix.lower() != ".toml":
         raise PolarpulseError(f"{out}: an instrument file's name must end in .toml")
@@ -28,8 +28,7 @@ def require_own_or_new(source: Path, out: Path) -> None:
 
 
 def save_calibration(calibration: Calibration, source: Path, out: Path) -> None:
-    require_own_or_new(source, out)
-    document = _parse(out if out.is_file() else source)
+    document = _document_to_update(source, out)
     table = calibration.model_dump(exclude_none=True)
     for arm in table["arms"]:
         for key in ("matrix", "correction"):
@@ -42,8 +41,7 @@ def save_calibration(calibration: Calibration, source: Path, out: Path) -> None:
 
 
 def save_flow(flow: Flow, source: Path, out: Path) -> None:
-    require_own_or_new(source, out)
-    document = _parse(out if out.is_file() else source)
+    document = _document_to_update(source, out)
     table = document.setdefault("flow", tomlkit.table())
     table.update(flow.model_dump(exclude_none=True))
     if flow.stream_radii is None:
@@ -51,8 +49,13 @@ def save_flow(flow: Flow, source: Path, out: Path) -> None:
     _write(document, out)
 
 
+def _document_to_update(source: Path, out: Path) -> tomlkit.TOMLDocument:
+    require_replaceable(source, out)
+    return _parse(out if out.is_file() else source)
+
+
 def _write(document: tomlkit.TOMLDocument, out: Path) -> None:
-    # Through a link, to the file that it names.
+    # Follow a symbolic link rather than replace it.
     with replacing(out.resolve()) as scratch:
         scratch.write_bytes(tomlkit.dumps(document).encode())
         load_instrument(scratch)
@@ -60,17 +63,12 @@ def _write(document: tomlkit.TOMLDocument, out: Path) -> None:
 
 def _last_table(table: Any) -> Any:
     last = table.value.body[-1][1] if table.value.body else None
-    return (
-        _last_table(last[-1])
-        if isinstance(last, AoT)
-        else _last_table(last)
-        if isinstance(last, Table)
-        else table
-    )
+    last = last[-1] if isinstance(last, AoT) else last
+    return _last_table(last) if isinstance(last, Table) else table
 
 
 def _closing_comments(table: Any) -> list[Any]:
-    """To tomlkit, the comments above the next table are the end of this one."""
+    """tomlkit attaches the comments above the next table to the end of this one."""
     items = [item for _, item in _last_table(table).value.body] if isinstance(table, Table) else []
     closing = list(takewhile(lambda item: isinstance(item, Comment | Whitespace), reversed(items)))
     return closing[::-1] if any(isinstance(item, Comment) for item in closing) else []

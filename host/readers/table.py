@@ -1,10 +1,10 @@
-"""What every format is reduced to: columns of numbers, with whatever the file says about them."""
+"""The raw table that every file format is reduced to, and the options with which a file is read."""
 
 import json
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,25 +17,33 @@ from edge.contracts.archives import MAX_EXPANSION, TooLargeError
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.sidecar import Sidecar, sidecar_path
 
-# Roles, the rate and the likely unit are judged on so many rows.
-OPENING_ROWS = 4096
+# Column roles, the sample rate and the likely unit are inferred from this many rows.
+HEAD_ROWS = 4096
 MAX_COLUMNS = 1024
 MAX_WINDOW_SAMPLES = 1_000_000
-# Of an array that its library can only load whole.
+# For arrays that a library can only load whole.
 MAX_LOADED_BYTES = 2 << 30
 _LISTED = 12
 
 
 class NoSignalError(PolarpulseError):
-    """The file is sound but holds no samples, as notes and settings do not."""
+    """The file is intact but holds no samples: it may be a note, or a list of settings."""
 
 
-class Rate(NamedTuple):
+class SampleRate(NamedTuple):
     hz: float
-    # What says so, such as "its header".
+    # Where the rate was found, as words for a message: "its header".
     source: str
-    # How far off rounding may have put it, as a share. A card's clock is seldom nearer than this default.
+    # The relative error that rounding allows. A card's clock is seldom more accurate than this default.
     tolerance: float = 1e-4
+
+    def __str__(self) -> str:
+        return f"{self.source} says {self.hz:.10g} Hz"
+
+    def agrees_with(self, hz: float, in_any_time_unit: bool = False) -> bool:
+        """Times without a unit may be in ms, us or ns rather than in the seconds that were assumed."""
+        scales = (1, 1e3, 1e6, 1e9) if in_any_time_unit else (1,)
+        return any(abs(self.hz - hz / scale) < self.tolerance * self.hz for scale in scales)
 
 
 @dataclass
@@ -43,16 +51,16 @@ class Column:
     # Empty if the file gives none.
     name: str
     # Its first values. Text, in a column of ids.
-    opening: NDArray[Any]
+    head: NDArray[Any]
     unit: str | None = None
     # Units per stored value, where the file states a scale that its library does not apply.
     gain: float | None = None
-    rate: Rate | None = None
+    rate: SampleRate | None = None
     rails: Rails | None = None
 
 
-class Rows(NamedTuple):
-    # (rows, the columns asked for), as a source's block.
+class RowBlock(NamedTuple):
+    # (rows, chosen columns), laid out as a source's block.
     samples: NDArray[Any]
     # The column of times or ids, if one was asked for.
     key: NDArray[Any] | None = None
@@ -64,78 +72,94 @@ class Rows(NamedTuple):
 
 
 @dataclass
-class Sheet:
+class RawTable:
     format: str
     columns: list[Column]
     # None if only reading it all would tell.
     rows: int | None
-    # Takes the columns wanted as samples, and the one wanted as the key.
-    read: Callable[[list[int], int | None], Iterator[Rows]]
+    # Takes the columns to read as samples, and the column of times or ids to read as the key.
+    read: Callable[[list[int], int | None], Iterator[RowBlock]]
     sample_type: str
-    # Where each cut pulse starts and the last ends, or the rows of each if all are alike.
+    # For segmented pulses: the offsets of the windows, or their length if all are equal.
     windows: NDArray[np.int64] | int | None = None
     array: str | None = None
     axes: tuple[str, ...] | None = None
-    # Whether a column may turn out to be time.
     may_hold_time: bool = True
-    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Request:
-    """A file, and what is known of it from outside."""
+class ReadOptions:
+    """A file to read, and what the user has said about it."""
 
     path: Path
-    stated: Sidecar
+    # Its sidecar, with the command's options applied.
+    sidecar: Sidecar
     # The instrument's channels, if there is one.
     wanted: tuple[str, ...] = ()
-    # Whether the command has options for reading, as those that take a folder have not.
+    # Commands that take a folder have no reading options, so their hints name only the sidecar.
     has_options: bool = True
 
-    def refusal(self, cause: str) -> PolarpulseError:
+    def error(self, cause: str) -> PolarpulseError:
         return PolarpulseError(f"{self.path}: {cause}")
 
-    def settle(self, option: str, value: object, **keys: object) -> str:
-        """The two ways to say the same thing, for the end of a message."""
+    def no_signal(self, cause: str) -> NoSignalError:
+        return NoSignalError(f"{self.path}: {cause}")
+
+    def hint(self, option: str, value: object, **keys: object) -> str:
+        """An option and the equivalent sidecar keys, for the end of an error message."""
         sidecar = f"{json.dumps(keys, ensure_ascii=False)} in {sidecar_path(self.path).name}"
         return f"{option} {shlex.quote(str(value))}, or {sidecar}" if self.has_options else sidecar
 
+    def rate_hint(self, hz: float | str) -> str:
+        hz = int(hz) if isinstance(hz, float) and hz.is_integer() else hz
+        return self.hint("--rate", hz, sample_rate_hz=hz)
+
+    def even_spacing_hint(self, hz: float | str) -> str:
+        return f"if the rows are evenly spaced all the same, give {self.rate_hint(hz)}"
+
     def require_few_columns(self, count: int) -> None:
         if count > MAX_COLUMNS:
-            raise self.refusal(
+            raise self.error(
                 f"has {count:,} columns, and the limit is {MAX_COLUMNS:,}; save a row per sample and a "
                 "column per channel"
             )
 
+    def require_short_window(self, samples: int, pulse: str = "each pulse") -> None:
+        if samples > MAX_WINDOW_SAMPLES:
+            raise self.error(
+                f"{pulse} has over {MAX_WINDOW_SAMPLES:,} rows, the limit for a segmented pulse; save a "
+                "continuous signal as (samples, channels), without ids"
+            )
+
     def require_loadable(self, size_bytes: int) -> None:
         if size_bytes > MAX_LOADED_BYTES:
-            raise self.refusal(
+            raise self.error(
                 f"holds {size_bytes >> 20:,} MB that must be loaded whole, and the limit is "
                 f"{MAX_LOADED_BYTES >> 20:,} MB; save it as .npy, HDF5 or MATLAB -v7.3"
             )
         if size_bytes > max(MAX_LOADED_BYTES // 8, MAX_EXPANSION * self.path.stat().st_size):
-            raise self.refusal(
+            raise self.error(
                 f"would unpack to {size_bytes >> 20:,} MB, and the limit is {MAX_EXPANSION} times its size; "
                 "if it does hold a signal, save it uncompressed"
             )
 
     @contextmanager
-    def library(self, kind: str) -> Iterator[None]:
-        """The formats' libraries answer a damaged file with exceptions of nearly every class."""
+    def translate_errors(self, kind: str) -> Iterator[None]:
+        """The format libraries raise exceptions of nearly every class for a damaged file."""
         try:
             yield
         except (PolarpulseError, ImportError):
             raise
         except TooLargeError as error:
-            raise self.refusal(str(error)) from None
+            raise self.error(str(error)) from None
         except Exception as error:
             reason = " ".join(str(error).split()) or type(error).__name__
-            raise self.refusal(
+            raise self.error(
                 f"damaged, truncated or not {kind} ({reason:.150}); copy or save it again"
             ) from None
 
 
-def listed(items: Iterable[object]) -> str:
+def format_list(items: Iterable[object]) -> str:
     shown = [f"{' '.join(str(item).split()):.200}" for item in items]
     more = f" and {len(shown) - _LISTED:,} more" if len(shown) > _LISTED else ""
     return ", ".join(shown[:_LISTED]) + more
@@ -143,8 +167,8 @@ def listed(items: Iterable[object]) -> str:
 
 def interleave(
     vectors: Sequence[NDArray[Any]], key: NDArray[Any] | None, lines: NDArray[np.int64] | None = None
-) -> Iterator[Rows]:
-    """Columns side by side, in blocks that stay in cache. Every block is the same memory."""
+) -> Iterator[RowBlock]:
+    """Columns side by side, in blocks that stay in cache. Every block reuses the same buffer."""
     length = len(vectors[0])
     dtype = delivered_type(np.result_type(*vectors))
     block = np.empty((min(length, BLOCK_FRAMES), len(vectors)), dtype)
@@ -152,4 +176,4 @@ def interleave(
         part, samples = slice(start, start + BLOCK_FRAMES), block[: length - start]
         for column, vector in enumerate(vectors):
             samples[:, column] = vector[part]
-        yield Rows(samples, None if key is None else key[part], None if lines is None else lines[part])
+        yield RowBlock(samples, None if key is None else key[part], None if lines is None else lines[part])

@@ -1,7 +1,7 @@
-"""A first instrument file for a recording, with the polarity and width that its pulses are found to have."""
+"""A first instrument file for a recording: a search for the trigger's polarity, channels and pulse width."""
 
 import math
-from dataclasses import dataclass
+from copy import deepcopy
 from typing import Any, Literal
 
 import numpy as np
@@ -11,88 +11,53 @@ from edge.acquire.effective_instrument import amend
 from edge.acquire.source import Block, Gap, Windows
 from edge.contracts.instrument import MAX_PULSE_SAMPLES, MIN_PULSE_SAMPLES, Instrument
 from edge.contracts.particles import UNCLASSIFIABLE
-from edge.pulses.front_end import FrontEnd, Pulses
-from host.readers.understanding import ResolvedRecording
+from edge.pulses.front_end import Pulses
+from edge.pulses.scan import InMemory, scan
+from host.readers.recordings import ResolvedRecording
 
-# So much of a recording's start is looked at, over all channels.
-MOST_VALUES = 16_000_000
-# `width_s` is area over height, which for a Gaussian is this share of its length from foot to foot.
-_WIDTH_SHARE = 0.42
+# The length of an excerpt, summed over its channels.
+MAX_VALUES = 16_000_000
+# `width_s` is area over height, which for a Gaussian is this fraction of its length from foot to foot.
+_WIDTH_FRACTION = 0.42
 # The trigger measures pulses from a third to four times its setting, so trials may be this far apart.
 _TRIAL_RATIO = 3
-_FEWEST_WIDTHS = 8
+_MIN_WIDTHS = 8
 _POLARITIES: tuple[Literal["positive", "negative"], ...] = ("positive", "negative")
-
-
-@dataclass(frozen=True)
-class Found:
-    """The pulses of an excerpt."""
-
-    # From the start of the stream or, if cut, of each window.
-    centre_s: NDArray[np.float64]
-    width_s: NDArray[np.float32]
-    # (pulses, channels)
-    heights: NDArray[np.float32]
-    areas: NDArray[np.float32]
-    flags: NDArray[np.uint8]
-    thresholds: NDArray[np.float32]
-
-    @property
-    def usable(self) -> NDArray[np.bool_]:
-        return np.asarray((self.flags & int(UNCLASSIFIABLE) == 0) & (self.width_s > 0))
 
 
 class Excerpt:
     """The start of a recording, in memory."""
 
-    def __init__(self, understood: ResolvedRecording) -> None:
-        self.understood, self.name = understood, str(understood.request.path)
+    def __init__(self, recording: ResolvedRecording) -> None:
+        self.name, self.origin, self.segmented = recording.name, recording.origin, recording.segmented
         self.items: list[Block | Gap | Windows] = []
-        blocks, values = [], 0
-        for item in understood.items():
-            if isinstance(item, Gap):
-                self.items.append(item)
-                continue
-            blocks.append((item.samples if isinstance(item, Windows) else item).copy())
-            self.items.append(Windows(blocks[-1], item.offsets) if isinstance(item, Windows) else blocks[-1])
-            if (values := values + blocks[-1].size) >= MOST_VALUES:
+        self._blocks: list[Block] = []
+        self.frames = 0
+        for item in map(deepcopy, recording.read()):
+            self.items.append(item)
+            if not isinstance(item, Gap):
+                self._blocks.append(item.samples if isinstance(item, Windows) else item)
+                self.frames += len(self._blocks[-1])
+            if self.frames * len(recording.names) >= MAX_VALUES:
                 break
-        self.frames = sum(map(len, blocks))
-        self._blocks = blocks
 
     def channel(self, index: int) -> NDArray[np.float32]:
         with np.errstate(over="ignore"):
             return np.concatenate([block[:, index].astype(np.float32) for block in self._blocks])
 
-    def find(self, instrument: Instrument) -> Found:
-        batches: list[tuple[NDArray[Any], ...]] = []
-
-        def keep(pulses: Pulses) -> None:
-            thresholds = front_end.thresholds[: len(pulses.flags)]
-            columns = (
-                pulses.centre_s,
-                pulses.width_s,
-                pulses.heights,
-                pulses.areas,
-                pulses.flags,
-                thresholds,
-            )
-            batches.append(tuple(column.copy() for column in columns))
-
-        front_end = FrontEnd(instrument, self.name, self.understood.segmented, keep)
-        for item in self.items:
-            front_end.push(item)
-        front_end.finish()
-        none = np.empty((0, len(instrument.channels)))
-        batches.append((none[:, 0], none[:, 0], none, none, np.empty(0, np.uint8), none[:, 0]))
-        return Found(*map(np.concatenate, zip(*batches, strict=True)))
+    def find(self, instrument: Instrument) -> Pulses:
+        return scan(InMemory(instrument, self.name, self.items, self.segmented)).pulses()
 
 
-def bare_instrument(understood: ResolvedRecording, rate_hz: float) -> Instrument:
+def _is_usable(pulses: Pulses) -> NDArray[np.bool_]:
+    return np.asarray((pulses.flags & int(UNCLASSIFIABLE) == 0) & (pulses.width_s > 0))
+
+
+def bare_instrument(resolved: ResolvedRecording, rate_hz: float) -> Instrument:
     """What the file itself says. Its scale is left out, as each file brings its own."""
-    name = understood.request.path.stem.encode(errors="replace").decode()[:100]
-    bare = Instrument(name=name, sample_rate_hz=rate_hz, channels=tuple(understood.names))
-    return amend(bare, name, unit=understood.scale.unit) if understood.scale.unit else bare
+    name = resolved.options.path.stem.encode(errors="replace").decode()[:100]
+    bare = Instrument(name=name, sample_rate_hz=rate_hz, channels=tuple(resolved.names))
+    return amend(bare, name, unit=resolved.scale.unit) if resolved.scale.unit else bare
 
 
 def measure_trigger(excerpt: Excerpt, bare: Instrument) -> Instrument | None:
@@ -111,44 +76,46 @@ def measure_trigger(excerpt: Excerpt, bare: Instrument) -> Instrument | None:
             trigger["channels"] = channels
         return amend(bare, excerpt.name, trigger=trigger)
 
-    if excerpt.understood.segmented:
+    if excerpt.segmented:
         best = trial(None, _POLARITIES[int(excursions[clearest].argmax())], channels)
     else:
-        longest = min(MAX_PULSE_SAMPLES, excerpt.frames / _FEWEST_WIDTHS)
+        longest = min(MAX_PULSE_SAMPLES, excerpt.frames / _MIN_WIDTHS)
         steps = math.floor(math.log(max(longest / MIN_PULSE_SAMPLES, 1), _TRIAL_RATIO)) + 1
         widths = MIN_PULSE_SAMPLES * _TRIAL_RATIO ** np.arange(steps)
         trials = [trial(float(width), polarity, channels) for width in widths for polarity in _POLARITIES]
-        best = max(trials, key=lambda each: _merit(excerpt.find(each), each, clearest))
+        best = max(trials, key=lambda each: _trial_score(excerpt.find(each), each, clearest))
     for _ in range(3):
         found = excerpt.find(best)
-        if not found.usable.any():
+        if not (usable := _is_usable(found)).any():
             return None
-        areas = np.median(found.areas[found.usable], axis=0)
+        areas = np.median(found.areas[usable], axis=0)
         side = _POLARITIES.index(best.trigger.polarity)
         is_alike = (areas * areas[clearest] > 0) & (excursions[:, side] > 0.8 * excursions[:, 1 - side])
         alike = [name for name, agrees in zip(bare.channels, is_alike, strict=True) if agrees]
-        samples = float(np.median(found.width_s[found.usable])) / _WIDTH_SHARE * bare.sample_rate_hz
+        samples = float(np.median(found.width_s[usable])) / _WIDTH_FRACTION * bare.sample_rate_hz
         best = trial(samples, best.trigger.polarity, alike or channels)
     return best
 
 
 def _excursions(values: NDArray[np.float32]) -> tuple[float, float]:
-    """How far the signal goes up and down from its usual level, but for lone spikes, over its roughness."""
+    """The signal's range above and below its median, ignoring spikes, in mean sample-to-sample steps."""
     with np.errstate(all="ignore"):
         low, middle, high = np.quantile(values, [1e-4, 0.5, 1 - 1e-4]).tolist()
         roughness = float(np.abs(np.diff(values)).mean()) if len(values) > 1 else 0
     return ((high - middle) / roughness, (middle - low) / roughness) if roughness > 0 else (0, 0)
 
 
-def _merit(found: Found, instrument: Instrument, channel: int) -> float:
+def _trial_score(found: Pulses, instrument: Instrument, channel: int) -> float:
     """Many pulses, far above the threshold, and about as wide as the trigger expected."""
-    ratios = found.width_s / _WIDTH_SHARE / (instrument.trigger.pulse_width_s or 1)
-    fitting = found.usable & (ratios > 1 / _TRIAL_RATIO) & (ratios < _TRIAL_RATIO) & (found.thresholds > 0)
+    ratios = found.width_s / _WIDTH_FRACTION / (instrument.trigger.pulse_width_s or 1)
+    fitting = (
+        _is_usable(found) & (ratios > 1 / _TRIAL_RATIO) & (ratios < _TRIAL_RATIO) & (found.thresholds > 0)
+    )
     margins = np.abs(found.heights[fitting, channel]) / found.thresholds[fitting]
     return float((np.log(np.maximum(margins, 1)) ** 2).sum())
 
 
-def instrument_text(instrument: Instrument) -> str:
+def instrument_toml(instrument: Instrument) -> str:
     import tomlkit
 
     document = tomlkit.document()
