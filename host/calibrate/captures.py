@@ -179,9 +179,7 @@ class DcLevel:
 def read_level(recording: Recording, unit: str) -> DcLevel:
     path, instrument = recording.path, recording.instrument
     if recording.segmented:
-        raise PolarpulseError(
-            f"{path}: holds segmented pulses; dark and the lamp need a continuous recording"
-        )
+        raise PolarpulseError(f"{path}: holds segmented pulses; a steady level needs a continuous recording")
     low, high = saturation_levels(instrument)
     sums, squares = np.zeros((2, _SLICES, len(instrument.channels)))
     counts, clipped, done = np.zeros((_SLICES, 1)), np.zeros(len(instrument.channels)), 0

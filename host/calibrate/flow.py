@@ -144,7 +144,7 @@ def measure_flow(source: Source, beads_per_ml: float) -> tuple[Flow, int]:
 
 
 def _require_steady(times: Array, name: str) -> None:
-    """`times` are the beads' times, from 0 to 1."""
+    """A chi-squared test on the beads' arrival times, which are scaled from 0 to 1."""
     counts, _ = np.histogram(times, _STRETCHES, (0, 1))
     relative, mean = counts / counts.mean(), counts.mean()
     if relative.var(ddof=1) - 1 / mean > _MAX_RATE_SPREAD**2 and chisquare(counts).pvalue < _UNSTEADY_P_VALUE:

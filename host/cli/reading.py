@@ -1,4 +1,4 @@
-"""The options that settle how a RECORDING is read. Each stands for keys of its sidecar."""
+"""The options that say how a RECORDING is read. Each stands for keys of its sidecar."""
 
 import re
 from typing import TYPE_CHECKING, Annotated, Any, get_args

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from host.readers.columns import is_axis
 from host.readers.headers import (
     SECONDS,
     columns_named,
+    has_columns,
     natural_sort_key,
     normalise_name,
     parse_unit,
@@ -116,6 +117,20 @@ def _as_builtin(value: Any) -> Any:
     return items[0] if len(items) == 1 else items
 
 
+class Candidate(NamedTuple):
+    """A possible signal: one array, or vectors that are each a channel."""
+
+    # What `--array` calls it.
+    name: str
+    arrays: list[LazyArray]
+
+    def __str__(self) -> str:
+        count, first = len(self.arrays), self.arrays[0]
+        return f"'{self.name}' " + (
+            str(first.shape) if count == 1 else f"({count} channels of {first.size:,})"
+        )
+
+
 def pick_table(catalogue: ArrayCatalogue) -> RawTable:
     options, kind = catalogue.options, catalogue.kind
     name, arrays = choose_arrays(catalogue)
@@ -126,7 +141,7 @@ def pick_table(catalogue: ArrayCatalogue) -> RawTable:
         time = [_as_time_vector(each, catalogue) for each in axis_vectors if each.size == first.size]
         table = vector_table(kind, [*time, *arrays], options)
         if len(arrays) == 1 and len(options.wanted) == 1 and options.sidecar.columns is None:
-            # The name of a lone variable is no channel's.
+            # A lone variable is the instrument's one channel, whatever its name.
             table.columns[-1].name = options.wanted[0]
     else:
         names = _channel_names(first, options.wanted)
@@ -135,14 +150,7 @@ def pick_table(catalogue: ArrayCatalogue) -> RawTable:
         fitting = (each for each in times if each.size == first.shape[axes.index("samples")])
         vector = next(fitting, None)
         table = matrix_table(kind, first, axes, options, names, vector and _as_time_vector(vector, catalogue))
-    if offsets := next((each for each in beside if (each.group, each.name) == (first.group, _OFFSETS)), None):
-        table.windows = _offsets(offsets, table, options)
-    elif (
-        isinstance(short_list := first.settings.get(_OFFSETS), list)
-        and short_list[-1:] == [table.rows]
-        and not short_list[0]
-    ):
-        table.windows = np.array(short_list, np.int64)
+    _apply_offsets(table, first, beside, options)
     table.array = name
     named_unit = split_unit(first.name)[1] or parse_unit(first.name)
     if len(arrays) == 1 and unit_factor(named_unit or "", "V") and first.name.lower() != "v":
@@ -154,13 +162,8 @@ def pick_table(catalogue: ArrayCatalogue) -> RawTable:
 def _vectors_around(arrays: list[LazyArray], catalogue: ArrayCatalogue) -> list[LazyArray]:
     """The other vectors in the signal's group, then those in the groups that hold it."""
     group, taken = arrays[0].group, {array.path for array in arrays}
-    around = (
-        each
-        for each in catalogue.arrays
-        if each.is_vector
-        and each.path not in taken
-        and (not each.group or f"{group}/".startswith(f"{each.group}/"))
-    )
+    others = (each for each in catalogue.arrays if each.is_vector and each.path not in taken)
+    around = (each for each in others if not each.group or f"{group}/".startswith(f"{each.group}/"))
     return sorted(around, key=lambda each: -len(each.group))
 
 
@@ -182,9 +185,7 @@ def _channel_names(array: LazyArray, wanted: tuple[str, ...]) -> list[str]:
         if len(names := _as_strings(value)) in array.shape and len(set(names)) == len(names)
     }
     by_key = (names for key, names in lists.items() if _NAME_KEY.fullmatch(normalise_name(key)))
-    by_content = (
-        names for names in lists.values() if wanted and all(columns_named(name, names) for name in wanted)
-    )
+    by_content = (names for names in lists.values() if has_columns(wanted, names))
     return next(by_key, None) or next(by_content, [])
 
 
@@ -196,22 +197,29 @@ def _as_strings(value: Any) -> list[str]:
     return value if isinstance(value, list) and all(isinstance(name, str) for name in value) else []
 
 
-def _offsets(vector: LazyArray, table: RawTable, options: ReadOptions) -> NDArray[np.int64] | int | None:
+def _apply_offsets(table: RawTable, signal: LazyArray, beside: list[LazyArray], options: ReadOptions) -> None:
+    """A vector of offsets beside the signal says where each segmented pulse starts."""
+    vector = next((each for each in beside if (each.group, each.name) == (signal.group, _OFFSETS)), None)
+    if vector is None:
+        # The offsets of a pulse or two are so few that they were taken for a setting.
+        setting = signal.settings.get(_OFFSETS)
+        if isinstance(setting, list) and setting[-1:] == [table.rows] and not setting[0]:
+            table.windows = np.array(setting, np.int64)
+        return
     options.require_loadable(8 * vector.size)
     values = vector.values(0, vector.size)
     if vector.size <= len(table.columns) and values[-1] != table.rows:
-        # One for each channel: levels, not rows.
-        return table.windows
+        # These are the channels' DC offsets.
+        return
     if table.windows or values[0] != 0 or values[-1] != table.rows or not (values[1:] > values[:-1]).all():
         raise options.error(
             f"its '{_OFFSETS}' must rise from 0 to its {table.rows:,} rows, to say where each pulse starts "
             "and the last one ends"
         )
-    return values.astype(np.int64)
+    table.windows = values.astype(np.int64)
 
 
-def choose_arrays(catalogue: ArrayCatalogue) -> tuple[str, list[LazyArray]]:
-    """One array, or vectors that are each a channel, with the name by which `--array` would choose them."""
+def choose_arrays(catalogue: ArrayCatalogue) -> Candidate:
     options, asked = catalogue.options, catalogue.options.sidecar.array
     candidates = _candidates(catalogue)
     if not candidates:
@@ -221,97 +229,80 @@ def choose_arrays(catalogue: ArrayCatalogue) -> tuple[str, list[LazyArray]]:
         )
     chosen = _find_named(asked, candidates, catalogue) if asked else _only_plausible(candidates, catalogue)
     if chosen is None:
-        shown = format_list(f"'{name}' {_extent(arrays)}" for name, arrays in candidates.items())
         cause = f"has no signal {asked!r}, only" if asked else "holds several arrays:"
-        best = max(candidates, key=lambda name: sum(array.size for array in candidates[name]))
-        lone, advice = _lone_vectors(candidates, candidates[best][0].size), "choose one"
+        best, arrays = max(candidates, key=lambda each: sum(array.size for array in each.arrays))
+        lone, advice = _lone_vectors(candidates, arrays[0].size), "choose one"
         if 1 < len(lone) == len(options.wanted):
-            best = ",".join(array.path for array in lone)
-            advice = f"say which are {format_list(options.wanted)}, in that order"
-        raise options.error(f"{cause} {shown}; {advice}, as with {options.hint('--array', best, array=best)}")
-    options.require_few_columns(len(chosen[1]))
-    return chosen[0], [replace(array, settings=catalogue.settings_of(array.path)) for array in chosen[1]]
+            best, advice = _joined_paths(lone), f"say which are {format_list(options.wanted)}, in that order"
+        hint = options.hint("--array", best, array=best)
+        raise options.error(f"{cause} {format_list(candidates)}; {advice}, as with {hint}")
+    options.require_few_columns(len(chosen.arrays))
+    return Candidate(chosen.name, [replace(a, settings=catalogue.settings_of(a.path)) for a in chosen.arrays])
 
 
-def _extent(arrays: list[LazyArray]) -> str:
-    return str(arrays[0].shape) if len(arrays) == 1 else f"({len(arrays)} channels of {arrays[0].size:,})"
+def _joined_paths(arrays: list[LazyArray]) -> str:
+    return ",".join(array.path for array in arrays)
 
 
-def _candidates(catalogue: ArrayCatalogue) -> dict[str, list[LazyArray]]:
-    """Vectors of one group, length and rate belong together. Times and offsets are no candidates."""
+def _candidates(catalogue: ArrayCatalogue) -> list[Candidate]:
+    """Vectors of one group, length and rate belong together. Times and offsets are not candidates."""
     alike: dict[object, list[LazyArray]] = defaultdict(list)
-    claimed = {name.casefold() for name in catalogue.options.wanted}
+    wanted = {name.casefold() for name in catalogue.options.wanted}
     for array in catalogue.arrays:
         if not array.is_vector:
             alike[array.path].append(array)
-        elif array.name.casefold() in claimed or not (array.name == _OFFSETS or _is_axis(array)):
+        elif array.name.casefold() in wanted or not (array.name == _OFFSETS or _is_axis(array)):
             rate = rate_from_settings(catalogue.settings.get(array.path, {}))
             alike[array.group, array.size, rate and rate.hz].append(array)
     groups = [arrays[0].group for arrays in alike.values() if len(arrays) > 1]
-    candidates = {}
+    candidates = []
     for arrays in alike.values():
         if not catalogue.is_ordered:
             arrays.sort(key=lambda array: natural_sort_key(array.name))
         is_whole_group = len(arrays) > 1 and arrays[0].group and groups.count(arrays[0].group) == 1
-        candidates[arrays[0].group if is_whole_group else ",".join(array.path for array in arrays)] = arrays
+        candidates.append(Candidate(arrays[0].group if is_whole_group else _joined_paths(arrays), arrays))
     return candidates
 
 
-def _only_plausible(
-    candidates: dict[str, list[LazyArray]], catalogue: ArrayCatalogue
-) -> tuple[str, list[LazyArray]] | None:
-    longest = max(arrays[0].size for arrays in candidates.values())
-    left = [
-        (name, arrays)
-        for name, arrays in candidates.items()
-        # A short_list numbers beside a long signal are its gains or angles.
-        if arrays[0].path not in catalogue.previews
-        and (arrays[0].size > MAX_CHANNELS or arrays[0].size * MAX_CHANNELS > longest)
-    ]
-    if len(left) > 1 and (wanted := catalogue.options.wanted):
-        left = [
-            (name, arrays)
-            for name, arrays in left
-            if all(columns_named(channel, [array.name for array in arrays]) for channel in wanted)
-        ]
-    return left[0] if len(left) == 1 else _one_in_each_group(candidates, longest, catalogue.options.wanted)
-
-
-def _lone_vectors(candidates: dict[str, list[LazyArray]], size: int) -> list[LazyArray]:
-    alone = (arrays[0] for arrays in candidates.values() if len(arrays) == 1)
-    return [array for array in alone if array.is_vector and array.size == size]
-
-
-def _one_in_each_group(
-    candidates: dict[str, list[LazyArray]], size: int, wanted: tuple[str, ...]
-) -> tuple[str, list[LazyArray]] | None:
-    """As in fwd/data and side/data, where the groups bear the channels' names."""
-    lone = _lone_vectors(candidates, size)
+def _only_plausible(candidates: list[Candidate], catalogue: ArrayCatalogue) -> Candidate | None:
+    longest, wanted = max(each.arrays[0].size for each in candidates), catalogue.options.wanted
+    # A few numbers beside a long signal are its gains or angles.
+    too_short = min(MAX_CHANNELS, longest / MAX_CHANNELS)
+    left = [each for each in candidates if each.arrays[0].size > too_short]
+    left = [each for each in left if each.arrays[0].path not in catalogue.previews]
+    if len(left) > 1 and wanted:
+        left = [each for each in left if has_columns(wanted, [array.name for array in each.arrays])]
+    if len(left) == 1:
+        return left[0]
+    # The groups may bear the channels' names instead, as in fwd/data and side/data.
+    lone = _lone_vectors(candidates, longest)
     groups = [array.group.rpartition("/")[2] for array in lone]
     found = [columns_named(channel, groups) for channel in wanted]
     if not found or any(len(places) != 1 for places in found):
         return None
     arrays = [replace(lone[k], heading=groups[k]) for (k,) in found]
-    return ",".join(array.path for array in arrays), arrays
+    return Candidate(_joined_paths(arrays), arrays)
 
 
-def _find_named(
-    asked: str, candidates: dict[str, list[LazyArray]], catalogue: ArrayCatalogue
-) -> tuple[str, list[LazyArray]] | None:
+def _lone_vectors(candidates: list[Candidate], size: int) -> list[LazyArray]:
+    alone = (each.arrays[0] for each in candidates if len(each.arrays) == 1)
+    return [array for array in alone if array.is_vector and array.size == size]
+
+
+def _find_named(asked: str, candidates: list[Candidate], catalogue: ArrayCatalogue) -> Candidate | None:
     def named(text: str) -> list[LazyArray]:
         text = text.strip().strip("/")
         exact = [array for array in catalogue.arrays if text in (array.path, array.path.replace("/", "."))]
         return exact or [array for array in catalogue.arrays if array.name == text]
 
-    if asked in candidates:
-        return asked, candidates[asked]
-    within = [arrays for arrays in candidates.values() if arrays[0].group == asked.strip("/")]
+    within = [each for each in candidates if each.name == asked]
+    within = within or [each for each in candidates if each.arrays[0].group == asked.strip("/")]
     if len(within) == 1:
-        return asked, within[0]
+        return Candidate(asked, within[0].arrays)
     found = [named(asked)] if named(asked) else [named(part) for part in asked.split(",")]
     if any(len(arrays) != 1 for arrays in found):
         return None
     arrays = [arrays[0] for arrays in found]
     if len(arrays) > 1 and not all(array.is_vector and array.size == arrays[0].size for array in arrays):
         raise catalogue.options.error(f"{asked!r} are not vectors of one length; choose one array")
-    return asked, arrays
+    return Candidate(asked, arrays)

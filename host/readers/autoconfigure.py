@@ -108,9 +108,8 @@ def _excursions(values: NDArray[np.float32]) -> tuple[float, float]:
 def _trial_score(found: Pulses, instrument: Instrument, channel: int) -> float:
     """Many pulses, far above the threshold, and about as wide as the trigger expected."""
     ratios = found.width_s / _WIDTH_FRACTION / (instrument.trigger.pulse_width_s or 1)
-    fitting = (
-        _is_usable(found) & (ratios > 1 / _TRIAL_RATIO) & (ratios < _TRIAL_RATIO) & (found.thresholds > 0)
-    )
+    has_expected_width = (ratios > 1 / _TRIAL_RATIO) & (ratios < _TRIAL_RATIO)
+    fitting = _is_usable(found) & has_expected_width & (found.thresholds > 0)
     margins = np.abs(found.heights[fitting, channel]) / found.thresholds[fitting]
     return float((np.log(np.maximum(margins, 1)) ** 2).sum())
 

@@ -10,9 +10,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from edge.contracts.instrument import MAX_CHANNELS
-from host.readers.headers import SECONDS, columns_named, natural_sort_key, normalise_name, split_unit
+from host.readers.headers import (
+    SECONDS,
+    bare_name,
+    columns_named,
+    natural_sort_key,
+    normalise_name,
+    split_unit,
+)
 from host.readers.table import Column, RawTable, ReadOptions, SampleRate, format_list
 from host.readers.timebase import MIN_TIMEBASE_ROWS, Timebase, TimebaseError, rises_evenly
+from host.readers.units import unit_of
 
 _ID = re.compile(r"id|particle|(particle|pulse|event|window)(id|no|nr|number)")
 _TIME = re.compile(
@@ -53,23 +61,20 @@ def is_id_name(name: str) -> bool:
 
 
 def is_time_name(heading: str) -> bool:
-    name, unit = split_unit(heading)
-    return bool(_TIME.fullmatch(normalise_name(name))) or (
-        unit in SECONDS and normalise_name(name) in ("", "t", "x")
-    )
+    name, unit = bare_name(heading), split_unit(heading)[1]
+    return bool(_TIME.fullmatch(name)) or (unit in SECONDS and name in ("", "t", "x"))
 
 
 def is_axis(column: Column) -> bool:
     """Whether the column is time or a row index. Its values decide where its name is ambiguous."""
-    name = normalise_name(split_unit(column.name)[0])
+    name = bare_name(column.name)
     if is_time_name(column.name) or _INDEX.fullmatch(name):
         return True
     values = column.head
     if len(values) < 2 or values.dtype.kind not in "iuf":
         return False
-    return bool(_AMBIGUOUS.fullmatch(name) or _unit(column) in SECONDS) and (
-        rises_evenly(values) or bool((values[1:] > values[:-1]).all())
-    )
+    may_be_axis = bool(_AMBIGUOUS.fullmatch(name)) or _unit(column) in SECONDS
+    return may_be_axis and (rises_evenly(values) or bool((values[1:] > values[:-1]).all()))
 
 
 def assign_roles(table: RawTable, options: ReadOptions) -> ColumnRoles:
@@ -101,8 +106,7 @@ def assign_roles(table: RawTable, options: ReadOptions) -> ColumnRoles:
 
 
 def _unit(column: Column) -> str | None:
-    name, unit = split_unit(column.name)
-    return column.unit or unit or ("s" if normalise_name(name) in ("second", "seconds", "xvalue") else None)
+    return unit_of(column) or ("s" if bare_name(column.name) in ("second", "seconds", "xvalue") else None)
 
 
 def _is_row_index(column: Column) -> bool:
@@ -133,10 +137,9 @@ def _measure_time(roles: ColumnRoles, table: RawTable, time: int) -> None:
             roles.uneven = f"{label} {error.cause} at row {error.row + 1:,} of the samples"
         return
     seconds = SECONDS.get(_unit(column) or "")
-    counts_rows = (
-        _INDEX.fullmatch(normalise_name(column.name)) or not is_time_name(column.name) or timebase.step == 1
-    )
-    if seconds or not (counts_rows and timebase.step.is_integer()):
+    is_index = _INDEX.fullmatch(normalise_name(column.name)) or not is_time_name(column.name)
+    counts_rows = timebase.step == 1 or (is_index and timebase.step.is_integer())
+    if seconds or not counts_rows:
         roles.rate = timebase.rate(seconds or 1, label)
     roles.time, roles.unit_is_assumed = None if roles.segmented else time, not seconds
 
@@ -197,40 +200,29 @@ def _find_column(name: str, headings: list[str], options: ReadOptions) -> int:
 
 def _match_channels(headings: list[str], options: ReadOptions) -> tuple[list[int], str]:
     wanted, names = options.wanted, channel_names(headings)
-    found = [columns_named(name, headings) for name in wanted]
-    for name, columns in zip(wanted, found, strict=True):
-        if len(columns) > 1:
-            raise options.error(f"has more than one column '{name}'; {_channels_hint(names, options)}")
-    if all(found) and len({columns[0] for columns in found}) == len(found):
-        return [columns[0] for columns in found], "by name"
-    bare = [normalise_name(split_unit(heading)[0]) for heading in headings]
-    if any(found) or not all(map(_DEFAULT_NAME.fullmatch, bare)):
-        missing = next((name for name, columns in zip(wanted, found, strict=True) if not columns), wanted[-1])
-        raise options.error(
-            f"has no column for channel '{missing}': its channels are {format_list(names)}; "
-            f"{_channels_hint(names, options)}"
-        )
-    if len(headings) != len(wanted):
-        own = f" ({format_list(names)})" if any(headings) else ""
-        raise options.error(
-            f"has {_channel_count(len(headings))}{own} but the instrument has {len(wanted)}; "
-            f"{_channels_hint(names, options)}"
-        )
+    found = {name: columns_named(name, headings) for name in wanted}
+    first_matches = [columns[0] for columns in found.values() if columns]
+    bare = [bare_name(heading) for heading in headings]
     stems = {re.sub(r"\d+$|[a-h]$", "", name) for name in bare}
-    if len(stems) == 1 and bare != sorted(bare, key=natural_sort_key):
-        raise options.error(
-            f"its channels {format_list(names)} are out of order; {_channels_hint(names, options)}"
-        )
-    return list(range(len(wanted))), "by position"
-
-
-def _channels_hint(names: list[str], options: ReadOptions) -> str:
-    count = len(options.wanted)
-    if len(names) < count:
-        return "use the instrument that made this recording"
-    example = [str(k + 1) if "," in name else name for k, name in enumerate(names[:count])]
+    if repeated := [name for name, columns in found.items() if len(columns) > 1]:
+        cause = f"has more than one column '{repeated[0]}'"
+    elif len(set(first_matches)) == len(wanted):
+        return first_matches, "by name"
+    elif first_matches or not all(map(_DEFAULT_NAME.fullmatch, bare)):
+        missing = next((name for name, columns in found.items() if not columns), wanted[-1])
+        cause = f"has no column for channel '{missing}': its channels are {format_list(names)}"
+    elif len(headings) != len(wanted):
+        own = f" ({format_list(names)})" if any(headings) else ""
+        cause = f"has {_channel_count(len(headings))}{own} but the instrument has {len(wanted)}"
+    elif len(stems) == 1 and bare != sorted(bare, key=natural_sort_key):
+        cause = f"its channels {format_list(names)} are out of order"
+    else:
+        return list(range(len(wanted))), "by position"
+    if len(names) < len(wanted):
+        raise options.error(f"{cause}; use the instrument that made this recording")
+    example = [str(k + 1) if "," in name else name for k, name in enumerate(names[: len(wanted)])]
     hint = options.hint("--channels", ",".join(example), columns=example)
-    return f"say which are {format_list(options.wanted)}, in that order, as with {hint}"
+    raise options.error(f"{cause}; say which are {format_list(wanted)}, in that order, as with {hint}")
 
 
 def _channel_count(channels: int) -> str:

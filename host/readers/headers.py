@@ -32,6 +32,7 @@ _STEP_KEY = re.compile(
 )
 _QUANTITY = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)\s*(\S*)")
 _FREQUENCY = re.compile(r"([kmg]?)(?:hz|sa?/s(?:ec)?|sps|samples/s(?:ec)?)")
+_GROUPED_HERTZ = re.compile(r"(?i)[1-9]\d{0,2}([,' ]\d{3})+ *(hz)?")
 _PREFIXES = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9}
 _UNIT_KEYS = ("unit", "units", "unitstring", "niunitdescription", "yunit", "yunits", "verticalunits")
 _GAIN_KEYS = ("unitspercount", "voltspercount", "scalefactor", "scale", "yinc", "yincrement", "ymult")
@@ -67,6 +68,11 @@ def split_unit(heading: str) -> tuple[str, str | None]:
     return heading, None
 
 
+def bare_name(heading: str) -> str:
+    """Normalised, and without its unit."""
+    return normalise_name(split_unit(heading)[0])
+
+
 def rate_from_settings(settings: Mapping[str, Any]) -> SampleRate | None:
     """The first setting that gives a sample rate or interval."""
     for key, value in settings.items():
@@ -84,11 +90,7 @@ def _rate_of(key: str, value: str) -> SampleRate | None:
         return None
     # The separator in 200,000 groups thousands: nobody samples pulses at 200 Hz stated to three places.
     value = value.strip()[:100]
-    if (
-        is_rate
-        and re.fullmatch(r"(?i)[1-9]\d{0,2}([,' ]\d{3})+ *(hz)?", value)
-        and unit.lower() in ("", "hz")
-    ):
+    if is_rate and _GROUPED_HERTZ.fullmatch(value) and unit.lower() in ("", "hz"):
         value = re.sub(r"[,' ]", "", value)
     if not (found := _QUANTITY.fullmatch(value.replace(",", "."))) or not float(found[1]) > 0:
         return None
@@ -139,6 +141,11 @@ def columns_named(name: str, headings: Sequence[str]) -> list[int]:
             if found := [k for k, each in enumerate(candidates) if each and _matches(form(each), form(name))]:
                 return found
     return []
+
+
+def has_columns(names: Sequence[str], headings: Sequence[str]) -> bool:
+    """Whether there are names, and each matches a heading."""
+    return bool(names) and all(columns_named(name, headings) for name in names)
 
 
 def _matches(heading: str, name: str) -> bool:

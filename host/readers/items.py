@@ -84,7 +84,8 @@ def _keyed_by_offsets(blocks: Iterator[RowBlock], offsets: NDArray[np.int64]) ->
     """The rows, with the number of their pulse as the key."""
     done = 0
     for rows in blocks:
-        positions = np.arange(done, done := done + len(rows.samples))
+        positions = done + np.arange(len(rows.samples))
+        done += len(rows.samples)
         yield RowBlock(rows.samples, np.searchsorted(offsets, positions, "right") - 1)
 
 

@@ -69,7 +69,8 @@ def _positions(excerpt: Excerpt) -> tuple[NDArray[np.int64], list[NDArray[np.int
         if isinstance(item, Windows):
             starts.append(done + item.offsets[:-1])
         frames = int(item.offsets[-1]) if isinstance(item, Windows) else len(item)
-        runs.append(np.arange(done, done := done + frames))
+        runs.append(done + np.arange(frames))
+        done += frames
     return np.concatenate(runs), starts
 
 

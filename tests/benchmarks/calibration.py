@@ -20,7 +20,7 @@ from edge.acquire.recording import open_recording
 from edge.console import format_table
 from edge.contracts.instrument import load_instrument
 from edge.contracts.manifest import Framing
-from edge.pulses.front_end import FrontEnd
+from edge.pulses.scan import InMemory, scan
 from host.calibrate.procedure import calibrate
 from host.calibrate.spheres import FITS, SphereGrid, sphere_tables
 from hw_sim.testing import Simulation, record, record_data, truth_path
@@ -68,11 +68,10 @@ def cost(folder):
 
 
 def _cpu_s(instrument, samples):
-    front_end = FrontEnd(instrument, "benchmark", False, lambda _pulses: None)
-    front_end.frame_with(Framing())
+    scanning = scan(InMemory(instrument, "benchmark", [samples]), framing=Framing())
     started = time.process_time()
-    front_end.push(samples)
-    front_end.finish()
+    for _ in scanning:
+        pass
     return time.process_time() - started
 
 

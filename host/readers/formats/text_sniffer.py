@@ -26,6 +26,7 @@ from host.readers.formats.text_dialects import (
 from host.readers.headers import (
     SECONDS,
     columns_named,
+    has_columns,
     is_unit,
     normalise_name,
     parse_unit,
@@ -46,9 +47,8 @@ _ISO_STAMP = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d")
 def _split(line: str, separator: str) -> Row:
     if separator == SPACES:
         return [cell.strip('"') for cell in re.findall(r'"[^"]*"|\S+', line)]
-    cells = [
-        cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-    ]
+    reader = csv.reader([line], delimiter=separator, skipinitialspace=True)
+    cells = [cell.strip() for cell in next(reader, [])]
     while cells and not cells[-1]:
         cells.pop()
     return cells
@@ -109,11 +109,9 @@ def _mostly(flags: list[bool]) -> bool:
 
 def _timestamp_columns(header: Row, body: list[Row]) -> set[int]:
     timed = (k for k, name in enumerate(header) if is_time_name(name))
-    timestamps = {
-        k for k in timed if any(re.search(r"\d:\d", cell_at(row, k)) for row in body[:_HEADING_ROWS])
-    }
+    found = {k for k in timed if any(re.search(r"\d:\d", cell_at(row, k)) for row in body[:_HEADING_ROWS])}
     # pandas writes no name above an index of dates.
-    return timestamps | {0} if header[:1] == [""] and _ISO_STAMP.match(body[0][0]) else timestamps
+    return found | {0} if header[:1] == [""] and _ISO_STAMP.match(body[0][0]) else found
 
 
 def _no_table(options: ReadOptions) -> NoSignalError:
@@ -125,9 +123,8 @@ def _no_table(options: ReadOptions) -> NoSignalError:
 
 def _find_separator(lines: list[str], options: ReadOptions) -> str:
     """A comma may be the decimal sign, so it is tried last."""
-    sample = _last_half(
-        [line.strip(" ") for line in lines if re.search(r"\d", line) and not _is_comment(line)]
-    )
+    with_digits = [line.strip(" ") for line in lines if re.search(r"\d", line) and not _is_comment(line)]
+    sample = _last_half(with_digits)
     for separator in ";\t|":
         if _mostly([separator in line and any(map(is_number, _split(line, separator))) for line in sample]):
             return separator
@@ -135,9 +132,8 @@ def _find_separator(lines: list[str], options: ReadOptions) -> str:
         return SPACES
     if not _mostly(["," in line for line in sample]):
         return SPACES if _mostly([len(line.split()) > 1 for line in sample]) else ";"
-    if options.sidecar.decimal == "." or not all(
-        re.fullmatch(r"[-+]?\d+(,\d+([eE][-+]?\d+)?)?", line) for line in sample
-    ):
+    may_be_one_column = all(re.fullmatch(r"[-+]?\d+(,\d+([eE][-+]?\d+)?)?", line) for line in sample)
+    if options.sidecar.decimal == "." or not may_be_one_column:
         return ","
     # 1,5 is two counts or one decimal.
     headings = [line for line in lines if is_word(line.strip())]
@@ -196,9 +192,8 @@ def _include_damaged_rows(
         if _CHANNEL_SETTING.search(row[0]) or rate_from_settings({row[0]: cell_at(row, 1)}):
             return False
         cells = [cell_at(row, k) for k in numeric]
-        return (
-            any(map(is_number, cells)) or all(map(is_missing_value, cells)) or bool(_ISO_STAMP.match(row[0]))
-        )
+        has_values = any(map(is_number, cells)) or all(map(is_missing_value, cells))
+        return has_values or bool(_ISO_STAMP.match(row[0]))
 
     above = [k for k in rows if k < start]
     if (names := next((k for k in reversed(above) if is_names(rows[k])), None)) is not None:
@@ -221,11 +216,6 @@ def _find_headings(
         # A and B are likelier to be channels than amperes.
         return 2 * len(known) >= len(cells) and any(len(cell) > 1 or cell in "Vs-" for cell in known)
 
-    def has_known_name(row: Row) -> bool:
-        return any(map(is_id_name, row)) or (
-            bool(wanted) and all(columns_named(name, row) for name in wanted)
-        )
-
     def is_names(row: Row) -> bool:
         is_setting = any(re.search(r"[=:]", cell_at(row, k)) for k in numeric[:1])
         return len(row) > numeric[-1] and not is_setting and not (width == 1 and len(row) > 1)
@@ -238,7 +228,7 @@ def _find_headings(
         above = [*above[:-1], ["index", *above[-1]]]
     # If a row of known names were skipped, the channels would be matched by position instead.
     for k in reversed(range(len(above))[-_HEADING_ROWS:]):
-        if is_names(above[k]) and has_known_name(above[k]):
+        if is_names(above[k]) and (any(map(is_id_name, above[k])) or has_columns(wanted, above[k])):
             return above[k], next(filter(is_units, above[k + 1 :]), [])
     units: Row = []
     if above and is_units(above[-1]):
@@ -284,10 +274,8 @@ def _settings(above: list[Row], lines: list[str]) -> dict[str, str]:
 def _apply_settings(layout: TextLayout, above: list[Row]) -> None:
     """Names and units that are given among the settings, for each channel or for all."""
     first, *_ = layout.names
-    is_timed = is_time_name(layout.names[first]) or layout.units.get(first) in SECONDS
-    signals = [
-        k for k, name in layout.names.items() if not is_time_name(name) and not (k == first and is_timed)
-    ]
+    time = first if layout.units.get(first) in SECONDS else None
+    signals = [k for k, name in layout.names.items() if not is_time_name(name) and k != time]
     for key, *cells in above:
         cells = [cell for cell in cells if cell]
         if normalise_name(key) in _UNIT_SETTINGS:
@@ -297,9 +285,8 @@ def _apply_settings(layout: TextLayout, above: list[Row]) -> None:
                 layout.units = dict(zip(signals, units, strict=True)) | layout.units
         elif normalise_name(key) in _NAME_SETTINGS and len(cells) == len(signals):
             own = {layout.names[k] for k in signals}
-            if len(own) < len(signals) or all(
-                normalise_name(name) in ("", "value", "voltagev") for name in own
-            ):
+            are_generic = all(normalise_name(name) in ("", "value", "voltagev") for name in own)
+            if are_generic or len(own) < len(signals):
                 for k, name in zip(signals, cells, strict=True):
                     unit = re.search(r" ?\(.*\)$", layout.names[k])
                     layout.names[k] = name + (unit[0] if unit else "")

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import load_instrument
 from host.readers.recordings import describe_lab_recording
+from tests.host.readers.formats.test_text import PAIR, TABLES
 from tests.host.readers.lab_files import RIG, WRITERS, counts, options, values
-from tests.host.readers.test_text import PAIR, TABLES
 
 EDITS = st.lists(st.tuples(st.floats(0, 1), st.integers(0, 8), st.binary(max_size=8)), min_size=1, max_size=3)
 WORDS = [
