@@ -8,7 +8,7 @@ from edge.contracts.intervals import Abundance, Qartod
 from edge.contracts.sidecar import Origin
 from edge.contracts.taxa import Taxon
 
-CLASSES_PER_SUMMARY = 8
+CLASSES_PER_REPORT = 8
 
 
 class IntervalKey(NamedTuple):
@@ -35,7 +35,7 @@ class SbdReport:
     duration_s: float
     live_s: float
     origin: Origin
-    # The tag of the legend that names what follows.
+    # The tag of the `SbdMetadata` that names what follows.
     legend: int
     # The first hex digits of its id.
     model: str | None
@@ -44,7 +44,7 @@ class SbdReport:
     lower_bound: bool
     total: Abundance
     unknown: Abundance | None
-    # Of the model. This message has those from number `part` times CLASSES_PER_SUMMARY.
+    # Of the model. This message has those from number `part` times CLASSES_PER_REPORT.
     class_count: int
     part: int
     classes: tuple[Abundance, ...]
@@ -62,7 +62,7 @@ class SbdReport:
 
 @dataclass(frozen=True)
 class SbdMetadata:
-    """The words that summaries have no room for."""
+    """The names that reports have no room for."""
 
     instrument: str
     unit: str
@@ -79,7 +79,7 @@ class SbdMetadataPart:
     legend: int
     part: int
     parts: int
-    # Base 16. The parts together are the legend's JSON, deflated.
+    # Base 16. The parts together are the metadata's JSON, deflated.
     piece: str
 
 
@@ -97,7 +97,7 @@ class SbdAlert:
 
 @dataclass(frozen=True)
 class SbdHeartbeat:
-    """Sent when there has long been no summary, to tell a stopped node from a lost buoy."""
+    """Sent when there has long been no report, to tell a stopped node from a lost buoy."""
 
     time_s: int
     running: bool
@@ -105,4 +105,6 @@ class SbdHeartbeat:
     storage_days: int | None
 
 
-Message = SbdReport | SbdMetadataPart | SbdAlert | SbdHeartbeat
+SbdMessage = SbdReport | SbdMetadataPart | SbdAlert | SbdHeartbeat
+
+CLASSES_PER_SUMMARY = CLASSES_PER_REPORT  # SHIM

@@ -1,4 +1,4 @@
-"""Running a node's links side by side, and anew whenever node.toml changes them."""
+"""Running a node's links side by side, and restarting them whenever node.toml changes them."""
 
 import re
 import threading
@@ -6,21 +6,25 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from edge.console import note
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.links import Link
+from edge.contracts.links import IridiumSettings, Link, MqttLink, NmeaSettings
 from edge.contracts.settings import NODE_NAME, SETTINGS_FILE, read_settings
-from edge.links.duty import Duty
-from edge.links.mqtt.heartbeat import read_vitals
+from edge.links.context import LinkContext, ProblemLog
 from edge.updates.contact import LinkWait
 from edge.updates.switch import settle
 
-LOOK_S = 1.0
+POLL_S = 1.0
 FIRST_RESTART_S, LONGEST_RESTART_S = 1.0, 300.0
 # What one `--once` counts for in the wait for a new link: the longest between a running link's attempts.
 _ATTEMPT_S = 300.0
+# By name, so that a node loads only the libraries of its own links.
+_MODULES = {
+    MqttLink: "edge.links.mqtt.link",
+    IridiumSettings: "edge.links.iridium.link",
+    NmeaSettings: "edge.links.nmea",
+}
 
 # The node's name, and its links.
 Plan = tuple[str, tuple[Link, ...]]
@@ -28,7 +32,7 @@ Plan = tuple[str, tuple[Link, ...]]
 
 def serve_links(
     node: Path, to: str | None, once: bool, stop: threading.Event, is_running: Callable[[], bool]
-) -> list[dict[str, Any]]:
+) -> list[dict[str, object]]:
     """Until `stop` is set, or with `once` until all is sent. Returns what each link last counted."""
     settle(node)
     plan, wait = _plan(node, to), LinkWait(node)
@@ -36,13 +40,11 @@ def serve_links(
         plan = _plan(node, to)
     while True:
         name, links = plan
-        duty = Duty(
-            node, name, once, threading.Event(), is_running, lambda: read_vitals(node, is_running()), to
-        )
+        context = LinkContext(node, name, once, threading.Event(), is_running, to)
         if not links and not once:
             note(f"{node / SETTINGS_FILE}: has no [[links]]; waiting for some")
         with ThreadPoolExecutor(max(len(links), 1)) as threads:
-            work = [threads.submit(_keep_running, duty, link) for link in links]
+            work = [threads.submit(_keep_running, context, link) for link in links]
             try:
                 if once:
                     while not all(each.done() for each in work) and not stop.wait(0.05):
@@ -50,7 +52,7 @@ def serve_links(
                 else:
                     plan = _changed_plan(node, to, plan, stop, wait)
             finally:
-                duty.stop.set()
+                context.stop.set()
         if once or stop.is_set():
             return [{"to": link.to} | each.result() for link, each in zip(links, work, strict=True)]
 
@@ -67,32 +69,29 @@ def _plan(node: Path, to: str | None) -> Plan:
 
 
 def _changed_plan(node: Path, to: str | None, plan: Plan, stop: threading.Event, wait: LinkWait) -> Plan:
-    complaint = ""
-    while not stop.wait(LOOK_S):
+    problems = ProblemLog()
+    while not stop.wait(POLL_S):
         if wait.count(*plan):
             note(f"{node}: its links have not reached a broker; trying the settings that it had before")
         try:
             if (new := _plan(node, to)) != plan:
                 return new
         except PolarpulseError as error:
-            if str(error) != complaint:
-                note(f"{error}; the links stay as they were")
-            complaint = str(error)
+            problems.report(f"{error}; the links stay as they were")
     return plan
 
 
-def _keep_running(duty: Duty, link: Link) -> dict[str, Any]:
-    # By name, so that a node loads only the libraries of its own links.
-    module = import_module(f"edge.links.{link.to.partition(':')[0].replace('mqtts', 'mqtt')}.link")
+def _keep_running(context: LinkContext, link: Link) -> dict[str, object]:
+    module = import_module(_MODULES[type(link)])
     wait_s = FIRST_RESTART_S
     while True:
         try:
-            return dict(module.run_link(duty, link))
+            return dict(module.run_link(context, link))
         except Exception as error:
-            if duty.once:
+            if context.once:
                 raise
             cause = error if isinstance(error, PolarpulseError) else f"{link.to}: {error!r}"
             note(f"{cause}; starting the link again in {wait_s:g} s")
-        if duty.stop.wait(wait_s):
+        if context.stop.wait(wait_s):
             return {}
         wait_s = min(2 * wait_s, LONGEST_RESTART_S)

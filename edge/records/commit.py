@@ -16,9 +16,10 @@ from edge.contracts.settings import NodeSettings, StorageSettings
 from edge.quantify.interval_builder import IntervalRow
 from edge.records.clock import TimeAnchor, boot_id
 
-ALERT_MEMORY = "alerts"
-# On shore: changes whenever a stored interval is replaced, for whoever has added it up.
-REPLACED_MEMORY = "replaced"
+# Keys of the state table, which the schema calls `memory`.
+ALERTS_KEY = "alerts"
+# On shore: changes whenever a stored interval is replaced, for whoever caches sums.
+REPLACED_KEY = "replaced"
 
 Sample = Literal["all", "unknown"]
 
@@ -95,7 +96,7 @@ class Commit:
     # By number, as an open one is replaced by its later states.
     intervals: dict[int, IntervalRow] = field(default_factory=dict)
     alerts: list[AlertChange] = field(default_factory=list)
-    # Entries of the node's memory that have changed.
+    # Entries of the state table that have changed.
     memory: dict[str, Any] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
     counters: Counters = field(default_factory=Counters)
@@ -143,3 +144,7 @@ class Commit:
         self.counters, self.health, self.ending = later.counters, later.health, later.ending
         self.dropped += later.dropped
         self.dropped_labels += later.dropped_labels
+
+
+ALERT_MEMORY = ALERTS_KEY  # SHIM
+REPLACED_MEMORY = REPLACED_KEY  # SHIM

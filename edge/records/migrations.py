@@ -7,7 +7,7 @@ import sqlite3
 from typing import NamedTuple
 
 
-class Step(NamedTuple):
+class Migration(NamedTuple):
     # Statements that change the file, and statements that make a connection see the same without that.
     changes: tuple[str, ...]
     views: tuple[str, ...]
@@ -15,13 +15,13 @@ class Step(NamedTuple):
 
 # By the version that they lead to: for the tables of schema.sql, and for those of shore.sql.
 NODE_STEPS = {
-    2: Step(
+    2: Migration(
         ("ALTER TABLE runs ADD COLUMN token TEXT", "ALTER TABLE runs ADD COLUMN folder_stamp TEXT"),
         ("CREATE TEMP VIEW runs AS SELECT *, NULL AS token, NULL AS folder_stamp FROM main.runs",),
     )
 }
 SHORE_STEPS = {
-    2: Step(
+    2: Migration(
         (
             "ALTER TABLE source_runs RENAME TO old_source_runs",
             "CREATE TABLE source_runs (uuid TEXT NOT NULL, seq INTEGER NOT NULL, "
@@ -67,7 +67,7 @@ def view_as_current(database: sqlite3.Connection) -> None:
             database.execute(statement)
 
 
-def _steps_due(database: sqlite3.Connection) -> list[Step]:
+def _steps_due(database: sqlite3.Connection) -> list[Migration]:
     is_ashore = database.execute("SELECT 1 FROM sqlite_master WHERE name = 'contact'").fetchone()
     kinds = (NODE_STEPS, SHORE_STEPS) if is_ashore else (NODE_STEPS,)
     versions = range(version_of(database) + 1, SCHEMA_VERSION + 1)

@@ -10,15 +10,13 @@ Nothing here writes to the database, and every query is short.
 import hashlib
 import sqlite3
 from collections.abc import Callable, Iterable
-from typing import Literal, NamedTuple
 
 from edge.contracts.intervals import Interval
 from edge.contracts.manifest import Manifest
+from edge.contracts.messages import Anchor, Position, Stream
 from edge.records.intervals import added_up
 from edge.records.reader import Records, Run
 from edge.records.schema import DamagedRecords, database_tag
-
-Stream = Literal["run", "alert", "model", "clock_fix", "interval", "waveform"]
 
 # Most urgent first, but after what they refer to. Waveforms are only sampled, and come last.
 TABLES: dict[Stream, str] = {
@@ -43,11 +41,6 @@ SELECT coalesce(token, (
     WHERE run = (SELECT max(run) FROM anchors WHERE run <= ?1) ORDER BY frame LIMIT 1
 ), boot_id, '') FROM runs WHERE id = ?1
 """
-
-
-class Position(NamedTuple):
-    through: int = 0
-    mark: str = ""
 
 
 class Outbox:
@@ -117,6 +110,10 @@ class Outbox:
         stamp = self.records.rows("SELECT max(folder_stamp) FROM runs WHERE id = ?", run)[0][0]
         return database_tag(self.database, stamp), self.run_mark(run)[:2]
 
+    def rebooted_between(self, run: int, other: int) -> bool:
+        query = "SELECT count(DISTINCT boot_id) > 1 FROM runs WHERE id IN (?, ?)"
+        return bool(self.records.rows(query, run, other)[0][0])
+
     def first_waveform(self) -> int:
         """The oldest make room for new ones."""
         return int(self.records.rows("SELECT coalesce(min(id), 1) FROM waveforms")[0][0])
@@ -126,23 +123,25 @@ class Outbox:
             self._runs |= self.records.runs(run)
         return self._runs[run]
 
-    def anchor(self, run: int, frame: int) -> sqlite3.Row | None:
+    def anchor(self, run: int, frame: int) -> Anchor | None:
         """The one by which this frame is timed, as it was recorded: clock fixes travel on their own."""
         query = "SELECT frame, monotonic_ns, utc_ns, quality FROM anchors WHERE run = ?"
         rows = self.records.rows(f"{query} AND frame <= ? ORDER BY frame DESC LIMIT 1", run, frame)
         rows = rows or self.records.rows(f"{query} ORDER BY frame LIMIT 1", run)
-        return rows[0] if rows else None
+        return tuple(rows[0]) if rows else None
 
     def manifest(self, model: str | None) -> Manifest | None:
         if model and model not in self._manifests:
             self._manifests |= self.records.manifests(model)
         return self._manifests[model] if model else None
 
-    def figures(self, *rows: sqlite3.Row) -> Interval:
-        """Of rows that can be added up."""
+    def interval(self, *rows: sqlite3.Row) -> Interval:
+        """The sum of rows that share a setup."""
         self.manifest(rows[0]["model"])
         run = rows[0]["run"]
         return added_up(self.records, iter(rows), {run: self.run(run)}, self._manifests)
+
+    figures = interval  # SHIM
 
 
 def _digest(*parts: object) -> str:

@@ -1,9 +1,9 @@
 """Copying a live node's records, in transactions so short that the copy never holds its log back.
 
 A table with numbered rows is a log: only its newest row is ever rewritten, but for retention's own marks.
-One snapshot takes the newest row
-of every log and all of the small keyed tables, which fixes the moment that the copy stands for. The older
-rows no longer change, so they follow page by page, however slowly. Nothing is deleted from the copy.
+One snapshot takes the newest row of every log and all of the small keyed tables, which fixes the moment that
+the copy stands for. The older rows no longer change, so they follow page by page, however slowly. Nothing is
+deleted from the copy.
 """
 
 import hashlib
@@ -18,16 +18,17 @@ from typing import Any
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import DATABASE_FILE
-from edge.records.schema import create_database, explained, open_database
+from edge.records.schema import create_database, open_database, translate_sqlite_errors
+from edge.records.tables import insert_statement
 
 PAGE_BYTES = 1 << 20
 _PAGE_ROWS = 2000
 # A node whose history is the copy's still has these rows of the copy, and never rewrites the last table's.
 _NEVER_DROPPED, _NEVER_REWRITTEN = ("runs", "intervals", "anchors"), "anchors"
 
-Row = tuple[Any, ...]
+Values = tuple[Any, ...]
 # JSON, and the blobs that it gives the lengths of.
-Message = tuple[dict[str, Any], bytes]
+Transfer = tuple[dict[str, Any], bytes]
 
 
 class DivergedError(PolarpulseError):
@@ -39,21 +40,23 @@ def identity(node: Path) -> dict[str, Any]:
         return {"uuid": _uuid(database), "columns": _columns(database)}
 
 
-def snapshot(node: Path, uuid: str, held: dict[str, Any]) -> Message:
+def snapshot(node: Path, uuid: str, held: dict[str, Any]) -> Transfer:
     """On the node. `held` is the digests of the rows that need not be sent, and the copy's last anchor."""
     with _reading(node, uuid) as database:
-        tips, ends = _tips(database), _ends(database)
+        latest, ends = _mutable_rows(database), _ends(database)
         anchor = _select(database, _NEVER_REWRITTEN, "WHERE rowid = ?", held["anchor"]).fetchone()
     known = set(held["digests"])
-    news = {table: [row for row in rows if _digest(table, row) not in known] for table, rows in tips.items()}
-    header, blobs = _pack(news)
+    changed = {
+        table: [row for row in rows if _digest(table, row) not in known] for table, rows in latest.items()
+    }
+    header, blobs = _pack(changed)
     diverged = anchor is not None and _digest(_NEVER_REWRITTEN, anchor) not in known
     return header | {"ends": ends, "diverged": diverged}, blobs
 
 
-def page(node: Path, uuid: str, table: str, span: list[int], held: list[str]) -> Message:
+def page(node: Path, uuid: str, table: str, span: list[int], held: list[str]) -> Transfer:
     """On the node: the first of a log's rows within the half-open span, and the number to go on from."""
-    rows: list[Row] = []
+    rows: list[Values] = []
     size, following = 0, span[1]
     with _reading(node, uuid) as database:
         if table not in _logs(database):
@@ -70,7 +73,7 @@ def page(node: Path, uuid: str, table: str, span: list[int], held: list[str]) ->
 
 
 def update_copy(
-    path: Path, of: dict[str, Any], ask: Callable[..., Message], advance: Callable[[float], None]
+    path: Path, of: dict[str, Any], ask: Callable[..., Transfer], advance: Callable[[float], None]
 ) -> None:
     """On the host. `of` is the node's `identity`; `advance` is given each share of the work that is done.
 
@@ -78,7 +81,7 @@ def update_copy(
     """
     if not path.exists():
         create_database(path)
-    with explained(path), closing(open_database(path, writable=True)) as database:
+    with translate_sqlite_errors(path), closing(open_database(path, writable=True)) as database:
         database.row_factory = None
         theirs = of["columns"]
         # An older schema lacks only the last columns.
@@ -88,14 +91,18 @@ def update_copy(
         ):
             raise PolarpulseError("its records have another schema; upgrade polarpulse on this computer")
         logs, starts = _logs(database), _ends(database)
-        held = {table: [_digest(table, row) for row in rows] for table, rows in _tips(database).items()}
+        held = {
+            table: [_digest(table, row) for row in rows] for table, rows in _mutable_rows(database).items()
+        }
         digests = [digest for each in held.values() for digest in each]
-        tips = ask("snapshot", uuid=of["uuid"], held={"digests": digests, "anchor": starts[_NEVER_REWRITTEN]})
-        ends = tips[0]["ends"]
+        latest = ask(
+            "snapshot", uuid=of["uuid"], held={"digests": digests, "anchor": starts[_NEVER_REWRITTEN]}
+        )
+        ends = latest[0]["ends"]
         if (
-            tips[0]["diverged"]
+            latest[0]["diverged"]
             or any(ends[table] < starts[table] for table in _NEVER_DROPPED)
-            or not _has_interval(database, starts["intervals"], tips, partial(ask, uuid=of["uuid"]))
+            or not _has_interval(database, starts["intervals"], latest, partial(ask, uuid=of["uuid"]))
         ):
             raise DivergedError(f"{path}: the node's records are not a continuation of this copy")
         total = sum(max(ends[table] - starts[table], 0) for table in logs)
@@ -113,39 +120,36 @@ def update_copy(
                 start = rows[0]["following"]
         # The counters arrive with the last of the rows that they account for.
         with database:
-            for rows in (*runs, tips):
+            for rows in (*runs, latest):
                 _insert(database, rows)
             database.execute("UPDATE node SET uuid = ?", (of["uuid"],))
             _recount_dropped(database, starts["runs"])
 
 
 def _has_interval(
-    database: sqlite3.Connection, last: int, tips: Message, ask: Callable[..., Message]
+    database: sqlite3.Connection, last: int, latest: Transfer, ask: Callable[..., Transfer]
 ) -> bool:
     """Whether the node has the copy's last interval, or more of it. A backup may end within a run."""
     ours = _select(database, "intervals", "WHERE rowid = ?", last).fetchone()
     if ours is None:
         return True
-    if tips[0]["ends"]["intervals"] > last:
-        tips = ask("page", table="intervals", span=[last, last + 1], held=[_digest("intervals", ours)])
+    if latest[0]["ends"]["intervals"] > last:
+        latest = ask("page", table="intervals", span=[last, last + 1], held=[_digest("intervals", ours)])
     names = ["rowid", *_columns(database)["intervals"]]
     old = dict(zip(names, ours, strict=True))
     # The row is sent only if it differs.
     return all(
         (new["run"], new["number"]) == (old["run"], old["number"]) and new["end_frame"] >= old["end_frame"]
-        for new in (dict(zip(names, row, strict=False)) for row in _unpack(tips)["intervals"])
+        for new in (dict(zip(names, row, strict=False)) for row in _unpack(latest)["intervals"])
     )
 
 
-def _insert(database: sqlite3.Connection, message: Message) -> None:
+def _insert(database: sqlite3.Connection, message: Transfer) -> None:
     columns, logs = _columns(database), _logs(database)
     for table, rows in _unpack(message).items():
         if table in columns and rows:
             names = (["rowid"] * (table in logs) + [f'"{name}"' for name in columns[table]])[: len(rows[0])]
-            places = ", ".join("?" * len(names))
-            database.executemany(
-                f'INSERT OR REPLACE INTO "{table}" ({", ".join(names)}) VALUES ({places})', rows
-            )
+            database.executemany(insert_statement("REPLACE", f'"{table}"', *names), rows)
 
 
 def _recount_dropped(database: sqlite3.Connection, first_run: int) -> None:
@@ -164,7 +168,10 @@ def _recount_dropped(database: sqlite3.Connection, first_run: int) -> None:
 def _reading(node: Path, uuid: str | None = None) -> Iterator[sqlite3.Connection]:
     """One read transaction, which is over before a byte is sent."""
     path = node / DATABASE_FILE
-    with explained(path), closing(open_database(path, writable=False, as_stored=True)) as database:
+    with (
+        translate_sqlite_errors(path),
+        closing(open_database(path, writable=False, as_stored=True)) as database,
+    ):
         database.row_factory = None
         database.execute("BEGIN")
         if uuid not in (None, _uuid(database)):
@@ -176,7 +183,7 @@ def _uuid(database: sqlite3.Connection) -> str:
     return str(database.execute("SELECT uuid FROM node").fetchone()[0])
 
 
-def _layout(database: sqlite3.Connection) -> dict[str, list[Row]]:
+def _layout(database: sqlite3.Connection) -> dict[str, list[Values]]:
     names = database.execute(
         "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%'"
     )
@@ -206,7 +213,7 @@ def _ends(database: sqlite3.Connection) -> dict[str, int]:
     return {table: database.execute(query.format(table)).fetchone()[0] for table in _logs(database)}
 
 
-def _tips(database: sqlite3.Connection) -> dict[str, list[Row]]:
+def _mutable_rows(database: sqlite3.Connection) -> dict[str, list[Values]]:
     """Every row that may still change."""
     logs = _logs(database)
     return {
@@ -219,14 +226,14 @@ def _tips(database: sqlite3.Connection) -> dict[str, list[Row]]:
     }
 
 
-def _digest(table: str, row: Row) -> str:
+def _digest(table: str, row: Values) -> str:
     digest = hashlib.sha256(table.encode())
     for value in row:
         digest.update(value if isinstance(value, bytes) else f"{value!a},".encode())
     return digest.hexdigest()[:16]
 
 
-def _pack(tables: dict[str, list[Row]]) -> Message:
+def _pack(tables: dict[str, list[Values]]) -> Transfer:
     blobs: list[bytes] = []
 
     def plain(value: Any) -> Any:
@@ -239,7 +246,7 @@ def _pack(tables: dict[str, list[Row]]) -> Message:
     return {"rows": rows}, b"".join(blobs)
 
 
-def _unpack(message: Message) -> dict[str, list[Row]]:
+def _unpack(message: Transfer) -> dict[str, list[Values]]:
     (header, blobs), offset = message, 0
 
     def whole(row: Iterable[Any]) -> Iterator[Any]:

@@ -13,7 +13,7 @@ from edge.records.schema import PAGE_BYTES
 DEFAULT_DISK_SHARE = 0.8
 # When an alert is raised, so many of the latest waveforms join the reserve, and as many of the next.
 RESERVED_AT_ALERT = 16
-# Left free on the disk for the log, for updates and for summaries, or an eighth of a small disk.
+# Left free on the disk for the log, for updates and for intervals, or an eighth of a small disk.
 _MARGIN_BYTES = 128 * 10**6
 # What a commit adds beside its particles and waveforms.
 _SLACK_BYTES = 8 * PAGE_BYTES
@@ -26,7 +26,7 @@ _SPARE_BYTES = "SELECT total(size) FROM waveforms WHERE reserved = 0"
 
 
 @dataclass(frozen=True)
-class Limits:
+class StorageLimits:
     """In bytes. The database and its write-ahead log share the quota."""
 
     log: int
@@ -34,7 +34,7 @@ class Limits:
     by_disk: int
 
     @classmethod
-    def of(cls, path: Path, storage: StorageSettings) -> "Limits":
+    def of(cls, path: Path, storage: StorageSettings) -> "StorageLimits":
         disk = shutil.disk_usage(path.parent)
         quota = storage.quota_mb * 1e6 if storage.quota_mb else DEFAULT_DISK_SHARE * disk.total
         log = max(min(12e6, quota / 2), quota / 16)
@@ -57,7 +57,7 @@ class Retention:
         """Without the waveforms that will give way, whose growth stops at their own limit."""
         return self.used_bytes() - int(self._spare_bytes)
 
-    def make_room(self, commit: Commit, run: RunEntry, limits: Limits) -> None:
+    def make_room(self, commit: Commit, run: RunEntry, limits: StorageLimits) -> None:
         """Drop what must go for the commit to fit, which may be its own waveforms and particles."""
         # A file can be replayed, so it fails on a full disk rather than cost older particles.
         limit = min(limits.by_quota, limits.by_disk) if run.live else limits.by_quota
@@ -88,7 +88,7 @@ class Retention:
         while self._spare_bytes > run.storage.waveforms_mb * 1e6 and self._drop_waveforms(1):
             pass
 
-    def shrink_file(self, limits: Limits) -> None:
+    def shrink_file(self, limits: StorageLimits) -> None:
         excess = self._execute("PRAGMA page_count").fetchone()[0] - limits.by_quota // PAGE_BYTES
         # Python steps this statement once, which frees one page.
         for _ in range(min(excess, _SHRINK_BYTES // PAGE_BYTES)):
@@ -121,7 +121,7 @@ class Retention:
 
 
 @dataclass(frozen=True)
-class Outlook:
+class StorageForecast:
     used_mb: float
     limit_mb: float
     # At the mean rate of the latest runs, on the schedule. None before there is any.
@@ -131,21 +131,25 @@ class Outlook:
     particles_dropped: int
 
 
-def storage_outlook(records: Records, settings: NodeSettings) -> Outlook:
-    limits = Limits.of(records.node / DATABASE_FILE, settings.storage)
+def forecast_storage(records: Records, settings: NodeSettings) -> StorageForecast:
+    limits = StorageLimits.of(records.node / DATABASE_FILE, settings.storage)
     limit, used = min(limits.by_quota, limits.by_disk), records.rows(_USED_PAGES)[0][0] * PAGE_BYTES
     grown, signal_s = records.rows(
         "SELECT total(grown_bytes), total((samples_read + samples_lost) / sample_rate_hz) "
         "FROM (SELECT * FROM runs WHERE NOT cut ORDER BY id DESC LIMIT ?)",
         _FORECAST_RUNS,
     )[0]
-    duty = settings.schedule.sample_s / settings.schedule.every_s if settings.schedule else 1
-    per_day = 86_400 * duty * grown / signal_s if grown > 0 and signal_s else None
+    duty_cycle = settings.schedule.sample_s / settings.schedule.every_s if settings.schedule else 1
+    per_day = 86_400 * duty_cycle * grown / signal_s if grown > 0 and signal_s else None
     room = limit - used + records.rows(_SPARE_BYTES)[0][0] - 2 * _SLACK_BYTES
-    return Outlook(
+    return StorageForecast(
         round(used / 1e6, 1),
         round(limit / 1e6, 1),
         per_day and round(per_day / 1e6, 3),
         per_day and round(max(room, 0) / per_day, 1),
         int(records.rows("SELECT total(particles_dropped) FROM runs")[0][0]),
     )
+
+
+Limits = StorageLimits  # SHIM
+storage_outlook = forecast_storage  # SHIM

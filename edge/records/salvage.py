@@ -11,15 +11,22 @@ from pathlib import Path
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import replacing, write_atomically
 from edge.contracts.settings import DATABASE_FILE, INSTRUMENT_FILE, SETTINGS_FILE
-from edge.records.schema import PAGE_BYTES, DamagedRecords, create_database, explained, open_database
-from edge.records.store import DAMAGED_FOLDER
+from edge.records.database import DAMAGED_FOLDER
+from edge.records.schema import (
+    PAGE_BYTES,
+    DamagedRecords,
+    create_database,
+    open_database,
+    translate_sqlite_errors,
+)
+from edge.records.tables import insert_statement
 
 SALVAGED_FOLDER = "salvaged"
 _TABLES = ("runs", "anchors", "clock_fixes", "models", "intervals", "alerts")
-# So many unreadable rows on end, which is some dozens of pages, are taken for the end of a table.
+# So many unreadable rows in a row, which is some dozens of pages, are taken for the end of a table.
 _LONGEST_HOLE = 20_000
 # A node may have several links.
-_ONE_AT_A_TIME = threading.Lock()
+_LOCK = threading.Lock()
 
 
 def set_aside_folders(node: Path) -> list[Path]:
@@ -33,14 +40,14 @@ def is_salvaged(aside: Path) -> bool:
 
 
 def salvage(aside: Path, successor: Path, may_wait: bool) -> bool:
-    """Make a sound node folder of its intervals and alerts.
+    """Make an intact node folder of its intervals and alerts.
 
     With `may_wait`, not until the successor has a run: that may be the same, with more of the open interval.
     """
     folder = aside / SALVAGED_FOLDER
-    with _ONE_AT_A_TIME:
+    with _LOCK:
         if not is_salvaged(aside):
-            if may_wait and not _read(successor, "runs"):
+            if may_wait and not _first_rows(successor, "runs"):
                 return False
             for name in (SETTINGS_FILE, INSTRUMENT_FILE):
                 write_atomically(
@@ -53,41 +60,46 @@ def salvage(aside: Path, successor: Path, may_wait: bool) -> bool:
 
 def _salvage(damaged: Path, path: Path, successor: Path) -> None:
     create_database(path)
-    with explained(path), closing(open_database(path, writable=True)) as sound, ExitStack() as stack:
-        sound.execute("PRAGMA journal_mode = OFF")
+    with (
+        translate_sqlite_errors(path),
+        closing(open_database(path, writable=True)) as target,
+        ExitStack() as stack,
+    ):
+        target.execute("PRAGMA journal_mode = OFF")
         try:
             source = stack.enter_context(closing(open_database(damaged, writable=False, as_stored=True)))
-            with explained(damaged):
+            with translate_sqlite_errors(damaged):
                 for table in ("node", *_TABLES):
                     # An older schema lacks only the last columns.
                     columns = _columns(source, table)
-                    if columns != _columns(sound, table)[: len(columns)]:
+                    if columns != _columns(target, table)[: len(columns)]:
                         raise DamagedRecords(f"{damaged}: its schema is damaged")
         except DamagedRecords:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=path.parent)))
             source = stack.enter_context(closing(_with_new_first_page(damaged, scratch / DATABASE_FILE)))
-        for row in _readable(source, "node"):
-            sound.execute("UPDATE node SET uuid = ?1 WHERE length(?1) = 36", (row["uuid"],))
+        for row in _readable_rows(source, "node"):
+            target.execute("UPDATE node SET uuid = ?1 WHERE length(?1) = 36", (row["uuid"],))
         for table in _TABLES:
-            for row in _readable(source, table):
-                names = ", ".join(["rowid", *row.keys()[1:]])
-                places = ", ".join("?" * len(row))
-                sound.execute(f"INSERT OR IGNORE INTO {table} ({names}) VALUES ({places})", tuple(row))
-        sound.executemany("INSERT OR IGNORE INTO models VALUES (?, ?, ?, ?, ?)", _read(successor, "models"))
-        sound.execute("UPDATE runs SET particles_dropped = particles")
+            for row in _readable_rows(source, table):
+                target.execute(insert_statement("INSERT OR IGNORE", table, "rowid", *row.keys()[1:]), row)
+        for row in _first_rows(successor, "models"):
+            target.execute(insert_statement("INSERT OR IGNORE", "models", *row.keys()), row)
+        target.execute("UPDATE runs SET particles_dropped = particles")
         for table in ("intervals", "alerts"):
-            sound.execute(
+            target.execute(
                 f"DELETE FROM {table} WHERE run NOT IN (SELECT run FROM anchors JOIN runs ON id = run)"
             )
-        for anchor, interval in zip(_read(successor, "anchors"), _read(successor, "intervals"), strict=False):
+        for anchor, interval in zip(
+            _first_rows(successor, "anchors"), _first_rows(successor, "intervals"), strict=False
+        ):
             # A run that goes on in a new database takes its last anchor along, and the whole open interval.
-            sound.execute(
+            target.execute(
                 "DELETE FROM intervals WHERE NOT closed AND number = ? AND run IN "
                 "(SELECT run FROM anchors WHERE monotonic_ns = ? AND utc_ns = ?)",
                 (interval["number"], anchor["monotonic_ns"], anchor["utc_ns"]),
             )
-        sound.commit()
-        sound.execute("PRAGMA journal_mode = DELETE")
+        target.commit()
+        target.execute("PRAGMA journal_mode = DELETE")
 
 
 def _columns(database: sqlite3.Connection, table: str) -> list[str]:
@@ -108,7 +120,7 @@ def _with_new_first_page(damaged: Path, path: Path) -> sqlite3.Connection:
     return open_database(path, writable=False)
 
 
-def _readable(database: sqlite3.Connection, table: str) -> Iterator[sqlite3.Row]:
+def _readable_rows(database: sqlite3.Connection, table: str) -> Iterator[sqlite3.Row]:
     """One by one, so that a damaged page costs only its own rows."""
     following = last_read = 0
     while following - last_read < _LONGEST_HOLE:
@@ -122,9 +134,13 @@ def _readable(database: sqlite3.Connection, table: str) -> Iterator[sqlite3.Row]
                 yield rows[0]
 
 
-def _read(node: Path, table: str) -> list[sqlite3.Row]:
+def _first_rows(node: Path, table: str) -> list[sqlite3.Row]:
     """The first row, if it can be read."""
     path = node / DATABASE_FILE
-    with suppress(PolarpulseError), explained(path), closing(open_database(path, writable=False)) as database:
+    with (
+        suppress(PolarpulseError),
+        translate_sqlite_errors(path),
+        closing(open_database(path, writable=False)) as database,
+    ):
         return database.execute(f"SELECT * FROM main.{table} ORDER BY rowid LIMIT 1").fetchall()
     return []

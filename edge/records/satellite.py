@@ -3,24 +3,29 @@
 import sqlite3
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from pydantic import TypeAdapter
-
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.satellite import Message, SbdAlert, SbdHeartbeat, SbdMetadata, SbdMetadataPart, SbdReport
+from edge.contracts.messages import adapter
+from edge.contracts.satellite import (
+    SbdAlert,
+    SbdHeartbeat,
+    SbdMessage,
+    SbdMetadata,
+    SbdMetadataPart,
+    SbdReport,
+)
 from edge.records.clock import utc_from_microseconds
 from edge.records.migrations import version_of
 from edge.records.reader import AlertEntry, Records
-from edge.records.schema import database_tag, explained
+from edge.records.schema import database_tag, translate_sqlite_errors
 
-SUMMARIES_FILE = "summaries.sqlite"
+SBD_FILE = "summaries.sqlite"
 
 # A file with no version has the same table.
 _VERSION = 1
@@ -29,8 +34,8 @@ PRAGMA user_version = {_VERSION};
 CREATE TABLE IF NOT EXISTS messages (
     payload BLOB NOT NULL UNIQUE,  -- as it arrived
     kind TEXT NOT NULL,            -- a value of _KINDS
-    time_s INTEGER,                -- by the buoy's clock; of a summary, its end
-    received_s INTEGER NOT NULL,   -- by the gateway's clock if it told, else by the collector's
+    time_s INTEGER,                -- by the buoy's clock; of a report, its end
+    received_s INTEGER NOT NULL,   -- by the gateway's clock if it fields, else by the collector's
     body TEXT NOT NULL             -- JSON
 );
 CREATE INDEX IF NOT EXISTS messages_of_kind ON messages (kind, time_s);
@@ -43,28 +48,24 @@ _KINDS = {
     SbdAlert: "AlertNews",
     SbdHeartbeat: "Heartbeat",
 }
-_MOST_LEGEND_BYTES = 1 << 20
+_MAX_METADATA_BYTES = 1 << 20
 
 M = TypeVar("M", SbdReport, SbdMetadataPart, SbdAlert, SbdHeartbeat)
 
 
 @dataclass(frozen=True)
-class Heard:
+class SbdContact:
     received_utc: datetime
-    # Of the latest summary or heartbeat, by the buoy's clock.
-    sent_utc: datetime | None
-    storage_days: int | None
-    model_id: str | None
-    # Only a heartbeat tells these.
+    # Of the latest report or heartbeat, by the buoy's clock.
+    sent_utc: datetime | None = None
+    storage_days: int | None = None
+    model_id: str | None = None
+    # Only a heartbeat has these.
     running: bool | None = None
     has_problem: bool | None = None
 
 
-# Each takes milliseconds to build, which a node that reads no summaries should not spend.
-_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
-
-
-def _time_of(message: Message) -> int | None:
+def _time_of(message: SbdMessage) -> int | None:
     return (
         message.start_s + message.span_s
         if isinstance(message, SbdReport)
@@ -76,17 +77,20 @@ def utc_of(time_s: int) -> datetime:
     return utc_from_microseconds(1_000_000 * time_s)
 
 
-def add_messages(folder: Path, arrivals: Iterable[tuple[bytes, int, Message]]) -> int:
+def add_messages(folder: Path, arrivals: Iterable[tuple[bytes, int, SbdMessage]]) -> int:
     """Payload, time received and meaning of each. Returns how many were new."""
     rows = [
-        (payload, _KINDS[type(one)], _time_of(one), received_s, _adapter(type(one)).dump_json(one).decode())
+        (payload, _KINDS[type(one)], _time_of(one), received_s, adapter(type(one)).dump_json(one).decode())
         for payload, received_s, one in arrivals
     ]
-    path = folder / SUMMARIES_FILE
-    with explained(path), closing(sqlite3.connect(path, timeout=30)) as database, database:
+    path = folder / SBD_FILE
+    with translate_sqlite_errors(path), closing(sqlite3.connect(path, timeout=30)) as database, database:
         _require_known(database, path)
         database.executescript(f"BEGIN IMMEDIATE; {_SCHEMA}")
-        return database.executemany("INSERT OR IGNORE INTO messages VALUES (?, ?, ?, ?, ?)", rows).rowcount
+        columns = "payload, kind, time_s, received_s, body"
+        return database.executemany(
+            f"INSERT OR IGNORE INTO messages ({columns}) VALUES (?, ?, ?, ?, ?)", rows
+        ).rowcount
 
 
 def _require_known(database: sqlite3.Connection, path: Path) -> None:
@@ -95,9 +99,9 @@ def _require_known(database: sqlite3.Connection, path: Path) -> None:
 
 
 def _rows(folder: Path, query: str, *parameters: object) -> list[Any]:
-    if not (path := folder / SUMMARIES_FILE).is_file():
+    if not (path := folder / SBD_FILE).is_file():
         return []
-    with explained(path), closing(sqlite3.connect(path, timeout=30)) as database:
+    with translate_sqlite_errors(path), closing(sqlite3.connect(path, timeout=30)) as database:
         _require_known(database, path)
         # The first message may be on its way in.
         if not database.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
@@ -114,27 +118,27 @@ def read_messages(folder: Path, kind: type[M], latest: bool = False) -> list[M]:
     """By the buoy's clock: all, or those of the latest moment."""
     recent = " AND time_s = (SELECT max(time_s) FROM messages WHERE kind = ?1)" * latest
     rows = _rows(folder, f"SELECT body FROM messages WHERE kind = ?1{recent} ORDER BY time_s", _KINDS[kind])
-    return [_adapter(kind).validate_json(body) for (body,) in rows]
+    return [adapter(kind).validate_json(body) for (body,) in rows]
 
 
-def read_legends(folder: Path) -> dict[int, SbdMetadata]:
+def read_metadata(folder: Path) -> dict[int, SbdMetadata]:
     """By tag: those of which every part has come."""
     pieces: dict[int, dict[int, str]] = defaultdict(dict)
     for one in read_messages(folder, SbdMetadataPart):
         pieces[one.legend][one.part] = one.piece
-    legends = {}
+    found = {}
     for tag, parts in pieces.items():
         deflated = bytes.fromhex("".join(parts[part] for part in sorted(parts)))
         try:
-            text = zlib.decompressobj().decompress(deflated, _MOST_LEGEND_BYTES)
-            legends[tag] = _adapter(SbdMetadata).validate_json(text)
+            text = zlib.decompressobj().decompress(deflated, _MAX_METADATA_BYTES)
+            found[tag] = adapter(SbdMetadata).validate_json(text)
         except (ValueError, zlib.error):
             continue
-    return legends
+    return found
 
 
 class ShoreRun(NamedTuple):
-    """A run that came by MQTT. What messages of version 1 do not tell is None."""
+    """A run that came by MQTT. What messages of version 1 do not give is None."""
 
     id: int
     tag: str | None
@@ -164,7 +168,7 @@ def alert_entry(row: sqlite3.Row) -> AlertEntry:
 
 
 def _alerts_only_by_satellite(records: Records) -> list[AlertEntry]:
-    if not (news := read_messages(records.node, SbdAlert)):
+    if not (alerts := read_messages(records.node, SbdAlert)):
         return []
     runs = shore_runs(records)
     query = "SELECT run, frame, name, message FROM alerts"
@@ -178,7 +182,7 @@ def _alerts_only_by_satellite(records: Records) -> list[AlertEntry]:
 
     # One that went again after the buoy's clock was corrected has other bytes.
     alike = defaultdict(list)
-    for one in news:
+    for one in alerts:
         alike[one.database, one.run, one.frame, one.name, one.message].append(one)
     once = (
         one
@@ -207,19 +211,25 @@ def standing_alerts(records: Records) -> list[AlertEntry]:
     return [entry for entry in standing.values() if entry.raised]
 
 
-def last_heard(folder: Path) -> Heard | None:
+def read_sbd_contact(folder: Path) -> SbdContact | None:
     """None if nothing has come by satellite."""
     rows = _rows(folder, "SELECT received_s FROM messages ORDER BY received_s DESC LIMIT 1")
     if not rows:
         return None
     received = utc_of(rows[0][0])
-    summary = next(iter(read_messages(folder, SbdReport, latest=True)), None)
+    report = next(iter(read_messages(folder, SbdReport, latest=True)), None)
     beat = next(iter(read_messages(folder, SbdHeartbeat, latest=True)), None)
-    heard = Heard(received, None, None, None)
-    if summary:
-        legend, end = read_legends(folder).get(summary.legend), utc_of(summary.start_s + summary.span_s)
-        heard = Heard(received, end, summary.storage_days, legend.model_id if legend else summary.model)
-    if beat and (heard.sent_utc is None or heard.sent_utc <= utc_of(beat.time_s)):
-        told = beat.storage_days, heard.model_id, beat.running, beat.has_problem
-        return Heard(received, utc_of(beat.time_s), *told)
-    return heard
+    contact = SbdContact(received)
+    if report:
+        metadata, end = read_metadata(folder).get(report.legend), utc_of(report.start_s + report.span_s)
+        contact = SbdContact(
+            received, end, report.storage_days, metadata.model_id if metadata else report.model
+        )
+    if beat and (contact.sent_utc is None or contact.sent_utc <= utc_of(beat.time_s)):
+        fields = beat.storage_days, contact.model_id, beat.running, beat.has_problem
+        return SbdContact(received, utc_of(beat.time_s), *fields)
+    return contact
+
+
+last_heard = read_sbd_contact  # SHIM
+read_legends = read_metadata  # SHIM

@@ -33,7 +33,7 @@ class UnreachableRecords(PolarpulseError):
 
 
 @contextmanager
-def explained(path: Path) -> Iterator[None]:
+def translate_sqlite_errors(path: Path) -> Iterator[None]:
     """Turn SQLite's errors into ones that name the file."""
     try:
         yield
@@ -47,13 +47,17 @@ def explained(path: Path) -> Iterator[None]:
 def create_database(path: Path, *, ashore: bool = False) -> None:
     names = ("schema.sql", "shore.sql") if ashore else ("schema.sql",)
     schema = "".join(Path(__file__).with_name(name).read_text(encoding="utf-8") for name in names)
-    with explained(path), replacing(path) as scratch, closing(sqlite3.connect(scratch)) as database:
+    with (
+        translate_sqlite_errors(path),
+        replacing(path) as scratch,
+        closing(sqlite3.connect(scratch)) as database,
+    ):
         database.executescript(
             f"PRAGMA page_size = {PAGE_BYTES}; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA synchronous = OFF;"
             f"PRAGMA user_version = {SCHEMA_VERSION}; BEGIN; {schema} COMMIT;"
         )
         with database:
-            database.execute("INSERT INTO node VALUES (?)", (str(uuid.uuid4()),))
+            database.execute("INSERT INTO node (uuid) VALUES (?)", (str(uuid.uuid4()),))
         database.execute("PRAGMA journal_mode = WAL")
 
 
@@ -64,9 +68,9 @@ def open_database(path: Path, *, writable: bool, as_stored: bool = False) -> sql
     # SQLite would take it for a new database, and delete its log.
     if not path.stat().st_size:
         raise DamagedRecords(f"{path}: is empty")
-    with explained(path), ExitStack() as unless_sound:
+    with translate_sqlite_errors(path), ExitStack() as on_failure:
         database = _connect(path, "mode=rw") if writable else _connect_to_read(path)
-        unless_sound.callback(database.close)
+        on_failure.callback(database.close)
         version = version_of(database)
         if version > SCHEMA_VERSION:
             raise PolarpulseError(
@@ -76,7 +80,7 @@ def open_database(path: Path, *, writable: bool, as_stored: bool = False) -> sql
             raise DamagedRecords(f"{path}: is not a node's database")
         if version < SCHEMA_VERSION and not as_stored:
             (migrate if writable else view_as_current)(database)
-        unless_sound.pop_all()
+        on_failure.pop_all()
     database.row_factory = sqlite3.Row
     return database
 
@@ -134,3 +138,6 @@ def unpack_block(layout: str, particles: int, data: bytes) -> Particles:
         columns[name] = column.reshape(particles, *shape)
         offset += column.nbytes
     return Particles(**columns)
+
+
+explained = translate_sqlite_errors  # SHIM

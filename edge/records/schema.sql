@@ -74,7 +74,7 @@ CREATE TABLE intervals (
     end_frame INTEGER NOT NULL,
     model TEXT REFERENCES models,
     closed INTEGER NOT NULL,       -- stays 0 if the run was killed
-    faults INTEGER NOT NULL,       -- bits of edge.contracts.intervals.Fault: found, and tested for
+    faults INTEGER NOT NULL,       -- bits of edge.contracts.intervals.QcFlag: found, and tested for
     tested INTEGER NOT NULL,
     dead_channels TEXT NOT NULL,   -- JSON: indices
     statistics BLOB NOT NULL,      -- edge.quantify.interval_sums: little-endian float64 sums, through zlib

@@ -1,13 +1,15 @@
-"""A commit, as rows."""
+"""The one writer of rows into the node's tables, for a node's commits and for messages ashore."""
 
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from edge.contracts.bundle import Bundle
+from edge.contracts.manifest import Manifest
 from edge.contracts.particles import Particles
 from edge.quantify.interval_builder import IntervalRow
 from edge.records.clock import TimeAnchor, boot_id
@@ -21,45 +23,86 @@ _BLOCK_BYTES = 100_000
 _REPEAT_WITHIN_NS, _REPEAT_AMONG = 600 * 10**9, 8
 # A synchronised clock that moves less than this against the monotonic one has not been stepped.
 _STEP_NS = 10**9 // 2
+_INTERVAL_UPDATES = ("end_frame", "model", "closed", "faults", "tested", "dead_channels", "statistics")
+_INTERVAL_COLUMNS = ("run", "number", "first_frame", *_INTERVAL_UPDATES)
+# An update leaves the index alone, which spares the card a page.
+_UPDATE_INTERVAL = " ON CONFLICT (run, number) DO UPDATE SET " + ", ".join(
+    f"{name} = excluded.{name}" for name in _INTERVAL_UPDATES
+)
 
 
-class Tables:
-    """Writes inside the caller's transaction, and is of no further use if that is rolled back."""
+@cache
+def insert_statement(verb: str, table: str, *columns: str) -> str:
+    return f"{verb} INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
+
+
+class TableWriter:
+    """Works inside the caller's transaction."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
-        self._execute, self._execute_many = database.execute, database.executemany
-        self._models = {row[0] for row in self._execute("SELECT id FROM models")}
+        self.execute = database.execute
+
+    def first(self, query: str, *parameters: object) -> Any:
+        """The first row, or None."""
+        return self.execute(query, parameters).fetchone()
 
     def insert(self, table: str, **row: Any) -> int:
-        query = f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
-        return self._execute(query, tuple(row.values())).lastrowid or 0
+        return self.execute(insert_statement("INSERT", table, *row), tuple(row.values())).lastrowid or 0
 
-    def write(self, commit: Commit, run: RunEntry, run_id: int) -> None:
-        for batches in _in_blocks(commit.batches):
-            self._write_block(batches, commit.model, run, run_id)
-        self._execute_many(
-            "INSERT INTO label_counts VALUES (?, ?) "
-            "ON CONFLICT (label) DO UPDATE SET particles = particles + excluded.particles",
-            commit.labels().items(),
+    def replace(self, table: str, **row: Any) -> None:
+        self.execute(insert_statement("REPLACE", table, *row), tuple(row.values()))
+
+    def set_state(self, key: str, value: object) -> None:
+        self.replace("memory", key=key, value=json.dumps(value))
+
+    def add_model(self, model_id: str, manifest: Manifest, text: str | None = None) -> bool:
+        """Returns whether it was new. `text` is the manifest as it arrived."""
+        if self.first("SELECT 1 FROM models WHERE id = ?", model_id):
+            return False
+        classes, text = json.dumps(manifest.classes), text or manifest.model_dump_json()
+        self.insert(
+            "models", id=model_id, name=manifest.name, origin=manifest.origin, classes=classes, manifest=text
         )
+        return True
+
+    def add_interval(self, row: Mapping[str, Any], may_exist: bool) -> None:
+        row = {**row, "dead_channels": json.dumps(row["dead_channels"])}
+        statement = insert_statement("INSERT", "intervals", *_INTERVAL_COLUMNS)
+        self.execute(statement + _UPDATE_INTERVAL * may_exist, [row[name] for name in _INTERVAL_COLUMNS])
+
+    def add_waveform(self, run: int, sample: str, time_s: float, data: bytes, reserved: bool = False) -> None:
+        self.insert(
+            "waveforms", run=run, sample=sample, time_s=time_s, reserved=reserved, size=len(data), data=data
+        )
+
+    def add_clock_fix(self, boot: str, monotonic_ns: int, offset_ns: int) -> None:
+        self.insert("clock_fixes", boot_id=boot, monotonic_ns=monotonic_ns, offset_ns=offset_ns)
+
+    def add_commit(self, commit: Commit, run: RunEntry, run_id: int) -> None:
+        for batches in _in_blocks(commit.batches):
+            self._add_block(batches, commit.model, run, run_id)
+        for label_count in commit.labels().items():
+            self.execute(
+                "INSERT INTO label_counts (label, particles) VALUES (?, ?) "
+                "ON CONFLICT (label) DO UPDATE SET particles = particles + excluded.particles",
+                label_count,
+            )
         for interval in commit.intervals.values():
-            self._write_interval(interval, run_id)
+            self.add_interval(self._interval_columns(interval) | {"run": run_id}, may_exist=True)
         for change in commit.alerts:
             self.insert("alerts", run=run_id, **change._asdict())
         for key, value in commit.memory.items():
-            self._execute("INSERT OR REPLACE INTO memory VALUES (?, ?)", (key, json.dumps(value)))
+            self.set_state(key, value)
         if commit.gaps:
-            latest = self._execute("SELECT coalesce(max(id), 0) FROM blocks").fetchone()[0]
+            (latest,) = self.first("SELECT coalesce(max(id), 0) FROM blocks")
             self.insert("gaps", run=run_id, after_block=latest, data=np.array(commit.gaps, "<i8").tobytes())
         for anchor in commit.anchors:
-            self._write_anchor(anchor, run_id, run.description["boot_id"])
+            self._add_anchor(anchor, run_id, run.description["boot_id"])
         for sample, time_s, counts, reserved in commit.waveforms:
-            data = counts.astype("<f4").tobytes()
-            row = {"sample": sample, "time_s": time_s, "reserved": reserved, "size": len(data), "data": data}
-            self.insert("waveforms", run=run_id, **row)
+            self.add_waveform(run_id, sample, time_s, counts.astype("<f4").tobytes(), reserved)
 
-    def account(self, commit: Commit, run: RunEntry, run_id: int, grown_bytes: int) -> None:
-        self._execute(
+    def update_run(self, commit: Commit, run: RunEntry, run_id: int, grown_bytes: int) -> None:
+        self.execute(
             "UPDATE runs SET samples_read = samples_read + ?, samples_lost = samples_lost + ?, "
             "samples_blind = samples_blind + ?, particles = particles + ?, "
             "particles_dropped = particles_dropped + ?, grown_bytes = grown_bytes + ?, health = ?, "
@@ -75,9 +118,9 @@ class Tables:
             ),
         )
 
-    def log(self, event: Event, run_id: int | None) -> None:
+    def add_event(self, event: Event, run_id: int | None) -> None:
         message = event.message.encode(errors="replace").decode()
-        before = self._execute(
+        before = self.execute(
             "SELECT id, repeats FROM (SELECT * FROM events ORDER BY id DESC LIMIT ?) "
             "WHERE kind = ? AND message = ? AND abs(utc_ns - ?) < ?",
             (_REPEAT_AMONG, event.kind, message, event.utc_ns, _REPEAT_WITHIN_NS),
@@ -85,25 +128,23 @@ class Tables:
         same, repeats = before or (0, 0)
         row = {"frame": event.frame, "kind": event.kind, "message": message, "utc_ns": event.utc_ns}
         latest = self.insert("events", run=run_id, boot_id=boot_id(), repeats=repeats + 1, **row)
-        self._execute("DELETE FROM events WHERE id = ?", (same,))
+        self.execute("DELETE FROM events WHERE id = ?", (same,))
         # Repeats leave holes in the ids, so these say only when it is worth counting the rows.
         if latest > EVENTS_KEPT:
-            self._execute(
+            self.execute(
                 "DELETE FROM events WHERE id <= (SELECT id FROM events ORDER BY id DESC LIMIT 1 OFFSET ?)",
                 (EVENTS_KEPT,),
             )
 
-    def _write_block(
-        self, batches: list[Particles], model: Bundle | None, run: RunEntry, run_id: int
-    ) -> None:
+    def _add_block(self, batches: list[Particles], model: Bundle | None, run: RunEntry, run_id: int) -> None:
         layout, data = pack_block(batches)
-        self._execute("INSERT OR IGNORE INTO layouts (columns) VALUES (?)", (layout,))
+        self.execute("INSERT OR IGNORE INTO layouts (columns) VALUES (?)", (layout,))
         self.insert(
             "blocks",
             run=run_id,
             model=self._model_id(model),
             calibration=run.calibration_id,
-            layout=self._execute("SELECT id FROM layouts WHERE columns = ?", (layout,)).fetchone()[0],
+            layout=self.first("SELECT id FROM layouts WHERE columns = ?", layout)[0],
             particles=sum(map(len, batches)),
             first_position=float(batches[0].position[0]),
             last_position=float(batches[-1].position[-1]),
@@ -111,41 +152,25 @@ class Tables:
         )
 
     def _model_id(self, model: Bundle | None) -> str | None:
-        if model and model.model_id not in self._models:
-            self._models.add(model.model_id)
-            manifest = model.manifest
-            self.insert(
-                "models",
-                id=model.model_id,
-                name=manifest.name,
-                origin=manifest.origin,
-                classes=json.dumps(manifest.classes),
-                manifest=manifest.model_dump_json(),
-            )
+        if model:
+            self.add_model(model.model_id, model.manifest)
         return model.model_id if model else None
 
-    def _write_interval(self, interval: IntervalRow, run_id: int) -> None:
-        number, first_frame, end_frame, model, closed, (faults, tested, dead), statistics = interval
-        # An update leaves the index alone, which spares the card a page.
-        self._execute(
-            "INSERT INTO intervals VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10) "
-            "ON CONFLICT (run, number) DO UPDATE SET end_frame = ?4, model = ?5, closed = ?6, faults = ?7, "
-            "tested = ?8, dead_channels = ?9, statistics = ?10",
-            (
-                *(run_id, number, first_frame, end_frame, self._model_id(model), closed),
-                *(int(faults), int(tested), json.dumps(sorted(dead)), statistics),
-            ),
-        )
+    def _interval_columns(self, interval: IntervalRow) -> dict[str, Any]:
+        *_, (faults, tested, dead), _ = interval
+        flags = {"faults": int(faults), "tested": int(tested), "dead_channels": sorted(dead)}
+        return interval._asdict() | flags | {"model": self._model_id(interval.model)}
 
-    def _write_anchor(self, anchor: TimeAnchor, run_id: int, boot: str | None) -> None:
+    def _add_anchor(self, anchor: TimeAnchor, run_id: int, boot: str | None) -> None:
         self.insert("anchors", run=run_id, **anchor._asdict())
         if anchor.quality != "synchronised" or boot is None:
             return
         offset_ns = anchor.utc_ns - anchor.monotonic_ns
-        query = "SELECT offset_ns FROM clock_fixes WHERE boot_id = ? ORDER BY monotonic_ns DESC LIMIT 1"
-        last = self._execute(query, (boot,)).fetchone()
+        last = self.first(
+            "SELECT offset_ns FROM clock_fixes WHERE boot_id = ? ORDER BY monotonic_ns DESC", boot
+        )
         if last is None or abs(last[0] - offset_ns) > _STEP_NS:
-            self.insert("clock_fixes", boot_id=boot, monotonic_ns=anchor.monotonic_ns, offset_ns=offset_ns)
+            self.add_clock_fix(boot, anchor.monotonic_ns, offset_ns)
 
 
 def _in_blocks(batches: list[Particles]) -> Iterator[list[Particles]]:

@@ -46,6 +46,6 @@ def collect(
     )
     if result["set_aside"]:
         text += f" Set aside {result['set_aside']:,}: {store / SET_ASIDE_FOLDER} says why."
-    report(result, text, as_json)
+    report(dict(result), text, as_json)
     if result["not_stored"]:
         raise typer.Exit(1)

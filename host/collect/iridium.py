@@ -6,24 +6,27 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.satellite import Message, SbdMetadataPart
+from edge.contracts.satellite import SbdMessage, SbdMetadataPart
 from edge.contracts.settings import NODE_NAME, buoy_names, is_ashore
 from edge.links.iridium.sbd import name_tag, unpack
 from edge.records.satellite import add_messages, read_payloads
 from edge.records.schema import UnreachableRecords
-from host.collect.iridium_files import SUFFIXES, Delivery, read_deliveries
-from host.store.folders import SET_ASIDE_FOLDER, buoy_folder, set_aside, tell
+from edge.records.shore.folder import buoy_folder
+from host.collect.iridium_files import SUFFIXES, GatewayPayload, read_gateway_file
+from host.store.folders import SET_ASIDE_FOLDER, log, set_aside
 
-# A payload has room only for a tag of its buoy's name. Until a legend spells that out, the folder is this.
+# A payload has room only for a tag of its buoy's name. Until its metadata gives that, the folder is this.
 UNNAMED = "iridium-{tag}"
+
+_Arrivals = list[tuple[GatewayPayload, SbdMessage]]
 
 
 @dataclass
-class Collected:
+class PayloadCounts:
     stored: int = 0
     duplicates: int = 0
     set_aside: int = 0
@@ -31,24 +34,18 @@ class Collected:
     not_stored: int = 0
 
 
-@dataclass
-class _Batch:
-    deliveries: list[Delivery] = field(default_factory=list)
-    messages: list[Message] = field(default_factory=list)
-
-
-def collect_payloads(store: Path, paths: Iterable[Path], seen: set[object] | None = None) -> Collected:
+def collect_payloads(store: Path, paths: Iterable[Path], seen: set[object] | None = None) -> PayloadCounts:
     """`paths` are files, or folders of them. Give the same `seen` each time to read only what has changed."""
-    collected, seen = Collected(), set() if seen is None else seen
+    collected, seen = PayloadCounts(), set() if seen is None else seen
     store.mkdir(parents=True, exist_ok=True)
 
-    def refuse(delivery: Delivery, reason: str) -> None:
+    def refuse(delivery: GatewayPayload, reason: str) -> None:
         with suppress(OSError):
             set_aside(store, delivery.source, delivery.payload, reason)
-        tell(f"{delivery.source}: set aside: {reason}")
+        log(f"{delivery.source}: set aside: {reason}")
         collected.set_aside += 1
 
-    batches: dict[str, _Batch] = defaultdict(_Batch)
+    batches: dict[str, _Arrivals] = defaultdict(list)
     read: list[object] = []
     for delivery in _deliveries(paths, seen, read):
         try:
@@ -60,29 +57,28 @@ def collect_payloads(store: Path, paths: Iterable[Path], seen: set[object] | Non
         except ValueError as error:
             refuse(delivery, str(error))
             continue
-        batches[tag].deliveries.append(delivery)
-        batches[tag].messages.append(message)
+        batches[tag].append((delivery, message))
 
     names: dict[str, set[str]] = defaultdict(set)
     for name in buoy_names(store):
         names[name_tag(name)].add(name)
     for tag, batch in batches.items():
-        names[tag] |= {one.node_name for one in batch.messages if isinstance(one, SbdMetadataPart)}
+        names[tag] |= {one.node_name for _, one in batch if isinstance(one, SbdMetadataPart)}
         try:
             stored = _store(store, tag, names[tag], batch)
         except (UnreachableRecords, OSError) as error:
-            tell(f"{error}; {len(batch.messages)} Iridium payloads wait in their files")
-            collected.not_stored += len(batch.messages)
+            log(f"{error}; {len(batch)} Iridium payloads wait in their files")
+            collected.not_stored += len(batch)
             read.clear()
         except PolarpulseError as error:
-            for delivery in batch.deliveries:
+            for delivery, _ in batch:
                 refuse(delivery, str(error))
             # The fault is the store's, so these files are worth another look.
             read.clear()
         else:
             collected.stored += stored
-            collected.duplicates += len(batch.messages) - stored
-    # MQTT may have told a name too.
+            collected.duplicates += len(batch) - stored
+    # MQTT may have given a name too.
     for tag, known in names.items():
         if len(known) == 1:
             with suppress(PolarpulseError, OSError):
@@ -91,7 +87,7 @@ def collect_payloads(store: Path, paths: Iterable[Path], seen: set[object] | Non
     return collected
 
 
-def _deliveries(paths: Iterable[Path], seen: set[object], read: list[object]) -> Iterator[Delivery]:
+def _deliveries(paths: Iterable[Path], seen: set[object], read: list[object]) -> Iterator[GatewayPayload]:
     for path in map(Path, paths):
         if not path.exists():
             raise PolarpulseError(f"{path}: no such file or folder of Iridium payloads")
@@ -100,9 +96,9 @@ def _deliveries(paths: Iterable[Path], seen: set[object], read: list[object]) ->
                 status = file.stat()
                 if (state := (file, status.st_size, status.st_mtime_ns, status.st_ctime_ns)) not in seen:
                     read.append(state)
-                    yield from read_deliveries(file)
+                    yield from read_gateway_file(file)
             except OSError as error:
-                yield Delivery(str(file), b"", fault=f"it cannot be read: {error.strerror}")
+                yield GatewayPayload(str(file), b"", fault=f"it cannot be read: {error.strerror}")
 
 
 def _files_in(folder: Path) -> Iterator[Path]:
@@ -116,13 +112,13 @@ def _files_in(folder: Path) -> Iterator[Path]:
             yield entry
 
 
-def _store(store: Path, tag: str, names: set[str], batch: _Batch) -> int:
+def _store(store: Path, tag: str, names: set[str], batch: _Arrivals) -> int:
     if len(names) > 1:
         raise PolarpulseError(f"{' and '.join(sorted(names))} share the tag {tag}; rename one of these nodes")
     now_s = time.time()
     arrivals = (
         (one.payload, int(one.received.timestamp() if one.received else now_s), message)
-        for one, message in zip(batch.deliveries, batch.messages, strict=True)
+        for one, message in batch
     )
     folder = buoy_folder(store, next(iter(names), UNNAMED.format(tag=tag)))
     if names:

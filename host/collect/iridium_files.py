@@ -19,7 +19,7 @@ _MAIL_TIME = re.compile(r"^Transmit Time: *(\S+)", re.MULTILINE)
 _MAIL_HEADING = re.compile(r"^(IMEI|MOMSN):", re.MULTILINE)
 
 
-class Delivery(NamedTuple):
+class GatewayPayload(NamedTuple):
     source: str
     payload: bytes
     received: datetime | None = None
@@ -27,7 +27,7 @@ class Delivery(NamedTuple):
     fault: str | None = None
 
 
-def read_deliveries(path: Path) -> Iterator[Delivery]:
+def read_gateway_file(path: Path) -> Iterator[GatewayPayload]:
     """An empty payload is a modem's look into its mailbox, and is left out."""
     with path.open("rb") as file:
         content = file.read(MAX_FILE_BYTES + 1)
@@ -36,7 +36,7 @@ def read_deliveries(path: Path) -> Iterator[Delivery]:
         if len(content) > MAX_FILE_BYTES:
             raise ValueError(f"it is over {MAX_FILE_BYTES >> 20} MB; split it")
         if suffix in _BINARY:
-            found: Iterator[Delivery] = iter([Delivery(name, content)])
+            found: Iterator[GatewayPayload] = iter([GatewayPayload(name, content)])
         elif suffix == ".eml":
             found = _in_mail(name, content)
         elif suffix == ".csv":
@@ -47,17 +47,17 @@ def read_deliveries(path: Path) -> Iterator[Delivery]:
             raise ValueError(f"its name must end in {', '.join(SUFFIXES)}, which says what it holds")
         yield from (one for one in found if one.payload)
     except (ValueError, LookupError, csv.Error) as error:
-        yield Delivery(name, content, fault=str(error))
+        yield GatewayPayload(name, content, fault=str(error))
 
 
-def _from_hex(source: str, text: str, received: datetime | None = None) -> Delivery:
+def _from_hex(source: str, text: str, received: datetime | None = None) -> GatewayPayload:
     try:
-        return Delivery(source, bytes.fromhex(text.strip().lower().removeprefix("0x")), received)
+        return GatewayPayload(source, bytes.fromhex(text.strip().lower().removeprefix("0x")), received)
     except ValueError:
-        return Delivery(source, text.encode(), fault="it is not pairs of hex digits")
+        return GatewayPayload(source, text.encode(), fault="it is not pairs of hex digits")
 
 
-def _in_text(name: str, text: str) -> Iterator[Delivery]:
+def _in_text(name: str, text: str) -> Iterator[GatewayPayload]:
     """A payload in hex on each line, or the text of RockBLOCK's e-mails."""
     if not _MAIL_HEADING.search(text):
         for number, line in enumerate(text.splitlines(), start=1):
@@ -68,14 +68,14 @@ def _in_text(name: str, text: str) -> Iterator[Delivery]:
             yield _from_hex(name, data, next(map(_time, _MAIL_TIME.findall(mail)), None))
 
 
-def _in_mail(name: str, content: bytes) -> Iterator[Delivery]:
+def _in_mail(name: str, content: bytes) -> Iterator[GatewayPayload]:
     """Iridium's own gateway attaches the payload. RockBLOCK's also spells it out."""
     mail = email.message_from_bytes(content, policy=email.policy.default)
     sent: datetime | None = getattr(mail["Date"], "datetime", None)
     attached = [part for part in mail.walk() if (part.get_filename() or "").lower().endswith(_BINARY)]
     for part in attached:
         if isinstance(payload := part.get_payload(decode=True), bytes):
-            yield Delivery(name, payload, sent and sent.replace(tzinfo=sent.tzinfo or UTC))
+            yield GatewayPayload(name, payload, sent and sent.replace(tzinfo=sent.tzinfo or UTC))
     if not attached:
         body = mail.get_body(("plain",))
         if not _MAIL_HEADING.search(text := body.get_content() if body else ""):
@@ -83,7 +83,7 @@ def _in_mail(name: str, content: bytes) -> Iterator[Delivery]:
         yield from _in_text(name, text)
 
 
-def _in_export(name: str, text: str) -> Iterator[Delivery]:
+def _in_export(name: str, text: str) -> Iterator[GatewayPayload]:
     """Of RockBLOCK's list of messages, also after a spreadsheet has saved it."""
     lines = re.split(r"\r\n?|\n", text)
     heading = re.compile(r"""(?:^|([,;\t]))[ "]*payload[ "]*(?:([,;\t])|$)""", re.IGNORECASE)

@@ -18,8 +18,9 @@ from pathlib import Path
 
 from edge.console import format_table
 from edge.contracts.links import MqttLink
-from edge.links.mqtt.heartbeat import read_vitals
-from edge.links.mqtt.messages import BATCH_ROWS, encode
+from edge.contracts.messages import to_json
+from edge.links.context import read_health
+from edge.links.mqtt.batches import BATCH_ROWS
 from edge.records.reader import Records
 from edge.runtime.folder import create_node
 from host.training.models import load_model
@@ -60,7 +61,7 @@ def weigh(folder):
             sizes[kind] += len(payload)
         table.append([name, f"{sizes['interval'] / 1000:,.0f}"])
     # The positions, the database's name and the count of updates add about this much.
-    heartbeat = len(encode(read_vitals(folder / "day", True))) + 400
+    heartbeat = len(to_json(read_health(folder / "day", True))) + 400
     table.append(["heartbeats", f"{heartbeat * 86.4 / link.heartbeat_s:,.0f}"])
     table.append(["waveforms, at most", f"{link.waveforms_kb_per_day:,.0f}"])
     table.append(["once: model, and settings", f"{sizes['model'] / 1000:.0f} and {sizes['run'] / 1000:.1f}"])
@@ -75,7 +76,7 @@ def publish_in_turn(broker, names, messages):
             for name, client in clients.items():
                 client.publish(f"polarpulse/{name}/{kind}", payload)
             for client in clients.values():
-                client.settle()
+                client.flush()
 
 
 def fleet(folder):

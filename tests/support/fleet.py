@@ -9,13 +9,14 @@ from contextlib import closing, contextmanager
 
 from edge.contracts.bundle import read_bundle
 from edge.contracts.settings import is_ashore
-from edge.links.mqtt.messages import next_batch, topic
+from edge.links.mqtt.batches import next_batch
+from edge.links.mqtt.messages import topic
 from edge.links.service import serve_links
 from edge.records.outbox import TABLES, Outbox
 from edge.records.reader import Records
 from edge.runtime.folder import is_running
 from host.collect.collector import collect
-from host.collect.ingest import Intake
+from host.collect.ingest import Ingester
 from tests.support.bundles import SEAWATER_MODEL
 from tests.support.simulated_water import new_node, run_node, water
 
@@ -83,7 +84,7 @@ def messages_of(node, name="north", rows=60):
 
 
 def deliver(store, messages):
-    with closing(Intake(store)) as intake:
+    with closing(Ingester(store)) as intake:
         for message in messages:
             intake.take(*message)
         intake.commit()

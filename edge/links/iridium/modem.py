@@ -28,11 +28,11 @@ _NOT_BY_RETRYING = (12, 14, 15, 16)
 # After any other failure the message may have arrived, and be charged for, all the same.
 _NEVER_LEFT = (*_NOT_BY_RETRYING, 32, 35, 36)
 _WRITE_FAULTS = {"1": "did not all arrive", "2": "arrived damaged", "3": "has a size that it does not take"}
-_MOST_LINE_BYTES = 1000
+_MAX_LINE_BYTES = 1000
 
 
 @dataclass(frozen=True)
-class Session:
+class SbdSession:
     status: int
     # Of a message for the buoy, which every session fetches, and is charged for, whether it is wanted or not.
     received_bytes: int
@@ -54,8 +54,8 @@ class Session:
         return f"{_STATUSES.get(self.status, 'the session failed')} (status {self.status})"
 
 
-class Modem:
-    """Whatever goes wrong short of a session's own verdict raises LineError."""
+class SbdModem:
+    """Whatever goes wrong short of a session's own reply raises LineError."""
 
     def __init__(self, line: serial.Serial, stop: threading.Event) -> None:
         self._line, self._stop = line, stop
@@ -67,18 +67,18 @@ class Modem:
         self._command("AT&K0", "OK")
         if self._query("AT+CSQ", r"\+CSQ: ?(\d)", SIGNAL_S)[1] == "0":
             raise LineError(f"{self._line.port}: there is no signal; check that the antenna sees the sky")
-        if (verdict := self._command(f"AT+SBDWB={len(payload)}", "READY|3")[0]) == "READY":
+        if (reply := self._command(f"AT+SBDWB={len(payload)}", "READY|3")[0]) == "READY":
             self._line.write(payload + (sum(payload) & 0xFFFF).to_bytes(2, "big"))
-            verdict = self._await("the message", "[0-3]", COMMAND_S)[0]
-        if verdict != "0":
+            reply = self._await("the message", "[0-3]", COMMAND_S)[0]
+        if reply != "0":
             raise LineError(
-                f"{self._line.port}: the modem says the message {_WRITE_FAULTS[verdict]}; check the cable"
+                f"{self._line.port}: the modem says the message {_WRITE_FAULTS[reply]}; check the cable"
             )
         self._await("the message", "OK", COMMAND_S)
 
-    def transmit(self) -> Session:
+    def transmit(self) -> SbdSession:
         found = self._query("AT+SBDIX", r"\+SBDIX:" + ",".join([r" *(\d+)"] * 6), SESSION_S)
-        return Session(int(found[1]), int(found[5]) if found[3] == "1" else 0)
+        return SbdSession(int(found[1]), int(found[5]) if found[3] == "1" else 0)
 
     def clear(self) -> None:
         """Or the next session, whoever starts it, would send the message again."""
@@ -96,11 +96,11 @@ class Modem:
 
     def _await(self, subject: str, answer: str, patience_s: float) -> re.Match[str]:
         """Echoes, ring alerts and whatever else is not the answer are passed over."""
-        deadline, heard = time.monotonic() + patience_s, b""
+        deadline, received = time.monotonic() + patience_s, b""
         while time.monotonic() < deadline and not self._stop.is_set():
-            heard = heard[-_MOST_LINE_BYTES:] + self._line.read_until(b"\n", _MOST_LINE_BYTES)
-            if heard.endswith(b"\n"):
-                text, heard = heard.decode("ascii", "replace").strip().rpartition("\r")[2], b""
+            received = received[-_MAX_LINE_BYTES:] + self._line.read_until(b"\n", _MAX_LINE_BYTES)
+            if received.endswith(b"\n"):
+                text, received = received.decode("ascii", "replace").strip().rpartition("\r")[2], b""
                 if found := re.fullmatch(answer, text):
                     return found
                 if text == "ERROR":

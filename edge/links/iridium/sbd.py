@@ -9,15 +9,14 @@ import zlib
 from binascii import crc_hqx
 from collections.abc import Iterator, Sequence
 
-from pydantic import TypeAdapter
-
 from edge.contracts.intervals import WARNINGS, Abundance, Interval, Qartod, QcFlag
+from edge.contracts.messages import adapter
 from edge.contracts.satellite import (
-    CLASSES_PER_SUMMARY,
+    CLASSES_PER_REPORT,
     IntervalKey,
-    Message,
     SbdAlert,
     SbdHeartbeat,
+    SbdMessage,
     SbdMetadata,
     SbdMetadataPart,
     SbdReport,
@@ -26,13 +25,13 @@ from edge.contracts.sidecar import Origin
 from edge.links.iridium.sbd_fields import BitReader, BitWriter
 
 MAX_PAYLOAD_BYTES = 340
-SUMMARY_BYTES = 100
-# What one summary can cover.
-MOST_INTERVALS, MOST_RUNS, LONGEST_SPAN_S = (1 << 14) - 1, 1 << 10, (1 << 20) - 1
+REPORT_BYTES = 100
+# What one report can cover.
+MAX_INTERVALS, MAX_RUNS, MAX_SPAN_S = (1 << 14) - 1, 1 << 10, (1 << 20) - 1
 
 # The high half is the version. None is 0x52: a RockBLOCK gateway routes what begins with "RB" to a modem.
-_SUMMARY, _LEGEND, _ALERT, _HEARTBEAT = 0x21, 0x12, 0x23, 0x14
-_SUMMARY_1, _ALERT_1 = 0x11, 0x13
+_REPORT, _METADATA, _ALERT, _HEARTBEAT = 0x21, 0x12, 0x23, 0x14
+_REPORT_1, _ALERT_1 = 0x11, 0x13
 _FRAME_BYTES = 6
 # The codes are places in these, so they never change order.
 CLOCKS = ("replayed", "unsynchronised", "stated", "corrected", "synchronised")
@@ -55,7 +54,7 @@ def _begin(kind: int, node_name: str) -> BitWriter:
     return bits
 
 
-def _sealed(bits: BitWriter) -> bytes:
+def _with_crc(bits: BitWriter) -> bytes:
     return (body := bits.packed()) + crc_hqx(body, 0xFFFF).to_bytes(2, "big")
 
 
@@ -79,26 +78,26 @@ def _take_run_tag(bits: BitReader) -> str | None:
     return None if (tag := bits.take(9)) >= _NO_RUN_TAG else f"{tag:02x}"
 
 
-def pack_legend(node_name: str, legend: SbdMetadata) -> tuple[int, list[bytes]]:
-    """The tag by which summaries refer to it, and its payloads."""
-    deflated = zlib.compress(TypeAdapter(SbdMetadata).dump_json(legend, exclude_defaults=True), 9)
+def pack_metadata(node_name: str, metadata: SbdMetadata) -> tuple[int, list[bytes]]:
+    """The tag by which reports refer to it, and its payloads."""
+    deflated = zlib.compress(adapter(SbdMetadata).dump_json(metadata, exclude_defaults=True), 9)
     tag, name = crc_hqx(deflated, 0xFFFF), node_name.encode()
     room = MAX_PAYLOAD_BYTES - _FRAME_BYTES - 5 - len(name)
     payloads = []
     for part in range(parts := math.ceil(len(deflated) / room)):
-        bits = _begin(_LEGEND, node_name)
+        bits = _begin(_METADATA, node_name)
         bits.put(tag, 16)
         bits.put_bytes(bytes([part, parts, len(name)]) + name + deflated[part * room :][:room])
-        payloads.append(_sealed(bits))
+        payloads.append(_with_crc(bits))
     return tag, payloads
 
 
-def pack_summaries(
+def pack_reports(
     node_name: str,
     database: str,
     keys: Sequence[IntervalKey],
     whole: Interval,
-    legend: int,
+    metadata_tag: int,
     storage_days: float | None,
     run_tag: str | None = None,
 ) -> Iterator[bytes]:
@@ -106,8 +105,8 @@ def pack_summaries(
     first, last, classes, health = keys[0], keys[-1], list(whole.classes.values()), whole.health
     per_ml = any(each.concentration_per_ml for each in (whole.total, *classes))
     start_s = round(whole.start_utc.timestamp())
-    for part in range(max(math.ceil(len(classes) / CLASSES_PER_SUMMARY), 1)):
-        bits = _begin(_SUMMARY, node_name)
+    for part in range(max(math.ceil(len(classes) / CLASSES_PER_REPORT), 1)):
+        bits = _begin(_REPORT, node_name)
         bits.put(int(database[:4], 16), 16)
         _put_run_tag(bits, run_tag)
         bits.put(first.run, 20)
@@ -116,10 +115,10 @@ def pack_summaries(
         bits.put(last.number - first.number * (last.run == first.run), 14)
         bits.put(len(keys), 14)
         _put_time(bits, start_s)
-        bits.put(min(round(whole.end_utc.timestamp()) - start_s, LONGEST_SPAN_S), 20)
+        bits.put(min(round(whole.end_utc.timestamp()) - start_s, MAX_SPAN_S), 20)
         bits.put_magnitude(whole.duration_s)
         bits.put_share(whole.duration_s and whole.live_s / whole.duration_s, 10)
-        bits.put(legend, 16)
+        bits.put(metadata_tag, 16)
         bits.put(int((whole.model_id or "0")[:8], 16), 32)
         flags = (whole.flags[test] for test in TESTS)
         bits.put_choices((whole.clock, whole.origin, whole.model_origin or "unknown", *flags), _CHOICES)
@@ -134,14 +133,14 @@ def pack_summaries(
         bits.put_magnitude(whole.total.volume_ml)
         bits.put(len(classes), 8)
         bits.put(part, 5)
-        own = classes[part * CLASSES_PER_SUMMARY :][:CLASSES_PER_SUMMARY]
+        own = classes[part * CLASSES_PER_REPORT :][:CLASSES_PER_REPORT]
         for each in filter(None, (whole.total, whole.unknown, *own)):
             bits.put_count(each.count)
             bits.put_estimate(each.concentration_per_ml if per_ml else each.rate_per_s)
-        yield _sealed(bits)
+        yield _with_crc(bits)
 
 
-def _take_summary(bits: BitReader, is_old: bool) -> SbdReport:
+def _take_report(bits: BitReader, is_old: bool) -> SbdReport:
     database, run_tag = f"{bits.take(16):04x}", None if is_old else _take_run_tag(bits)
     first, later_runs = IntervalKey(bits.take(20), bits.take(26)), bits.take(10)
     last = IntervalKey(first.run + later_runs, bits.take(14) + first.number * (not later_runs))
@@ -167,7 +166,7 @@ def _take_summary(bits: BitReader, is_old: bool) -> SbdReport:
         return Abundance(count, rate_per_s=rate, concentration_per_ml=concentration, volume_ml=volume_ml)
 
     total, unknown = take_abundance(volume_ml=volume_ml), take_abundance() if class_count else None
-    own = min(class_count - part * CLASSES_PER_SUMMARY, CLASSES_PER_SUMMARY)
+    own = min(class_count - part * CLASSES_PER_REPORT, CLASSES_PER_REPORT)
     return SbdReport(
         database=database,
         first=first,
@@ -209,8 +208,8 @@ def pack_alert(node_name: str, alert: SbdAlert) -> bytes:
     bits.put(is_named, 1)
     _put_time(bits, alert.time_s)
     text = f"{alert.name}\0{alert.message.removeprefix(alert.name)}".encode()
-    bits.put_bytes(text[: MAX_PAYLOAD_BYTES - len(_sealed(bits))])
-    return _sealed(bits)
+    bits.put_bytes(text[: MAX_PAYLOAD_BYTES - len(_with_crc(bits))])
+    return _with_crc(bits)
 
 
 def _take_alert(bits: BitReader, is_old: bool) -> SbdAlert:
@@ -228,24 +227,24 @@ def pack_heartbeat(node_name: str, heartbeat: SbdHeartbeat) -> bytes:
     bits.put(heartbeat.running, 1)
     bits.put(heartbeat.has_problem, 1)
     _put_days(bits, heartbeat.storage_days)
-    return _sealed(bits)
+    return _with_crc(bits)
 
 
-def unpack(payload: bytes) -> tuple[str, Message]:
+def unpack(payload: bytes) -> tuple[str, SbdMessage]:
     """The tag of the node's name, and what it says. A ValueError tells what is wrong with a payload."""
     if not _FRAME_BYTES < len(payload) <= MAX_PAYLOAD_BYTES:
         raise ValueError(f"a node's payloads are {_FRAME_BYTES + 1} to {MAX_PAYLOAD_BYTES} bytes long")
     if crc_hqx(payload, 0xFFFF):
         raise ValueError("its checksum is wrong, so it is damaged, cut short or not from a node")
     kind, tag, bits = payload[0], payload[1:4].hex(), BitReader(payload[4:-2])
-    message: Message
-    if kind in (_SUMMARY, _SUMMARY_1):
-        message = _take_summary(bits, kind == _SUMMARY_1)
+    message: SbdMessage
+    if kind in (_REPORT, _REPORT_1):
+        message = _take_report(bits, kind == _REPORT_1)
     elif kind in (_ALERT, _ALERT_1):
         message = _take_alert(bits, kind == _ALERT_1)
     elif kind == _HEARTBEAT:
         message = SbdHeartbeat(bits.take(32), bool(bits.take(1)), bool(bits.take(1)), _take_days(bits))
-    elif kind == _LEGEND:
+    elif kind == _METADATA:
         legend, (part, parts, length) = bits.take(16), bits.take_bytes(3)
         message = SbdMetadataPart(
             bits.take_bytes(length).decode(), legend, part, parts, bits.take_bytes().hex()
@@ -257,3 +256,6 @@ def unpack(payload: bytes) -> tuple[str, Message]:
     if bits.bits_left >= 8:
         raise ValueError("it is longer than its content")
     return tag, message
+
+
+pack_summaries = pack_reports  # SHIM

@@ -1,4 +1,4 @@
-"""What the Iridium link remembers: its place, what it has spent, and when it may try again.
+"""What the Iridium link remembers: its position, what it has spent, and when it may try again.
 
 All its times are on a clock of its own, which only runs forwards, so that setting the node's clock neither
 refills the day's allowance nor ends or prolongs a wait.
@@ -6,37 +6,35 @@ refills the day's allowance nor ends or prolongs a wait.
 
 import time
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
-from edge.console import note
-from edge.contracts.files import write_atomically
+from edge.contracts.messages import Position, Stream
 from edge.records.clock import boot_id
-from edge.records.outbox import Outbox, Position, Stream
+from edge.records.outbox import Outbox
 
 DAY_S = 86_400
 _RECENT = 24
 _STREAMS: tuple[Stream, ...] = ("interval", "alert")
 
 
-class Now(NamedTuple):
+class ClockReading(NamedTuple):
     boot: str | None
     uptime_s: float
     utc_s: float
 
 
-def system_now() -> Now:
+def system_now() -> ClockReading:
     # Unlike the monotonic clock, this one runs on while the computer is suspended.
-    return Now(boot_id(), time.clock_gettime(time.CLOCK_BOOTTIME), time.time())
+    return ClockReading(boot_id(), time.clock_gettime(time.CLOCK_BOOTTIME), time.time())
 
 
-class State(BaseModel):
+class IridiumLinkState(BaseModel):
     version: int = 2
     clock_s: float = 0
     # When `clock_s` was that.
-    read_at: Now | None = None
+    read_at: ClockReading | None = None
     # Time and bytes of the last day's sessions.
     spent: list[tuple[float, int]] = Field(default_factory=list)
     failures: int = 0
@@ -45,7 +43,7 @@ class State(BaseModel):
     # By database and stream: positions that were passed, ever further apart towards the oldest. A database
     # that is put back from a backup goes on from the last of them that it has.
     trails: dict[str, dict[Stream, list[Position]]] = Field(default_factory=dict)
-    # The place as version 1 kept it, until that database is next read.
+    # The position as version 1 kept it, until that database is next read.
     database: str | None = None
     last_interval: int = 0
     last_alert: int = 0
@@ -57,7 +55,7 @@ class State(BaseModel):
     legend: int | None = None
     legend_at_s: float = 0
 
-    def advance(self, now: Now, longest_off_s: float) -> None:
+    def advance(self, now: ClockReading, longest_off_s: float) -> None:
         """Only the calendar knows how long the power was off, and it is believed up to `longest_off_s`."""
         if (before := self.read_at) and before.boot == now.boot and before.uptime_s <= now.uptime_s:
             self.clock_s += now.uptime_s - before.uptime_s
@@ -66,16 +64,16 @@ class State(BaseModel):
         self.read_at = now
         self.spent = [entry for entry in self.spent if entry[0] > self.clock_s - DAY_S]
 
-    def place(self, outbox: Outbox, stream: Stream) -> int:
+    def last_queued(self, outbox: Outbox, stream: Stream) -> int:
         """The last row that was made into payloads."""
         if self.database == outbox.database:
             self.database = None
             for each, last in zip(_STREAMS, (self.last_interval, self.last_alert), strict=True):
                 if last <= outbox.ends[each] + 1:
-                    self.pass_over(outbox, each, [last])
+                    self.mark_queued(outbox, each, [last])
         return outbox.furthest(stream, self.trails.get(outbox.database, {}).get(stream, ())).through
 
-    def pass_over(self, outbox: Outbox, stream: Stream, ids: Iterable[int]) -> None:
+    def mark_queued(self, outbox: Outbox, stream: Stream, ids: Iterable[int]) -> None:
         trail = self.trails.setdefault(outbox.database, {}).setdefault(stream, [])
         for each in ids:
             trail.append(outbox.position(stream, each))
@@ -87,15 +85,4 @@ class State(BaseModel):
         return sum(count for _, count in self.spent)
 
 
-def read_state(path: Path, assumed_spent: int) -> State:
-    try:
-        return State.model_validate_json(path.read_bytes())
-    except FileNotFoundError:
-        return State()
-    except ValidationError:
-        note(f"{path}: is damaged, so today's bytes count as spent; until tomorrow only alerts are sent")
-        return State(spent=[(0, assumed_spent)])
-
-
-def write_state(path: Path, state: State) -> None:
-    write_atomically(path, state.model_dump_json().encode())
+Now = ClockReading  # SHIM

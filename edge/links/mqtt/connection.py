@@ -23,8 +23,8 @@ KEEPALIVE_S = 120
 CONNECT_S = 30
 ANSWER_S = 300
 # How many messages the broker may hand over before the first is acknowledged.
-MOST_UNACKNOWLEDGED = 2000
-MOST_PACKET_BYTES = 1 << 28
+MAX_UNACKNOWLEDGED = 2000
+MAX_PACKET_BYTES = 1 << 28
 # A topic and the rest of a packet's head.
 _HEAD_BYTES = 200
 _FOR_EVER = 0xFFFFFFFF
@@ -50,16 +50,15 @@ class Connection:
         will: tuple[str, bytes] | None = None,
         keep_session: bool = False,
         stop: threading.Event | None = None,
-        most_incoming_bytes: int = MOST_PACKET_BYTES,
+        max_incoming_bytes: int = MAX_PACKET_BYTES,
     ) -> None:
-        self._most_incoming_bytes = most_incoming_bytes
+        self._max_incoming_bytes = max_incoming_bytes
         self.broker, self.sent_bytes = broker, 0
         self._folder, self._keep_session, self._stop = folder, keep_session, stop or threading.Event()
         self._inbox: list[MQTTMessage] = []
         self._awaited: dict[int | None, str] = {}
         self._refusal: str | None = None
-        # The longest payload that the broker takes.
-        self.most_bytes = MOST_PACKET_BYTES
+        self.max_payload_bytes = MAX_PACKET_BYTES
         # A new client each time: what an old one still held is sent again from the outbox.
         self._client = client = Client(
             CallbackAPIVersion.VERSION2,
@@ -83,19 +82,19 @@ class Connection:
         client.on_message = lambda _client, _data, message: self._inbox.append(message)
 
     def __enter__(self) -> "Connection":
-        asked = Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
-        if self._most_incoming_bytes < MOST_PACKET_BYTES:
+        properties = Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
+        if self._max_incoming_bytes < MAX_PACKET_BYTES:
             # The broker then drops what is longer, rather than hold up the line with it.
-            asked.MaximumPacketSize = self._most_incoming_bytes
+            properties.MaximumPacketSize = self._max_incoming_bytes
         if self._keep_session:
-            asked.SessionExpiryInterval, asked.ReceiveMaximum = _FOR_EVER, MOST_UNACKNOWLEDGED
+            properties.SessionExpiryInterval, properties.ReceiveMaximum = _FOR_EVER, MAX_UNACKNOWLEDGED
         try:
             self._client.connect(
                 self.broker.host,
                 self.broker.port,
                 KEEPALIVE_S,
                 clean_start=not self._keep_session,
-                properties=asked,
+                properties=properties,
             )
             self.wait_until(self._client.is_connected, CONNECT_S)
         except ssl.SSLCertVerificationError as error:
@@ -129,19 +128,21 @@ class Connection:
     def unsubscribe(self, topic: str) -> None:
         self._client.unsubscribe(topic)
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Wait until the broker has taken all that was published and subscribed to."""
         self.wait_until(lambda: not self._awaited, ANSWER_S)
 
-    def receive(self, wait_s: float, most: int = MOST_UNACKNOWLEDGED) -> list[MQTTMessage]:
+    settle = flush  # SHIM
+
+    def receive(self, wait_s: float) -> list[MQTTMessage]:
         """What has come, waiting this long for the first."""
         deadline = time.monotonic() + wait_s
         while not self._inbox and (left_s := deadline - time.monotonic()) > 0 and not self._stop.is_set():
-            self._turn(min(left_s, 0.2))
+            self._poll(min(left_s, 0.2))
         count = -1
-        while count < len(self._inbox) < most:
+        while count < len(self._inbox) < MAX_UNACKNOWLEDGED:
             count = len(self._inbox)
-            self._turn(0)
+            self._poll(0)
         messages, self._inbox = self._inbox, []
         return messages
 
@@ -151,7 +152,7 @@ class Connection:
     def wait_until(self, condition: Callable[[], bool], limit_s: float) -> None:
         deadline = time.monotonic() + limit_s
         while not condition():
-            self._turn(0.2)
+            self._poll(0.2)
             if not condition() and self._stop.is_set():
                 raise LinkDown(f"{self.broker}: stopped while waiting for an answer")
             if time.monotonic() > deadline:
@@ -159,7 +160,7 @@ class Connection:
                     f"{self.broker}: no answer in {limit_s:g} s; check the address and the network"
                 )
 
-    def _turn(self, wait_s: float) -> None:
+    def _poll(self, wait_s: float) -> None:
         code = self._client.loop(wait_s)
         if self._refusal:
             raise LinkDown(f"{self.broker}: {self._refusal}")
@@ -171,8 +172,10 @@ class Connection:
             with suppress(OSError):
                 stream.close()
 
-    def _on_connect(self, _client: Client, _data: Any, _flags: Any, reason: ReasonCode, told: Any) -> None:
-        self.most_bytes = getattr(told, "MaximumPacketSize", MOST_PACKET_BYTES) - _HEAD_BYTES
+    def _on_connect(
+        self, _client: Client, _data: Any, _flags: Any, reason: ReasonCode, properties: Any
+    ) -> None:
+        self.max_payload_bytes = getattr(properties, "MaximumPacketSize", MAX_PACKET_BYTES) - _HEAD_BYTES
         if reason.is_failure:
             self._refusal = (
                 f"refused {self._user} ({str(reason).lower()}); check {self._folder / SECRETS_FILE}"

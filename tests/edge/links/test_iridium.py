@@ -6,12 +6,12 @@ import pytest
 from pydantic import ValidationError
 
 from edge.contracts.errors import PolarpulseError
+from edge.contracts.links import IridiumSettings
 from edge.contracts.satellite import IntervalKey, SbdAlert, SbdHeartbeat, SbdMetadataPart, SbdReport
-from edge.contracts.serial_links import IridiumSettings
 from edge.links.iridium import link as iridium
 from edge.links.iridium import modem as iridium_modem
 from edge.links.iridium.sbd import unpack
-from edge.links.iridium.state import DAY_S, Now
+from edge.links.iridium.state import DAY_S, ClockReading
 from edge.links.serial_port import LineError, open_port
 from edge.records.schema import create_database
 from hw_sim.testing import Modem
@@ -154,8 +154,8 @@ def test_a_failure_is_named_waited_out_and_loses_nothing(node, modem, failure, m
     modem.failures.append(failure)
     buoy = Buoy(node, modem)
     assert len(buoy.send()) == (failure == "lost-ack")
-    assert message in buoy.sender.counted()["problem"]
-    assert bool(buoy.sender.counted()["bytes_today"]) == charged
+    assert message in buoy.sender.result()["problem"]
+    assert bool(buoy.sender.result()["bytes_today"]) == charged
     buoy.restart()
     buoy.wait(least_s - 1)
     assert buoy.send() == []
@@ -171,7 +171,7 @@ def test_statuses_to_2_are_success_and_neither_a_wrap_nor_mail_disturbs(node, mo
     buoy = Buoy(node, modem)
     sent = buoy.send()
     assert (kinds(sent), modem.sequence) == ([SbdMetadataPart, SbdReport], 1)
-    assert buoy.sender.counted()["bytes_today"] == sum(map(len, sent)) + 276
+    assert buoy.sender.result()["bytes_today"] == sum(map(len, sent)) + 276
 
 
 def test_a_modem_that_restarts_in_a_session_is_paid_for_and_set_up_again(node, modem, monkeypatch):
@@ -180,10 +180,10 @@ def test_a_modem_that_restarts_in_a_session_is_paid_for_and_set_up_again(node, m
     with monkeypatch.context() as patch:
         patch.setattr(iridium_modem, "SESSION_S", 0.05)
         buoy.send()
-    assert "did not answer AT+SBDIX" in buoy.sender.counted()["problem"]
+    assert "did not answer AT+SBDIX" in buoy.sender.result()["problem"]
     (first,) = wait_for(lambda: modem.delivered)
     buoy.restart()
-    assert buoy.sender.counted()["bytes_today"] == len(first)
+    assert buoy.sender.result()["bytes_today"] == len(first)
     buoy.wait(20)
     assert buoy.send()[0] == first
 
@@ -194,7 +194,7 @@ def test_an_absent_silent_or_taken_port_is_ridden_out(node, modem, monkeypatch):
     def problem():
         buoy.wait(1800)
         assert buoy.send() == []
-        return buoy.sender.counted()["problem"]
+        return buoy.sender.result()["problem"]
 
     with open_port(str(modem.port), 19_200):
         assert "no other program" in problem()
@@ -214,7 +214,7 @@ def test_a_modem_unplugged_in_use_or_given_too_much_is_a_line_error(modem):
     def send(payload, before=lambda: None):
         with open_port(str(modem.port), 19_200) as line:
             before()
-            driver = iridium_modem.Modem(line, threading.Event())
+            driver = iridium_modem.SbdModem(line, threading.Event())
             driver.load(payload)
             return driver.transmit()
 
@@ -245,11 +245,11 @@ def test_the_cap_survives_restarts_reboots_and_clock_jumps_and_keeps_room_for_al
     modem.failures += ["lost-ack"] * 3
     buoy = Buoy(node, modem, bytes_per_day=500)
     for jump_days in (0, 2, -900, 5000):
-        buoy.now = Now(f"boot {jump_days}", 100, buoy.now.utc_s + jump_days * DAY_S)
+        buoy.now = ClockReading(f"boot {jump_days}", 100, buoy.now.utc_s + jump_days * DAY_S)
         buoy.restart()
         buoy.send()
     assert kinds(modem.delivered) == [SbdMetadataPart]
-    assert "today's bytes are spent" in buoy.sender.counted()["problem"]
+    assert "today's bytes are spent" in buoy.sender.result()["problem"]
     modem.failures.clear()
     for number in range(12):
         add_alert(node, f"class {number} above 1 per mL", True)
@@ -265,11 +265,11 @@ def test_a_node_that_powers_off_between_cycles_gets_its_bytes_back(node, modem):
     buoy = Buoy(node, modem)
     buoy.send()
     for cycle in range(1, 49):
-        assert buoy.sender.counted()["bytes_today"] >= 100
-        buoy.now = Now(f"boot {cycle}", 200, buoy.now.utc_s + CYCLE_S)
+        assert buoy.sender.result()["bytes_today"] >= 100
+        buoy.now = ClockReading(f"boot {cycle}", 200, buoy.now.utc_s + CYCLE_S)
         buoy.restart()
         buoy.send()
-    assert buoy.sender.counted()["bytes_today"] == sum(map(len, modem.delivered[2:]))
+    assert buoy.sender.result()["bytes_today"] == sum(map(len, modem.delivered[2:]))
 
 
 def test_a_long_outage_is_caught_up_within_one_days_cap(node, modem):
@@ -344,21 +344,21 @@ def test_without_a_database_heartbeats_go_and_a_new_one_is_read_from_its_start(n
 
 
 def test_once_sends_what_waits_or_says_why_not(node, modem):
-    duty, settings = duty_of(node, once=True), IridiumSettings(to=f"iridium://{modem.port}")
-    result = iridium.run_link(duty, settings)
+    context, settings = duty_of(node, once=True), IridiumSettings(to=f"iridium://{modem.port}")
+    result = iridium.run_link(context, settings)
     assert json.loads(json.dumps(result))["sent"] == 2
     add_alert(node, "bloom", True)
     modem.failures.append("locked")
     with pytest.raises(PolarpulseError, match=r"is locked.*next try is allowed in"):
-        iridium.run_link(duty, settings)
+        iridium.run_link(context, settings)
 
 
 def test_a_stop_ends_the_link_in_mid_session(node, modem):
     modem.failures.append("brownout")
-    duty, settings = duty_of(node), IridiumSettings(to=f"iridium://{modem.port}")
-    (link := threading.Thread(target=iridium.run_link, args=(duty, settings))).start()
+    context, settings = duty_of(node), IridiumSettings(to=f"iridium://{modem.port}")
+    (link := threading.Thread(target=iridium.run_link, args=(context, settings))).start()
     wait_for(lambda: modem.delivered)
-    duty.stop.set()
+    context.stop.set()
     link.join(120)
     assert not link.is_alive()
 

@@ -12,9 +12,9 @@ import pytest
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.intervals import WARNINGS, Abundance, Estimate, QcFlag
-from edge.contracts.serial_links import NmeaSettings
-from edge.links.nmea import link as nmea
-from edge.links.nmea.sentences import interval_sentences, is_poll
+from edge.contracts.links import NmeaSettings
+from edge.links import nmea
+from edge.links.nmea import interval_sentences, is_poll
 from tests.support.scheduled import add_alert, add_cycles, duty_of, editing, one_cycle
 from tests.support.simulated_water import intervals_of
 from tests.support.waiting import wait_for
@@ -82,7 +82,7 @@ class Logger:
 
 @pytest.fixture
 def logger(tmp_path, monkeypatch):
-    monkeypatch.setattr(nmea, "LOOK_EVERY_S", 0.05)
+    monkeypatch.setattr(nmea, "POLL_S", 0.05)
     monkeypatch.setattr(nmea, "REOPEN_AFTER_S", 0.05)
     yield (logger := Logger(tmp_path / "tty"))
     logger.unplug()
@@ -90,12 +90,12 @@ def logger(tmp_path, monkeypatch):
 
 @contextmanager
 def linked(node, logger, **settings):
-    duty, link = duty_of(node), NmeaSettings(to=f"nmea://{logger.port}", **settings)
-    (thread := threading.Thread(target=nmea.run_link, args=(duty, link))).start()
+    context, link = duty_of(node), NmeaSettings(to=f"nmea://{logger.port}", **settings)
+    (thread := threading.Thread(target=nmea.run_link, args=(context, link))).start()
     try:
         yield
     finally:
-        duty.stop.set()
+        context.stop.set()
         thread.join()
 
 
@@ -159,7 +159,7 @@ def test_intervals_and_alerts_go_as_they_come_and_through_a_pulled_cable(node, l
 
 
 def test_a_restart_resumes_but_skips_a_long_past_and_a_damaged_interval(node, logger, monkeypatch):
-    monkeypatch.setattr(nmea, "MOST_BEHIND", 2)
+    monkeypatch.setattr(nmea, "MAX_BACKLOG", 2)
     assert once(node, logger)["sent"] == len(logger.report())
     assert once(node, logger)["sent"] == 0
     add_cycles(node, 5)

@@ -24,7 +24,7 @@ def interval(tmp_path_factory):
 
 
 def packed(interval):
-    return list(sbd.pack_summaries("north", "abcdef01", KEYS, interval, 77, 123.9))
+    return list(sbd.pack_reports("north", "abcdef01", KEYS, interval, 77, 123.9))
 
 
 def sealed(body):
@@ -132,7 +132,7 @@ def test_no_payload_is_over_340_bytes_or_begins_as_rb_does(interval):
     legend = SbdMetadata("rig", "V", "0" * 16, classes=tuple(f"{number**9:x}" for number in range(200)))
     payloads = [
         *packed(interval),
-        *sbd.pack_legend("RB" + "n" * 61, legend)[1],
+        *sbd.pack_metadata("RB" + "n" * 61, legend)[1],
         sbd.pack_alert("RB", alert),
         sbd.pack_heartbeat("RB", SbdHeartbeat(-5, True, False, None)),
     ]
@@ -151,7 +151,7 @@ def test_any_flipped_bit_or_lost_end_is_refused(interval):
 
 
 def test_what_passes_the_checksum_is_checked_too(interval):
-    body, legend = packed(interval)[0][:-2], sbd.pack_legend("north", SbdMetadata("rig", "V"))[1][0][:-2]
+    body, legend = packed(interval)[0][:-2], sbd.pack_metadata("north", SbdMetadata("rig", "V"))[1][0][:-2]
     for wrong, message in [
         (b"\x31" + body[1:], "upgrade polarpulse"),
         (body[:50], "ends too soon"),

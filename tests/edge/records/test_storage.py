@@ -157,7 +157,7 @@ def test_with_no_byte_free_intervals_wait_in_memory_until_there_is(tmp_path, fiv
         summary = clock.serve(node, blocks)
         assert_all_counted(node, summary, 24)
         assert 0 < stored(node) < summary.particles / 3
-        assert "summaries wait in memory" in messages(node)
+        assert "intervals wait in memory" in messages(node)
 
         (node / "ballast").unlink()
         fill(disk)

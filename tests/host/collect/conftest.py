@@ -30,7 +30,7 @@ def broker(tmp_path, monkeypatch):
     with Mosquitto(tmp_path / "broker") as broker:
         monkeypatch.setenv("POLARPULSE_CONFIG", str(broker.admit(tmp_path / "config", "shore")))
         monkeypatch.setattr(mqtt, "RECEIPT_S", 0)
-        monkeypatch.setattr(service, "LOOK_S", 0.1)
+        monkeypatch.setattr(service, "POLL_S", 0.1)
         monkeypatch.setattr(collector, "QUIET_S", 0.1)
         yield broker
 

@@ -13,19 +13,20 @@ import pytest
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import write_atomically
 from edge.contracts.intervals import QcFlag
+from edge.contracts.messages import VERSION
 from edge.contracts.satellite import SbdAlert, SbdMetadataPart, SbdReport
-from edge.links import databases
+from edge.links import context
 from edge.links.mqtt import link as mqtt
 from edge.links.mqtt import messages
-from edge.links.mqtt.messages import in_parts, topic
-from edge.links.mqtt.ota import Answer, UpdateReport
+from edge.links.mqtt.messages import UpdateAnswer, UpdateReport, split_message, topic
+from edge.records.database import NodeDatabase
 from edge.records.reader import Records
 from edge.records.satellite import read_alerts, read_messages, read_payloads
 from edge.records.schema import PAGE_BYTES
-from edge.records.store import Store
-from host.collect import collector, parts, progress
+from edge.records.shore import progress
+from host.collect import collector
 from host.collect.collector import collect
-from host.collect.ingest import Intake
+from host.collect.ingest import Ingester
 from host.collect.iridium import collect_payloads
 from hw_sim.testing import Modem
 from tests.host.export.nodes import prolong
@@ -84,7 +85,7 @@ def spoil(node, name, leaf=0):
 class TestCapturedMessages:
     """A node that ran twice, was put back to after its first run, and ran twice more. None had receipts."""
 
-    @pytest.fixture(params=range(1, messages.VERSION + 1))
+    @pytest.fixture(params=range(1, VERSION + 1))
     def captured(self, request, tmp_path):
         shutil.unpack_archive(FIXTURES / f"messages-{request.param}.tar.xz", folder := tmp_path / "captured")
         self.heard = [(name, text.encode()) for name, text in json.loads((folder / "mqtt.json").read_text())]
@@ -130,7 +131,7 @@ def test_a_restored_node_of_version_1_is_vouched_for_only_once_it_has_sent_all_a
     online = [at for at, (_, message) in enumerate(heard) if message.get("online")]
 
     def last_receipt(some):
-        with closing(Intake(store)) as intake:
+        with closing(Ingester(store)) as intake:
             for name, message in some:
                 intake.take(name, json.dumps(message).encode())
             receipt = json.loads(intake.commit()[-1][1])
@@ -153,7 +154,7 @@ def test_a_node_of_version_1_whose_database_alone_went_back_is_asked_for_all(tmp
     heard = heard[: [at for at, each in enumerate(heard) if b'"online":true' in each[1]][2]]
     deliver(store, heard)
     name, beat = next(each for each in reversed(heard) if each[0].endswith("heartbeat"))
-    with closing(Intake(store)) as intake:
+    with closing(Ingester(store)) as intake:
         intake.take(name, json.dumps(json.loads(beat) | {"samples_read": 1}).encode())
         assert json.loads(intake.commit()[0][1])["stored"]["interval"] == 0
 
@@ -211,7 +212,7 @@ def test_all_that_can_be_read_of_a_damaged_database_comes_ashore(buoy, store, na
     for path in buoy.glob("records.sqlite*"):
         path.rename(aside / path.name)
     content = (aside / "records.sqlite").read_bytes()
-    assert databases.Databases(duty_of(buoy), pytest.fail).names() == ["damaged/1", "."]
+    assert context.Databases(duty_of(buoy), pytest.fail).names() == ["damaged/1", "."]
     assert not deliver(store, messages_of(aside / "salvaged"))["set_aside"]
     assert len(ashore := rows_of(store / "north")) == 100 - lost > 50
     assert ashore.items() <= sound.items()
@@ -230,7 +231,7 @@ def test_an_alert_stands_although_an_earlier_database_without_it_came_late(buoy,
 
 
 def test_an_image_of_the_card_in_another_board_is_another_client(north, broker, tmp_path, monkeypatch):
-    monkeypatch.setattr("edge.records.store._BOARD_SERIAL", serial := tmp_path / "serial-number")
+    monkeypatch.setattr("edge.records.database._BOARD_SERIAL", serial := tmp_path / "serial-number")
     clients, connection = [], mqtt.Connection
     monkeypatch.setattr(
         mqtt, "Connection", lambda *given, **named: clients.append(given[3]) or connection(*given, **named)
@@ -244,8 +245,8 @@ def test_an_image_of_the_card_in_another_board_is_another_client(north, broker, 
 def test_a_folder_that_was_set_aside_and_deleted_does_not_hide_the_next_of_its_name(
     north, broker, store, tmp_path, monkeypatch
 ):
-    looks, names = [], databases.Databases.names
-    monkeypatch.setattr(databases.Databases, "names", lambda self: looks.append(names(self)) or looks[-1])
+    looks, names = [], context.Databases.names
+    monkeypatch.setattr(context.Databases, "names", lambda self: looks.append(names(self)) or looks[-1])
     monkeypatch.setattr(mqtt, "POLL_S", 0.05)
     (north / "damaged").mkdir()
     with collecting(store, broker), linking(north):
@@ -263,16 +264,16 @@ def test_a_folder_that_was_set_aside_and_deleted_does_not_hide_the_next_of_its_n
 def test_the_latest_database_to_be_set_aside_comes_last(buoy):
     for name in ("2", "notes"):
         (buoy / "damaged" / name).mkdir(parents=True)
-    assert Store(buoy).set_aside() == buoy / "damaged/3"
+    assert NodeDatabase(buoy).set_aside() == buoy / "damaged/3"
 
 
 def test_salvage_waits_for_room_and_for_the_run_that_goes_on(buoy, tmp_path, monkeypatch):
-    monkeypatch.setattr(databases, "_SALVAGE_AGAIN_S", 0)
+    monkeypatch.setattr(context, "_SALVAGE_RETRY_S", 0)
     with small_disk(tmp_path / "card", 4) as card:
         shutil.copytree(buoy, card / "north/damaged/1")
         said = []
         running, stopped = (
-            databases.Databases(duty_of(card / "north", running=each), said.append) for each in (True, False)
+            context.Databases(duty_of(card / "north", running=each), said.append) for each in (True, False)
         )
         assert (running.names(), running.are_all_listed, said) == (["."], False, [])
         fill(card)
@@ -324,7 +325,7 @@ def test_what_the_shore_refused_is_not_confirmed_and_comes_again_for_its_next_ve
     north, broker, store, patient, monkeypatch
 ):
     with monkeypatch.context() as patch, collecting(store, broker):
-        patch.setattr("host.collect.replica_writer.Buoy._take_model", lambda *_: 1 / 0)
+        patch.setattr("edge.records.shore.writer.ShoreWriter._add_model", lambda *_: 1 / 0)
         eventually(lambda: not link_once(north)[0]["confirmed"] and count(store / "north", "positions") >= 4)
         result = link_once(north)[0]
         assert (result["confirmed"], result["bytes"] < 3000) == (False, True)
@@ -353,7 +354,7 @@ def test_a_broker_that_takes_only_short_messages_gets_them_all(north, broker, st
     broker.kill()
     broker._settings = broker._settings.replace("max_packet_size 2000000", "max_packet_size 3000")
     broker.start()
-    answers = [Answer(id=str(number), refusal="long " * 200) for number in range(5)]
+    answers = [UpdateAnswer(id=str(number), refusal="long " * 200) for number in range(5)]
     write_atomically(north / "links/answers.json", UpdateReport(answers=answers).model_dump_json().encode())
     with collecting(store, broker):
         confirmed(north)
@@ -374,11 +375,11 @@ def test_parts_fit_the_broker_and_can_neither_fill_the_memory_nor_be_mixed(buoy,
     sent = [
         (topic("north", kind), part)
         for name, payload in messages_of(buoy)
-        for kind, part in in_parts(name.rpartition("/")[2], payload, 1000)
+        for kind, part in split_message(name.rpartition("/")[2], payload, 1000)
     ]
     assert max(len(part) for _, part in sent) <= 1000
     with monkeypatch.context() as patch:
-        patch.setattr(parts, "MOST_HELD_BYTES", 1000)
+        patch.setattr(messages, "MAX_HELD_BYTES", 1000)
         assert not deliver(store, sent)["run"]
     deliver(store, [(name, part.replace(b"simulated", b"measured!")) for name, part in sent])
     assert "do not make up" in "".join(reasons(store))
@@ -390,13 +391,13 @@ def test_what_comes_while_the_disk_is_full_is_stored_later_without_the_node(
     north, broker, tmp_path, monkeypatch
 ):
     said = []
-    monkeypatch.setattr(collector, "tell", said.append)
+    monkeypatch.setattr(collector, "log", said.append)
     with small_disk(tmp_path / "disk", 8) as disk:
         collect(disk / "store", [broker.address], True, threading.Event())
         fill(disk)
         with broker.client("north") as node:
             node.publish("polarpulse/north/interval", b"junk")
-            node.settle()
+            node.flush()
         link_once(north)
         with collecting(disk / "store", broker):
             eventually(lambda: "the disk is full" in "".join(said))

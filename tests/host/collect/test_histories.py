@@ -194,7 +194,7 @@ class Histories(RuleBasedStateMachine):
             if arrives or not is_last:
                 publish(connection, topic, *rest, **options)
             if is_last:
-                connection.settle()
+                connection.flush()
                 raise Killed
 
         with pytest.MonkeyPatch.context() as patch, suppress(Killed):

@@ -12,16 +12,17 @@ from edge.contracts.satellite import IntervalKey, SbdHeartbeat, SbdMetadata
 from edge.contracts.settings import buoy_names
 from edge.contracts.taxa import Taxon
 from edge.links.iridium import sbd
-from edge.links.mqtt.messages import next_batch, topic
+from edge.links.mqtt.batches import next_batch
+from edge.links.mqtt.messages import topic
 from edge.records.intervals import latest_interval
 from edge.records.outbox import Outbox
 from edge.records.reader import Records
-from edge.records.satellite import last_heard, read_alerts, standing_alerts
+from edge.records.satellite import read_alerts, read_sbd_contact, standing_alerts
+from edge.records.shore.folder import buoy_folder
 from host import api
 from host.collect import iridium, iridium_files
-from host.collect.ingest import Intake
-from host.collect.iridium import Collected, collect_payloads
-from host.store.folders import buoy_folder
+from host.collect.ingest import Ingester
+from host.collect.iridium import PayloadCounts, collect_payloads
 from hw_sim.testing import Modem
 from tests.host.export.nodes import host
 from tests.support.bundles import variant
@@ -60,12 +61,12 @@ def collect(store, payloads):
 
 def by_mqtt(store, node, intervals):
     """The first so many intervals, and all else."""
-    intake = Intake(store)
+    intake = Ingester(store)
     with Records(node) as records:
         outbox = Outbox(records)
         outbox.ends["interval"] = intervals
         for stream in ("run", "alert", "model", "interval"):
-            intake.take(topic(NAME, stream), next_batch(outbox, stream, 0).payload)
+            intake.take(topic(NAME, stream), next_batch(outbox, stream, 0)[0])
     intake.commit()
     intake.close()
 
@@ -109,13 +110,13 @@ def test_every_form_of_delivery_is_stored_once(voyage, store, tmp_path):
         (path := tmp_path / "inbox" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
     seen, inbox = set(), [tmp_path / "inbox"]
-    assert collect_payloads(store, inbox, seen) == Collected(5, 0, 0)
+    assert collect_payloads(store, inbox, seen) == PayloadCounts(5, 0, 0)
     export = "\r\n".join([HEADER, *reversed(rows), *others])
     (tmp_path / "inbox" / "all.csv").write_text(export)
-    assert collect_payloads(store, inbox, seen) == Collected(len(voyage.legend), 5, 0)
-    assert collect_payloads(store, inbox, seen) == Collected()
+    assert collect_payloads(store, inbox, seen) == PayloadCounts(len(voyage.legend), 5, 0)
+    assert collect_payloads(store, inbox, seen) == PayloadCounts()
     (tmp_path / "inbox" / "all.csv").write_text("\ufeffMessages;;\n" + export.replace(",", ";") + "\n;;;\n")
-    assert collect_payloads(store, inbox, seen) == Collected(0, len(rows), 0)
+    assert collect_payloads(store, inbox, seen) == PayloadCounts(0, len(rows), 0)
     assert buoy_names(store) == [NAME]
     assert counted(store / NAME) == counted(voyage.node)
 
@@ -132,14 +133,14 @@ def test_what_is_malformed_is_set_aside_with_its_reason_and_the_rest_goes_on(
         "d.csv": (b"time,value\n1,2", "no column 'Payload'"),
         "e.eml": (mail("Your invoice"), "not a gateway's e-mail"),
         "f.txt": (b"0" * 6000, "split it"),
-        "g.sbd": (sbd.pack_legend("../up", SbdMetadata("rig", "V"))[1][0], "cannot be a node's name"),
+        "g.sbd": (sbd.pack_metadata("../up", SbdMetadata("rig", "V"))[1][0], "cannot be a node's name"),
         "h.xlsx": (b"PK", "must end in"),
     }
     for name, (content, _) in bad.items():
         (tmp_path / name).write_bytes(content)
     for duplicates in (0, 1):
         found = collect_payloads(store, [tmp_path / name for name in bad])
-        assert found == Collected(1 - duplicates, duplicates, len(bad))
+        assert found == PayloadCounts(1 - duplicates, duplicates, len(bad))
     assert len(list(store.glob("_set-aside/*.json"))) == len(bad)
     assert all(reason in reasons(store) for _, reason in bad.values())
     (tmp_path / "gone.sbd").symlink_to("nowhere")
@@ -152,7 +153,7 @@ def test_what_is_malformed_is_set_aside_with_its_reason_and_the_rest_goes_on(
 def test_two_names_with_one_tag_are_never_mixed(voyage, store, monkeypatch):
     buoy_folder(store, "south")
     monkeypatch.setattr(iridium, "name_tag", lambda _name: sbd.name_tag(NAME))
-    assert collect(store, voyage.payloads) == Collected(0, 0, len(voyage.payloads))
+    assert collect(store, voyage.payloads) == PayloadCounts(0, 0, len(voyage.payloads))
     assert "north and south share the tag" in reasons(store)
 
 
@@ -252,10 +253,10 @@ def test_a_link_that_lost_its_place_adds_only_what_was_missing(voyage, store, tm
 def test_the_classes_of_a_lost_message_are_unknown(voyage, store):
     interval = intervals_of(voyage.node)[0]
     names = tuple(f"species {number}" for number in range(20))
-    tag, legend = sbd.pack_legend(NAME, SbdMetadata("rig", "V", interval.model_id, classes=names))
+    tag, legend = sbd.pack_metadata(NAME, SbdMetadata("rig", "V", interval.model_id, classes=names))
     many = replace(interval, classes=dict.fromkeys(names, interval.total))
     whole, (first, _, last) = (
-        list(sbd.pack_summaries(NAME, "abcd", [IntervalKey(1, number)], many, tag, None)) for number in (0, 1)
+        list(sbd.pack_reports(NAME, "abcd", [IntervalKey(1, number)], many, tag, None)) for number in (0, 1)
     )
     collect(store, [*legend, *whole, last, first])
     assert {tuple(one.classes) for one in intervals_of(store / NAME)} == {names, names[:8] + names[16:]}
@@ -265,11 +266,11 @@ def test_the_classes_of_a_lost_message_are_unknown(voyage, store):
 
 
 def test_last_contact_and_standing_alerts_follow_the_messages(voyage, store, tmp_path):
-    assert last_heard(voyage.node) is None
+    assert read_sbd_contact(voyage.node) is None
     rows = [f"02/Jun/2026 04:10:00,RockBLOCK 1,MO,{one.hex()}" for one in voyage.payloads]
     (tmp_path / "all.csv").write_text("\n".join([HEADER, *rows]))
     collect_payloads(store, [tmp_path / "all.csv"])
-    heard = last_heard(store / NAME)
+    heard = read_sbd_contact(store / NAME)
     assert (f"{heard.received_utc:%d %H:%M}", heard.model_id, heard.running) == (
         "02 04:10",
         MODEL.model_id,
@@ -281,4 +282,7 @@ def test_last_contact_and_standing_alerts_follow_the_messages(voyage, store, tmp
         beat = SbdHeartbeat(int(BEGAN.timestamp()) + 86_400, False, True, 12)
         collect(store, [sbd.pack_alert(NAME, cleared), sbd.pack_heartbeat(NAME, beat)])
         assert (standing_alerts(records), len(read_alerts(records))) == ([], 2)
-    assert (last_heard(store / NAME).running, last_heard(store / NAME).storage_days) == (False, 12)
+    assert (read_sbd_contact(store / NAME).running, read_sbd_contact(store / NAME).storage_days) == (
+        False,
+        12,
+    )

@@ -6,8 +6,8 @@ from signal import SIGTERM
 import numpy as np
 
 from edge.records.reader import Records
+from edge.records.shore.folder import read_contact
 from edge.runtime.folder import locked
-from host.store.folders import read_contact
 from tests.support.chaos import Storm
 from tests.support.fleet import count
 from tests.support.mosquitto import eventually

@@ -5,19 +5,20 @@ import shutil
 import sqlite3
 import threading
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from edge.contracts.documents import validate
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import NodeSettings
-from edge.links import service
+from edge.links import context, service
 from edge.links.mqtt import link as mqtt
-from edge.links.mqtt import state as place
+from edge.links.mqtt import ota
 from edge.links.mqtt.connection import LinkDown
+from edge.records.shore.folder import read_contact
 from edge.runtime.folder import locked
 from host.collect.collector import collect
-from host.store.folders import read_contact
 from tests.support.fleet import collecting, count, link_once, linking, moored, reasons, sql
 from tests.support.mosquitto import eventually, make_certificate, password_of
 from tests.support.simulated_water import intervals_of, run_node, water
@@ -31,7 +32,7 @@ def overheard(broker, work):
     """What a client of the shore's sees while this runs, up to the node's going offline."""
     with broker.client("shore") as listener:
         listener.subscribe("polarpulse/+/+")
-        listener.settle()
+        listener.flush()
         work()
         heard = []
         while not heard or heard[-1] != ("status", {"version": 1, "online": False}):
@@ -125,7 +126,7 @@ def test_waveforms_keep_to_their_bytes_however_often_the_link_starts(
 ):
     north = moored(template_buoy, tmp_path / "north", broker, "waveforms_kb_per_day = 40")
     now = [0.0]
-    monkeypatch.setattr(place, "time", type("Clock", (), {"time": staticmethod(lambda: now[0])}))
+    monkeypatch.setattr(ota, "time", SimpleNamespace(time=lambda: now[0]))
 
     def bytes_sent():
         columns = "run, sample, time_s, data"
@@ -162,7 +163,7 @@ def test_collection_goes_on_after_malformed_and_oversized_messages(north, broker
     with broker.client("south") as south:
         south.publish("polarpulse/south/interval", b"not JSON")
         south.publish("polarpulse/south/interval", bytes(1_500_000))
-        south.settle()
+        south.flush()
     with linking(north), collecting(store, broker):
         eventually(lambda: count(store / "north") == 8)
     assert sorted(reason[:12] for reason in reasons(store)) == ["Invalid JSON", "has 1,500,00"]
@@ -177,7 +178,7 @@ def test_one_node_cannot_write_as_another(north, broker, store):
         with broker.client("south") as south:
             south.publish(topic, b"{}")
             with pytest.raises(LinkDown, match="not authorized"):
-                south.settle()
+                south.flush()
     assert collect_once(store, broker)["buoys"] == []
     assert not reasons(store)
 
@@ -235,6 +236,7 @@ def test_the_link_follows_its_settings_and_outlasts_mistakes(north, broker, stor
     settings, said = (north / "node.toml").read_text(), []
     # Reading captured output while another thread writes can lose some.
     monkeypatch.setattr(service, "note", said.append)
+    monkeypatch.setattr(context, "note", said.append)
 
     def says(words):
         return eventually(lambda: words in "".join(said))

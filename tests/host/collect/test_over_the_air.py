@@ -12,16 +12,17 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import read_settings
 from edge.links.mqtt import link as mqtt
-from edge.links.mqtt import ota as incoming
+from edge.links.mqtt import ota
 from edge.links.mqtt.connection import Connection, LinkDown
-from edge.links.mqtt.ota import PIECE_BYTES, UpdateReport
+from edge.links.mqtt.messages import UpdateReport
+from edge.links.mqtt.ota import PIECE_BYTES
 from edge.updates import contact, signing
 from edge.updates.configuration import Change
 from edge.updates.install import installed_model_id
 from edge.updates.signing import Offer, read_count, sign_offer, trust_owner
 from edge.updates.signing_keys import config_folder, owner_private_key
 from edge.updates.standing import read_standing
-from host.collect.ingest import Intake
+from host.collect.ingest import Ingester
 from host.deploy import keys
 from host.deploy.mqtt import send_update
 from tests.host.export.nodes import host
@@ -85,7 +86,7 @@ def leave(broker, update, signed, content=NEW.packed):
         for number, start in enumerate(range(0, len(content), PIECE_BYTES)):
             shore.publish(f"polarpulse/north/to/piece/{update}/{number}", content[start:][:PIECE_BYTES], True)
         shore.publish(f"polarpulse/north/to/offer/{update}", signed, retain=True)
-        shore.settle()
+        shore.flush()
 
 
 def waiting_at(broker):
@@ -110,7 +111,7 @@ def test_updates_wait_for_a_node_that_is_away_and_the_collector_reports_them(nor
     log = store / "north" / "updates.log"
     with collecting(store, broker):
         eventually(lambda: log.exists() and log.read_text().count("accepted") == 3)
-    with closing(Intake(store)) as intake:
+    with closing(Ingester(store)) as intake:
         intake.take("polarpulse/north/updates", (north / "links" / "answers.json").read_bytes())
     assert len(log.read_text().splitlines()) == 3
 
@@ -184,7 +185,7 @@ def test_what_the_owner_did_not_sign_for_this_node_is_refused_unfetched(north, b
 )
 def test_altered_or_missing_content_is_refused(north, broker, content, cause, monkeypatch):
     if not content:
-        monkeypatch.setattr(incoming, "PIECE_S", 0)
+        monkeypatch.setattr(ota, "PIECE_S", 0)
     leave(broker, "one", sign_offer(offer_of(north), owner_private_key()), content)
     assert cause in answered(north).refusal
     assert installed_model_id(north) != NEW.model_id
@@ -244,9 +245,9 @@ def test_a_restored_node_takes_no_old_update_again(north, broker, store, tmp_pat
 
 
 def test_no_offer_however_large_or_bad_holds_up_the_next(north, broker, target, monkeypatch):
-    apply = incoming.apply_update
+    apply = ota.apply_update
     monkeypatch.setattr(
-        incoming, "apply_update", lambda *given: apply(*given) if given[1] == "model" else {}["x" * 3_000_000]
+        ota, "apply_update", lambda *given: apply(*given) if given[1] == "model" else {}["x" * 3_000_000]
     )
     leave(broker, "huge", bytes(1_500_000), b"")
     leave(broker, "n" * 60_000, b"unsigned", b"")
@@ -315,7 +316,7 @@ def test_a_link_that_dies_while_installing_does_not_install_again(north, broker,
         raise SystemExit
 
     send_update(target, "rollback", b"model")
-    monkeypatch.setattr(incoming, "apply_update", dying)
+    monkeypatch.setattr(ota, "apply_update", dying)
     with pytest.raises(SystemExit):
         eventually(lambda: not link_once(north))
     eventually(lambda: link_once(north) and not waiting_at(broker))

@@ -12,8 +12,9 @@ import pytest
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import buoy_names
 from edge.records.reader import Records
-from host.collect import ingest as intake
-from host.collect.replica_writer import Buoy
+from edge.records.shore.folder import buoy_folder
+from edge.records.shore.writer import ShoreWriter
+from host.collect import ingest
 from host.store import folders as stores
 from tests.host.export.nodes import host
 from tests.support.commands import refusal
@@ -167,9 +168,11 @@ def test_a_malformed_message_is_set_aside_and_displaces_nothing(template_buoy, s
 
 
 def test_an_unforeseen_failure_sets_one_row_aside_and_stores_no_part_of_it(buoy, store, monkeypatch):
-    take = Buoy._take_interval
+    take = ShoreWriter._add_interval
     with monkeypatch.context() as patch:
-        patch.setattr(Buoy, "_take_interval", lambda *given: take(*given) and bool(1 / (given[2].seq - 3)))
+        patch.setattr(
+            ShoreWriter, "_add_interval", lambda *given: take(*given) and bool(1 / (given[2].seq - 3))
+        )
         assert deliver(store, messages_of(buoy))["waveform"]
     assert "ZeroDivisionError" in reasons(store)[0]
     assert count(store / "north") == 7
@@ -187,7 +190,7 @@ def test_a_topic_cannot_name_a_place_outside_the_store(buoy, store):
 
 
 def test_what_is_set_aside_cannot_fill_the_disk(store, monkeypatch):
-    monkeypatch.setattr(stores, "MOST_SET_ASIDE", 10)
+    monkeypatch.setattr(stores, "MAX_SET_ASIDE", 10)
     deliver(store, [("polarpulse/north/run", b"%d" % number * 200_000) for number in range(25)])
     kept = list((store / "_set-aside").glob("*.bin"))
     assert 9 <= len(kept) <= 10
@@ -195,8 +198,8 @@ def test_what_is_set_aside_cannot_fill_the_disk(store, monkeypatch):
 
 
 def test_one_buoys_damaged_records_stop_no_other(buoy, store, capsys, monkeypatch):
-    monkeypatch.setattr(intake, "MOST_OPEN", 1)
-    (stores.buoy_folder(store, "north") / "records.sqlite").write_bytes(b"damaged" * 1000)
+    monkeypatch.setattr(ingest, "MAX_OPEN", 1)
+    (buoy_folder(store, "north") / "records.sqlite").write_bytes(b"damaged" * 1000)
     fleet = [list(messages_of(buoy, name)) for name in ("north", "south", "west")]
     assert deliver(store, [each for turn in zip(*fleet, strict=True) for each in turn])["not_stored"]
     assert (count(store / "south"), count(store / "west")) == (8, 8)
@@ -205,7 +208,7 @@ def test_one_buoys_damaged_records_stop_no_other(buoy, store, capsys, monkeypatc
 
 def test_a_node_is_never_taken_for_a_stores_folder(buoy):
     with pytest.raises(PolarpulseError, match="a node's own folder"):
-        stores.buoy_folder(buoy.parent, "north")
+        buoy_folder(buoy.parent, "north")
     assert (buoy / "node.toml").read_text() == SETTINGS
 
 

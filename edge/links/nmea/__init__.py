@@ -1,1 +1,0 @@
-"""The link to a buoy's own logger, in NMEA 0183 sentences."""
