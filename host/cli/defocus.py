@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -14,7 +15,7 @@ app = new_app(
     """Find defocused particles in camera images, with their depth and motion.
 
     \b
-    Example:
+    TrainingImage:
       host defocus detect frame.tif --out particles.csv
     """
 )
@@ -43,7 +44,7 @@ SideOption = Annotated[
     Literal["above", "below"] | None,
     typer.Option("--side", help="Of focus, if the stack covers both: at larger or at smaller z."),
 ]
-Steps = Annotated[int, typer.Option(min=10, help="Of training.")]
+Steps = Annotated[int, typer.Option(min=10, help="Training steps.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The same seed gives the same result.")]
 
 
@@ -67,7 +68,7 @@ def detect(
     """
     from host.export.files import write_tables
     from host.research.defocus.detector import load_detector
-    from host.research.defocus.tables import particle_tables
+    from host.research.defocus.tracking import particle_tables
 
     rows = write_tables(particle_tables(images, load_detector(model, dark, binning), calibration, side), out)
     if not rows:
@@ -87,7 +88,7 @@ def calibrate(
     """Learn depth from diameter, on images of fixed particles at known depths.
 
     \b
-    Example:
+    TrainingImage:
       host defocus calibrate stack/stack.csv --out depth.json
     """
     from edge.contracts.files import write_atomically
@@ -121,15 +122,14 @@ def track(
     """Follow particles through a sequence, and write their tracks and velocities.
 
     \b
-    Example:
+    TrainingImage:
       host defocus track frames --calibration depth.json --frame-rate-hz 100 --pixel-um 1.6 --out tracks.csv
     """
     import pyarrow as pa
 
     from host.export.files import write_tables
     from host.research.defocus.detector import load_detector
-    from host.research.defocus.tables import particle_tables
-    from host.research.defocus.tracks import link_tracks
+    from host.research.defocus.tracking import link_tracks, particle_tables
 
     counts: dict[str, int] = {}
 
@@ -159,16 +159,16 @@ def refine(
     """Make synthetic images look like yours with MUNIT, keeping their labels, and compare radial profiles.
 
     \b
-    Example:
+    TrainingImage:
       host defocus refine data --like frames --out refined
     """
     from host.research.camera.images import image_paths, read_frames
     from host.research.defocus import refinement
+    from host.research.defocus.dataset import read_dataset
     from host.research.defocus.detector import load_detector
-    from host.research.defocus.labelled import read_labelled
 
     real = (frame for path in image_paths(like) for frame in read_frames(path))
-    result = refinement.refine(read_labelled(data), real, out, load_detector(), steps, seed)
+    result = refinement.refine(read_dataset(data), real, out, load_detector(), steps, seed)
     table = format_table(refinement.comparison_rows(result))
     report({"path": str(out), **result}, f"Wrote {out}, with {refinement.REPORT_FILE}\n{table}", as_json)
 
@@ -178,7 +178,8 @@ def train(
     data: Data,
     out: Annotated[Path, typer.Option(metavar="MODEL", help="A .pulsemodel file.")],
     method: Annotated[
-        Literal["retinanet", "faster-rcnn", "hough"], typer.Option(help="A Hough transform is tuned.")
+        Literal["retinanet", "faster-rcnn", "hough"],
+        typer.Option(help="A network to train, or a transform to tune."),
     ] = "retinanet",
     steps: Steps = 6000,
     seed: Seed = 0,
@@ -187,21 +188,20 @@ def train(
     """Train a detector on images with known particles.
 
     \b
-    Example:
+    TrainingImage:
       host defocus train refined --out mine.pulsemodel
     """
     from edge.contracts.bundle import SUFFIX
     from edge.contracts.files import replacing
+    from host.research.defocus.dataset import TrainingPlan, read_dataset
     from host.research.defocus.evaluation import summary_rows
-    from host.research.defocus.examples import Schedule
-    from host.research.defocus.labelled import read_labelled
     from host.research.defocus.training import train_detector
 
     if out.suffix != SUFFIX:
         raise PolarpulseError(f"{out}: give a name that ends in {SUFFIX}")
     with replacing(out) as scratch:
         scratch.touch()
-        bundle = train_detector(read_labelled(data), method, Schedule(steps, seed=seed)).bundle
+        bundle = train_detector(read_dataset(data), method, TrainingPlan(steps, seed=seed)).bundle
         scratch.write_bytes(bundle.packed)
     origin, results = bundle.manifest.origin, bundle.manifest.results
     table = format_table(summary_rows({method: results}))
@@ -222,21 +222,19 @@ def evaluate(
     """Compare detectors: precision against recall, and misses and diameter error against overlap.
 
     \b
-    Example:
+    TrainingImage:
       host defocus evaluate test defocus hough.pulsemodel mine.pulsemodel --out detectors.html
     """
-    from contextlib import nullcontext
-
     from host.research.defocus import evaluation
+    from host.research.defocus.dataset import read_dataset
     from host.research.defocus.detector import load_detector
-    from host.research.defocus.labelled import read_labelled
     from host.web.markup import saving_page
 
-    folder, detectors = read_labelled(data), {name: load_detector(name) for name in models or ["defocus"]}
+    folder, detectors = read_dataset(data), {name: load_detector(name) for name in models or ["defocus"]}
     with saving_page(out) if out else nullcontext() as save:
-        outcomes = evaluation.outcomes_of(detectors, folder)
+        results = evaluation.score_detectors(detectors, folder)
         if save:
-            save(evaluation.evaluation_page(outcomes, precision, folder.origin))
-    summaries = evaluation.at_equal_precision(outcomes, precision)
+            save(evaluation.evaluation_page(results, precision, folder.origin))
+    summaries = evaluation.at_equal_precision(results, precision)
     text = f"{format_table(evaluation.summary_rows(summaries))}\norigin: {folder.origin}"
     report({"origin": folder.origin, "detectors": summaries}, text, as_json)

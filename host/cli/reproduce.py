@@ -44,7 +44,7 @@ def reproduce(
             help="Simulate about this many test pulses. Default: 3000; a full run: 20000.",
         ),
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of the simulation and the training.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="For the simulation and training.")] = 0,
     epochs: Annotated[
         int | None, typer.Option(min=1, help="Limit every network, for a quick look. Default: converge.")
     ] = None,
@@ -54,9 +54,8 @@ def reproduce(
 
     Example: host reproduce seawater cultures --instrument rig.toml --method plp-all
     """
-    from host.research.papers.report import render_report
+    from host.research.papers.report import accuracy_rows, caveats, leak_rows, render_report
     from host.research.papers.study import reproduce as run_study
-    from host.research.papers.summary import accuracy_rows, caveats, leak_rows
     from host.web.markup import saving_page
 
     if out is None:
@@ -74,11 +73,8 @@ def reproduce(
         )
         save(render_report(result))
 
-    lines = [
-        f"On {result['data']['split']['test']:,} held-out particles:",
-        format_table(accuracy_rows(result)),
-        "",
-    ]
+    tested = result["data"]["split"]["test"]
+    lines = [f"On {tested:,} held-out particles:", format_table(accuracy_rows(result)), ""]
     if len(leaks := leak_rows(result)) > 1:
         lines += ["Shuffled by sample, which puts a particle on both sides:", format_table(leaks), ""]
     lines += [*caveats(result), *describe_skipped(result["skipped"]), f"Wrote {out}"]

@@ -3,16 +3,18 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import nullcontext
-from enum import Enum
 from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 import typer
 
 from edge.console import JsonFlag, format_table, new_app, note, report
 from edge.contracts.errors import PolarpulseError
 from host.cli.tables import TableOption
+
+if TYPE_CHECKING:
+    from host.research.taos.classifier import PatternScores
 
 app = new_app("Classify camera images of the light that single particles scatter.")
 
@@ -24,20 +26,15 @@ ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A bundle f
 _FILES_AT_ONCE = 2000
 
 
-class Method(str, Enum):
-    cnn = "cnn"
-    crosta = "crosta"
-
-
 @app.command()
 def train(
     data: DataArgument,
     out: Annotated[Path, typer.Option(metavar="MODEL", help="The bundle to write.")],
     method: Annotated[
-        Method, typer.Option(help="An int8 network, or Fourier features and linear classifiers after Crosta.")
-    ] = Method.cnn,
+        Literal["cnn", "crosta"], typer.Option(help="An int8 network, or Fourier features after Crosta.")
+    ] = "cnn",
     epochs: Annotated[
-        int | None, typer.Option(min=1, help="Of the network. Default: chosen from DATA.")
+        int | None, typer.Option(min=1, help="For the network. Default: chosen from DATA.")
     ] = None,
     seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same model.")] = 0,
     as_json: JsonFlag = False,
@@ -47,34 +44,29 @@ def train(
     Example: host taos train known --out spores.pulsemodel
     """
     from edge.contracts.files import replacing
-    from host.research.taos import trainer
+    from host.research.taos import training
     from host.research.taos.patterns import read_classes
 
     with replacing(out) as scratch:
         scratch.touch()
         patterns = read_classes(data)
-        bundle = trainer.train(patterns, str(data), method.value, seed, epochs).bundle
+        bundle = training.train(patterns, str(data), method, seed, epochs).bundle
         scratch.write_bytes(bundle.packed)
     name, fewest = Counter(patterns.classes[patterns.defects == ""].tolist()).most_common()[-1]
-    if fewest < trainer.FEWEST_TO_REJECT:
+    if fewest < training.MIN_TO_REJECT:
         note(
             f"'{name}' has only {fewest} usable patterns, so particles of other kinds may get its label "
             "instead of unknown, and more of its own are called unknown. Several hundred a class work well."
         )
     manifest = bundle.manifest
-    result: dict[str, Any] = {
-        "path": str(out),
-        "model_id": bundle.model_id,
-        "method": manifest.method,
-        "origin": manifest.origin,
-    }
-    result |= manifest.results | {"training": manifest.training}
+    result = {"path": str(out), "model_id": bundle.model_id, "method": method, "origin": manifest.origin}
     heading = (
         f"Wrote {out}, model {bundle.model_id}, from {manifest.training['patterns']:,} patterns (origin: "
         f"{manifest.origin}; {manifest.training['defective']:,} defective frames left out).\n"
         "On the last patterns of each folder, which is optimistic for another day's:"
     )
-    report(result, _describe(heading, result), as_json)
+    text = _describe(heading, cast("PatternScores", manifest.results))
+    report({**result, **manifest.results, "training": manifest.training}, text, as_json)
 
 
 @app.command()
@@ -91,9 +83,9 @@ def classify(
     Example: host taos classify spores.pulsemodel outdoor --out labels.csv
     """
     from host.export.files import write_tables
-    from host.research.taos.model import load_classifier
+    from host.research.taos.classifier import load_classifier
     from host.research.taos.patterns import images_under, read_patterns
-    from host.research.taos.publish import label_table
+    from host.research.taos.report import label_table
 
     classifier, paths = load_classifier(model), [path for given in images for path in images_under(given)]
     labels: Counter[str] = Counter()
@@ -111,12 +103,8 @@ def classify(
     frames = write_tables(tables(), out)
     if classifier.manifest.origin == "simulated" and origins != {"simulated"}:
         note("This model knows only simulated patterns. Train on your own instrument's before you trust it.")
-    result = {
-        "out": str(out),
-        "frames": frames,
-        "labels": dict(labels),
-        "model_id": classifier.bundle.model_id,
-    }
+    model_id = classifier.bundle.model_id
+    result = {"out": str(out), "frames": frames, "labels": dict(labels), "model_id": model_id}
     counts = format_table([["label", "frames"], *map(list, labels.most_common())])
     report(result, f"Wrote {frames:,} rows to {out}.\n{counts}", as_json)
 
@@ -135,14 +123,13 @@ def evaluate(
 
     Example: host taos evaluate spores.pulsemodel everything --out report.html
     """
-    from host.research.taos.evaluation import score
-    from host.research.taos.model import load_classifier
+    from host.research.taos.classifier import load_classifier, score_patterns
     from host.research.taos.patterns import read_classes
-    from host.research.taos.publish import evaluation_page
+    from host.research.taos.report import evaluation_page
     from host.web.markup import saving_page
 
     classifier = load_classifier(model)
-    manifest = classifier.manifest
+    manifest, model_id = classifier.manifest, classifier.bundle.model_id
     with saving_page(out) if out else nullcontext() as save:
         patterns = read_classes(data)
         if all(patterns.defects):
@@ -150,23 +137,20 @@ def evaluate(
                 f"{data}: nothing to score: every frame is {' or '.join(sorted({*patterns.defects}))}"
             )
         answers = classifier.classify(patterns)
-        result = score(manifest.classes, patterns.classes, answers) | {
-            "model_id": classifier.bundle.model_id,
-            "method": manifest.method,
-            "model_origin": manifest.origin,
-            "origin": patterns.origin,
-        }
+        result = score_patterns(manifest.classes, patterns.classes, answers)
         if save:
             save(evaluation_page(classifier, patterns, answers, result, data))
     heading = (
-        f"Model {result['model_id']} (training data: {manifest.origin}) on {result['patterns']:,} patterns "
+        f"Model {model_id} (training data: {manifest.origin}) on {result['patterns']:,} patterns "
         f"(origin: {patterns.origin}):"
     )
-    report(result, _describe(heading, result) + (f"\nWrote {out}" if out else ""), as_json)
+    text = _describe(heading, result) + (f"\nWrote {out}" if out else "")
+    about = {"model_id": model_id, "method": manifest.method, "model_origin": manifest.origin}
+    report({**result, **about, "origin": patterns.origin}, text, as_json)
 
 
-def _describe(heading: str, result: dict[str, Any]) -> str:
-    from host.research.taos.evaluation import answer_table
+def _describe(heading: str, result: "PatternScores") -> str:
+    from host.research.taos.classifier import answer_table
 
     totals = f"Accuracy {result['accuracy']:.1%}, balanced {result['balanced_accuracy']:.1%}."
     return f"{heading}\n{format_table(answer_table(result))}\n{totals}"

@@ -1,1 +1,1 @@
-"""The papers' own methods and the two camera methods. Nothing else depends on them."""
+"""The papers' methods and the two camera methods. Only their commands in `host.cli` import this package."""

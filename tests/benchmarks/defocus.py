@@ -14,19 +14,24 @@ import numpy as np
 
 from edge.console import format_table
 from host.research.camera.bundles import pack_model
+from host.research.defocus.dataset import TrainingPlan, read_dataset
 from host.research.defocus.detector import DefocusManifest, Detector, load_detector
-from host.research.defocus.evaluation import LEAST_SCORE, at_equal_precision, evaluation_page, summary_rows
-from host.research.defocus.examples import Schedule
-from host.research.defocus.labelled import read_labelled
-from host.research.defocus.levels import above_background
+from host.research.defocus.evaluation import (
+    CURVE_FLOOR,
+    at_equal_precision,
+    evaluation_page,
+    match,
+    score_detections,
+    summary_rows,
+)
+from host.research.defocus.preprocess import normalise
 from host.research.defocus.refinement import REPORT_FILE, comparison_rows, refine
-from host.research.defocus.scoring import match, score
 from host.research.defocus.training import train_detector, tune_hough
-from hw_sim.images.defocus_sets import scattered, stack, write_frames
+from hw_sim.images.defocus import scattered, stack, write_frames
 from tests.host.research.defocus.measured import MeasuredStack
 
 DIAMETERS_PX, ALIKE_PX = (12, 40), (14, 24)
-SHORT = Schedule(1500, width=16, tile_px=96)
+SHORT = TrainingPlan(1500, width=16, tile_px=96)
 
 
 def many_rigs(shape):
@@ -50,31 +55,31 @@ def whole_particles(detector, frames):
     """A circle that the frame cuts cannot get all its votes, so such circles count neither way."""
 
     def scored(frame):
-        found, truth = detector(frame.pixels, LEAST_SCORE[detector.manifest.method]), frame.circles
+        found, truth = detector(frame.pixels, CURVE_FLOOR[detector.manifest.method]), frame.circles
         counted, whole = (
             (np.minimum(one[:, :2], len(frame.pixels) - 1 - one[:, :2]) > one[:, 2:3] / 2).all(axis=1)
             for one in (found, truth)
         )
-        finder = match(found, truth)
-        counted[finder[finder >= 0]] = whole[finder >= 0]
+        matched = match(found, truth)
+        counted[matched[matched >= 0]] = whole[matched >= 0]
         return found[counted], truth[whole]
 
-    return score(map(scored, frames))
+    return score_detections(map(scored, frames))
 
 
-def show(title, outcomes, origin, figures):
-    print(f"\n{title}, {len(next(iter(outcomes.values())).overlap)} particles")
+def show(title, results, origin, figures):
+    print(f"\n{title}, {len(next(iter(results.values())).overlap)} particles")
     for precision in (0.9, 0.95, 0.99):
-        print(format_table(summary_rows(at_equal_precision(outcomes, precision))))
+        print(format_table(summary_rows(at_equal_precision(results, precision))))
     print("At 95% precision, by overlap: share missed and diameter RMS px")
-    for name, summary in at_equal_precision(outcomes, 0.95).items():
+    for name, summary in at_equal_precision(results, 0.95).items():
         cells = (
             f"{one['overlap']:.2f}: {one['miss_rate']:.1%} {one['diameter_error_px'] or np.nan:.2f}"
             for one in summary["by_overlap"]
         )
         print(name, *cells, sep=" | ", flush=True)
     if figures:
-        (figures / f"{title}.html").write_text(evaluation_page(outcomes, 0.95, origin), encoding="utf-8")
+        (figures / f"{title}.html").write_text(evaluation_page(results, 0.95, origin), encoding="utf-8")
 
 
 def against_hough(figures):
@@ -98,10 +103,10 @@ def against_hough(figures):
         )
         detectors = {"shipped": load_detector(), "hough": Detector(pack_model(manifest, {}))}
         frames = [one for seed in range(12, 17) for one in scene(6, seed, 512)]
-        outcomes = {name: whole_particles(detector, frames) for name, detector in detectors.items()}
-        show(title, outcomes, "simulated", figures)
+        results = {name: whole_particles(detector, frames) for name, detector in detectors.items()}
+        show(title, results, "simulated", figures)
         print(f"Hough: {settings}")
-        show_speeds([(one, outcomes[name].best_threshold()) for name, one in detectors.items()], frames[::2])
+        show_speeds([(one, results[name].best_threshold()) for name, one in detectors.items()], frames[::2])
 
 
 def show_speeds(contenders, frames):
@@ -111,7 +116,7 @@ def show_speeds(contenders, frames):
             start = time.process_time()
             detector(frame.pixels, threshold)
             middle = time.process_time()
-            detector.candidates(above_background(frame.pixels), threshold)
+            detector.candidates(normalise(frame.pixels), threshold)
             cpu_s[at] += middle - start, time.process_time() - middle
     for title, (ours, theirs) in zip(("with", "without"), 1e3 * cpu_s.T / len(frames), strict=True):
         print(
@@ -122,8 +127,8 @@ def show_speeds(contenders, frames):
 
 def on_measured(_figures):
     measured, detector = MeasuredStack(os.environ["POLARPULSE_REAL_DATA"]), load_detector()
-    outcome = measured.outcome([detector(pixels) for _, pixels in measured.frames])
-    summary, found = outcome.summary(1e-9), (outcome.found_at > 0).reshape(len(measured.frames), -1)
+    result = measured.result([detector(pixels) for _, pixels in measured.frames])
+    summary, found = result.summary(1e-9), (result.found_at > 0).reshape(len(measured.frames), -1)
     print(f"\nMeasured: recall {summary['recall']:.1%}, worst frame {found.mean(axis=1).min():.1%}, ", end="")
     print(f"precision {summary['precision']:.1%}, centres {summary['position_error_px']:.2f} px RMS")
     errors = np.concatenate(measured.depth_errors_um(detector))
@@ -141,15 +146,15 @@ def refinement_gain(figures):
     with tempfile.TemporaryDirectory() as scratch:
         plain, refined = Path(scratch, "plain"), Path(scratch, "refined")
         write_frames(plain, scattered(300, 21, 256, (3, 40), "discs"))
-        result = refine(read_labelled(plain), real, refined, load_detector(), steps=1000, seed=0)
+        result = refine(read_dataset(plain), real, refined, load_detector(), steps=1000, seed=0)
         print(format_table(comparison_rows(result)), flush=True)
         if figures:
             shutil.copy(refined / REPORT_FILE, figures)
         for method in ("retinanet", "faster-rcnn"):
             for folder in (plain, refined):
-                detector = Detector(train_detector(read_labelled(folder), method, SHORT))
+                detector = Detector(train_detector(read_dataset(folder), method, SHORT))
                 name = f"{method}, {folder.name}"
-                on_real[name] = measured.outcome([detector(one, LEAST_SCORE[method]) for one in unseen])
+                on_real[name] = measured.result([detector(one, CURVE_FLOOR[method]) for one in unseen])
                 on_simulated[name] = whole_particles(detector, frames)
     # The measured particles have no known diameters, so only the first columns mean anything.
     print("\nMeasured, by centre alone")

@@ -14,12 +14,12 @@ from pathlib import Path
 import numpy as np
 
 from edge.console import format_table
-from host.research.taos.crosta import Spectra, band_features, fit_fusion, power_spectra
+from host.research.taos.crosta import SpectrumSettings, band_features, fit_fusion, power_spectra
 from host.research.taos.patterns import from_frames, read_patterns
-from host.research.taos.trainer import train as train_model
+from host.research.taos.training import train as train_model
 from hw_sim.images.patterns import simulate_patterns
 
-KNOWN, STRANGERS = ("droplet", "latex", "spore"), ("dust", "soot")
+KNOWN, UNTRAINED = ("droplet", "latex", "spore"), ("dust", "soot")
 METHODS = ("crosta", "cnn")
 TRAINING_SEED, DEVELOPMENT_SEED, TEST_SEED = 1, 2, 4
 
@@ -39,22 +39,24 @@ def tune(train, development):
     images = np.concatenate([train.images, development.images], dtype=np.float32)
     for gamma, unwrap, window_px in itertools.product((0.25, 0.5, 1), (False, True), (32, 64, 128)):
         fixed = {"gamma": gamma, "unwrap": unwrap, "window_px": window_px}
-        power = np.concatenate([power_spectra(part, Spectra(**fixed)) for part in np.array_split(images, 32)])
+        power = np.concatenate(
+            [power_spectra(part, SpectrumSettings(**fixed)) for part in np.array_split(images, 32)]
+        )
         for bands, sectors in ((6, 4), (12, 1), (12, 4), (24, 1), (16, 6), (24, 8), (32, 8)):
-            spectra = Spectra(**fixed, bands=bands, sectors=sectors)
+            spectra = SpectrumSettings(**fixed, bands=bands, sectors=sectors)
             known, tried = np.split(band_features(power, spectra), [len(train)])
             for components in (5, 12, 24, 32, 48):
                 fusion, _ = fit_fusion(known, labels, components, np.random.default_rng(0))
                 votes, novelty = fusion.assess(tried)
                 novelty[votes.argmax(axis=1) != KNOWN.index("spore")] = np.inf
-                spores, dust, soot = (novelty[development.classes == kind] for kind in ("spore", *STRANGERS))
+                spores, dust, soot = (novelty[development.classes == kind] for kind in ("spore", *UNTRAINED))
                 errors = [
                     (np.mean(spores > limit), np.mean(dust <= limit), np.mean(soot <= limit))
                     for limit in spores[np.isfinite(spores)]
                 ]
                 best = min(errors, key=lambda one: np.dot(one, (1, 0.5, 0.5)))
                 rows.append((np.dot(best, (1, 0.5, 0.5)), [*dict(spectra).values(), components], best))
-    header = [*Spectra.model_fields, "components", "missed", "false on dust", "false on soot"]
+    header = [*SpectrumSettings.model_fields, "components", "missed", "false on dust", "false on soot"]
     ranked = [[*setting, *(f"{share:.1%}" for share in best)] for _, setting, best in sorted(rows)]
     print(format_table([header, *ranked]))
 
@@ -63,7 +65,7 @@ def compare(train, test):
     rows = [["method", "threshold", "missed spores", "false on dust", "false on soot"]]
 
     def add(method, threshold, called):
-        wrong = [~called[test.classes == "spore"], *(called[test.classes == kind] for kind in STRANGERS)]
+        wrong = [~called[test.classes == "spore"], *(called[test.classes == kind] for kind in UNTRAINED)]
         rows.append([method, threshold, *(f"{one.mean():.2%} ({one.sum()}/{len(one)})" for one in wrong)])
 
     for method in METHODS:
@@ -97,17 +99,17 @@ def cross_validate(folder):
 
 def main():
     if sys.argv[1:] == ["tune"]:
-        development = simulated(("spore", *STRANGERS), 600, DEVELOPMENT_SEED)
-        tune(simulated(KNOWN, 1000, TRAINING_SEED).sound, development.sound)
+        development = simulated(("spore", *UNTRAINED), 600, DEVELOPMENT_SEED)
+        tune(simulated(KNOWN, 1000, TRAINING_SEED).usable, development.usable)
     elif sys.argv[1:] == ["real"]:
         cross_validate(Path(os.environ["POLARPULSE_REAL_DATA"], "scattering_images"))
     else:
-        test = simulated(("spore", *STRANGERS), 2000, TEST_SEED)
-        for kind in ("spore", *STRANGERS):
+        test = simulated(("spore", *UNTRAINED), 2000, TEST_SEED)
+        for kind in ("spore", *UNTRAINED):
             print(
                 f"{kind}: the gate refuses {np.mean(test.defects[test.classes == kind] != ''):.1%} of frames"
             )
-        compare(simulated(KNOWN, int(sys.argv[1]) if sys.argv[1:] else 1000, TRAINING_SEED), test.sound)
+        compare(simulated(KNOWN, int(sys.argv[1]) if sys.argv[1:] else 1000, TRAINING_SEED), test.usable)
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ class ImageNetwork(Network):
     @classmethod
     def convert(cls, model: Any, typical: NDArray[Any], source: str) -> "ImageNetwork":
         """From a Keras model, and a batch of typical inputs. Inputs from -1 to 1 use every code."""
-        from host.training.convert import to_tflite
+        from host.training.conversion import to_tflite
 
         return cls(to_tflite(model, source, [typical]), source)
 
@@ -97,16 +97,16 @@ def pack_model(
     if vectors:
         np.savez(packed := io.BytesIO(), **vectors)
         contents[SELF_TEST] = packed.getvalue()
-    return _started(unpack_archive(pack_bundle(manifest, contents), manifest.name, type(manifest)))
+    return _load_networks(unpack_archive(pack_bundle(manifest, contents), manifest.name, type(manifest)))
 
 
 def load_camera_model(name_or_path: str | Path, schema: type[M]) -> CameraModel[M]:
     """A file or a shipped model, of the kind that `schema` describes."""
     path = find_model(name_or_path, schema.model_fields["kind"].default)
-    return _started(unpack_archive(read_packed(path), str(path), schema))
+    return _load_networks(unpack_archive(read_packed(path), str(path), schema))
 
 
-def _started(bundle: Archive[M]) -> CameraModel[M]:
+def _load_networks(bundle: Archive[M]) -> CameraModel[M]:
     networks = {
         name.removesuffix(_NETWORK_SUFFIX): ImageNetwork(content, bundle.source)
         for name, content in bundle.members.items()

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
 from edge.contracts.errors import PolarpulseError
+from edge.contracts.sidecar import Origin
 from edge.pulses.network import quiet_stderr
 
 SUFFIXES = (".png", ".tif", ".tiff")
 MAX_MEGAPIXELS = 40
 
 # Rows by columns, in the camera's counts: uint8 or uint16, as in the file.
-Frame = NDArray[np.unsignedinteger[Any]]
+Pixels = NDArray[np.unsignedinteger[Any]]
 
 
 def image_paths(path: Path) -> list[Path]:
@@ -31,7 +32,12 @@ def image_paths(path: Path) -> list[Path]:
     return sorted(paths, key=lambda one: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), one.name), one))
 
 
-def read_image(path: Path) -> Frame:
+def combined_origin(origins: Set[str | None]) -> Origin:
+    """One simulated image makes a data set simulated. It is measured only if every image says so."""
+    return "simulated" if "simulated" in origins else "measured" if origins == {"measured"} else "unknown"
+
+
+def read_image(path: Path) -> Pixels:
     """The only frame of a file."""
     frames = read_frames(path)
     frame = next(frames)
@@ -40,7 +46,7 @@ def read_image(path: Path) -> Frame:
     return frame
 
 
-def read_frames(path: Path) -> Iterator[Frame]:
+def read_frames(path: Path) -> Iterator[Pixels]:
     """Every page of a file, one at a time. Colour becomes the mean of red, green and blue."""
     with _decoding(path):
         image = Image.open(path, formats=("PNG", "TIFF"))
@@ -54,7 +60,7 @@ def read_frames(path: Path) -> Iterator[Frame]:
             yield frame
 
 
-def _grey(image: Any, path: Path) -> Frame:
+def _grey(image: Any, path: Path) -> Pixels:
     if image.width * image.height > MAX_MEGAPIXELS * 1e6:
         raise _too_large(path)
     if image.mode == "L" or image.mode.startswith("I;16"):

@@ -1,4 +1,4 @@
-"""Circles as the networks state them: a score and three corrections for each anchor of a grid."""
+"""Anchor encoding and non-maximum suppression for circles: a score and three offsets for each anchor."""
 
 from typing import Any
 
@@ -21,36 +21,36 @@ IGNORED = -1.0
 REGION_POINTS = 5
 
 
-def corrections(start: Circles, circles: Circles) -> Circles:
+def encode_offsets(start: Circles, circles: Circles) -> Circles:
     growth = _LOG_DIAMETER_GAIN * np.log(circles[..., 2:3] / start[..., 2:3])
     return np.concatenate([circles[..., :2] - start[..., :2], growth], axis=-1)
 
 
-def corrected(start: Circles, outputs: NDArray[Any]) -> Circles:
-    """Detections from rows of a logit and three corrections."""
+def apply_offsets(start: Circles, outputs: NDArray[Any]) -> Circles:
+    """Detections from rows of a logit and three offsets."""
     diameter = start[:, 2] * np.exp(outputs[:, 3] / _LOG_DIAMETER_GAIN)
     return np.column_stack([start[:, :2] + outputs[:, 1:3], diameter, 1 / (1 + np.exp(-outputs[:, 0]))])
 
 
 def targets(circles: Circles, side_px: int) -> NDArray[np.float32]:
-    """(rows, columns, anchors, 4): 1, 0 or IGNORED, then the corrections.
+    """(rows, columns, anchors, 4): 1, 0 or IGNORED, then the offsets.
 
     Anchors are assigned by distance between centres. By overlap, as is usual, one anchor would suit both of
     two particles that cover each other.
     """
     cells = side_px // STRIDE_PX
     corner = np.floor((circles[:, :2] - (STRIDE_PX - 1) / 2) / STRIDE_PX).astype(int)
-    suits = np.abs(np.log(circles[:, 2:].clip(ANCHORS_PX[0], ANCHORS_PX[-1]) / ANCHORS_PX)) < _ANCHOR_REACH
-    which, anchor, down, right = np.nonzero(suits[:, :, None, None] & np.ones((2, 2), bool))
+    fits = np.abs(np.log(circles[:, 2:].clip(ANCHORS_PX[0], ANCHORS_PX[-1]) / ANCHORS_PX)) < _ANCHOR_REACH
+    which, anchor, down, right = np.nonzero(fits[:, :, None, None] & np.ones((2, 2), bool))
     row, column = corner[which, 1] + down, corner[which, 0] + right
-    wanted = corrections(_anchors(row, column, anchor), circles[which])
-    distance = np.hypot(wanted[:, 0], wanted[:, 1])
+    target = encode_offsets(_anchors(row, column, anchor), circles[which])
+    distance = np.hypot(target[:, 0], target[:, 1])
     label = np.where(distance < 3 + circles[which, 2] / 40, 1, IGNORED)
     # The nearest particle is written last, and keeps the anchor.
     order = np.argsort(-distance)
     order = order[((row >= 0) & (row < cells) & (column >= 0) & (column < cells))[order]]
     grid = np.zeros((cells, cells, len(ANCHORS_PX), 4), np.float32)
-    grid[row[order], column[order], anchor[order]] = np.column_stack([label, wanted])[order]
+    grid[row[order], column[order], anchor[order]] = np.column_stack([label, target])[order]
     return grid
 
 
@@ -58,19 +58,23 @@ def decode(outputs: NDArray[np.float32], least_score: float) -> Circles:
     """Every anchor of one image's (rows, columns, channels) that scores enough."""
     grid = outputs.reshape(*outputs.shape[:2], len(ANCHORS_PX), 4)
     row, column, anchor = np.nonzero(grid[..., 0] > np.log(least_score / (1 - least_score)))
-    return corrected(_anchors(row, column, anchor), grid[row, column, anchor])
+    return apply_offsets(_anchors(row, column, anchor), grid[row, column, anchor])
 
 
-def half_turned(outputs: NDArray[np.float32]) -> NDArray[np.float32]:
+def rotate_outputs(outputs: NDArray[np.float32]) -> NDArray[np.float32]:
     """The outputs for the same image upside down, in which every shift points the other way."""
     return np.asarray(outputs[::-1, ::-1] * np.tile(np.array([1, -1, -1, 1], np.float32), len(ANCHORS_PX)))
 
 
-def merge_repeats(found: Circles, share: float = 0.12, least_px: float = 2.5) -> Circles:
-    """Non-maximum suppression, best first. Circles repeat each other if their outlines nearly coincide."""
-    found = found[np.argsort(-found[:, 3], kind="stable")]
+def best_first(found: Circles) -> Circles:
+    return np.asarray(found[np.argsort(-found[:, 3], kind="stable")])
+
+
+def suppress_duplicates(found: Circles, share: float = 0.12, min_px: float = 2.5) -> Circles:
+    """Non-maximum suppression. Circles whose outlines nearly coincide become their weighted mean."""
+    found = best_first(found)
     outlines = found[:, :3] * [1, 1, 0.5]
-    near = KDTree(outlines).query_ball_point(outlines, np.maximum(least_px, share * found[:, 2]))
+    near = KDTree(outlines).query_ball_point(outlines, np.maximum(min_px, share * found[:, 2]))
     leader = np.full(len(found), -1)
     for at, others in enumerate(near):
         if leader[at] < 0:

@@ -1,4 +1,4 @@
-"""Depth from diameter, calibrated on a stack of images at known depths."""
+"""Depth from diameter, as in defocusing PTV, calibrated on a stack of images at known depths."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -16,23 +16,23 @@ from edge.contracts.documents import StrictModel
 from edge.contracts.errors import PolarpulseError
 from host.research.camera.images import read_frames
 from host.research.defocus.anchors import Circles
+from host.research.defocus.dataset import read_rows
 from host.research.defocus.detector import Detector
-from host.research.defocus.labelled import read_rows
 
 # Of focus: towards larger or smaller z.
 Side = Literal["above", "below"]
 
-_LEAST_DEPTHS = 3
-_LEAST_SHARE_FOUND = 1 / 3
-_LEAST_GROWTH_PX = 1.5
+_MIN_DEPTHS = 3
+_MIN_SHARE_FOUND = 1 / 3
+_MIN_GROWTH_PX = 1.5
 # A curve is continued beyond its far end by this share of its range of diameters.
 _EXTRAPOLATION = 0.15
 # It cannot be continued towards focus, where it flattens, so there it allows only for a diameter's scatter.
 _SCATTER_PX = 1.0
-_LEAST_PLACES_FOR_FIELD = 30
+_MIN_PLACES_FOR_FIELD = 30
 
 
-class Branch(StrictModel):
+class DepthCurve(StrictModel):
     """One side of focus, outwards from it."""
 
     diameter_px: tuple[float, ...]
@@ -41,7 +41,7 @@ class Branch(StrictModel):
     field_um: tuple[float, float, float, float, float, float] = (0, 0, 0, 0, 0, 0)
 
     @model_validator(mode="after")
-    def _check_rising(self) -> "Branch":
+    def _check_rising(self) -> "DepthCurve":
         if not 2 <= len(self.z_um) == len(self.diameter_px) or min(np.diff(self.diameter_px)) <= 0:
             raise ValueError("needs two or more rising diameters, and a depth for each")
         return self
@@ -61,9 +61,9 @@ class DepthCalibration(StrictModel):
     model_id: str
     binning: PositiveInt | None
     image_px: tuple[PositiveInt, PositiveInt]  # Rows and columns.
-    sides: dict[Side, Branch]
+    sides: dict[Side, DepthCurve]
 
-    def branch(self, side: Side | None, detector: Detector, source: Path) -> Branch:
+    def curve_for(self, side: Side | None, detector: Detector, source: Path) -> DepthCurve:
         if (self.model_id, self.binning) != (detector.model.bundle.model_id, detector.binning):
             binning = f"--binning {self.binning}" if self.binning else "no --binning"
             raise PolarpulseError(
@@ -112,42 +112,48 @@ def calibrate_depth(
         shapes.add(pixels.shape)
     if len(shapes) > 1:
         raise PolarpulseError(f"{source}: its images differ in size; take the whole stack with one setting")
-    seen = np.concatenate(rows)
-    depths, counts = np.unique(seen[:, 3], return_counts=True)
+    particles = np.concatenate(rows)
+    depths, counts = np.unique(particles[:, 3], return_counts=True)
     # Where the particles have faded or outgrown the detector, a few specks would pass for the focus.
-    depths = depths[counts >= _LEAST_SHARE_FOUND * np.median(counts)] if len(depths) else depths
-    if len(depths) < _LEAST_DEPTHS:
+    depths = depths[counts >= _MIN_SHARE_FOUND * np.median(counts)] if len(depths) else depths
+    if len(depths) < _MIN_DEPTHS:
         raise PolarpulseError(
-            f"{source}: particles were found at {len(depths)} depths; {_LEAST_DEPTHS} or more are needed"
+            f"{source}: particles were found at {len(depths)} depths; {_MIN_DEPTHS} or more are needed"
         )
-    image_px, medians = shapes.pop(), np.array([np.median(seen[seen[:, 3] == z, 2]) for z in depths])
+    image_px, medians = (
+        shapes.pop(),
+        np.array([np.median(particles[particles[:, 3] == z, 2]) for z in depths]),
+    )
     focus = int(medians.argmin())
     outwards: dict[Side, slice] = {"below": slice(focus, None, -1), "above": slice(focus, None)}
-    sides, misfits = {}, []
+    sides, residuals = {}, []
     for side, part in outwards.items():
         diameter, z = medians[part], depths[part]
-        if diameter.max() - diameter[0] >= _LEAST_GROWTH_PX:
+        if diameter.max() - diameter[0] >= _MIN_GROWTH_PX:
             rising = np.diff(np.maximum.accumulate(diameter), prepend=0) > 0
-            curve = Branch(diameter_px=diameter[rising].tolist(), z_um=z[rising].tolist())
-            own = seen[np.isin(seen[:, 3], z)]
+            curve = DepthCurve(diameter_px=diameter[rising].tolist(), z_um=z[rising].tolist())
+            own = particles[np.isin(particles[:, 3], z)]
             sides[side] = _with_field(curve, own, image_px)
-            misfits.append(sides[side].depths_um(own, image_px) - own[:, 3])
+            residuals.append(sides[side].depths_um(own, image_px) - own[:, 3])
     if not sides:
         raise PolarpulseError(f"{source}: the diameter hardly changes with z_um; move the stage further")
     calibration = DepthCalibration(
         model_id=detector.model.bundle.model_id, binning=detector.binning, image_px=image_px, sides=sides
     )
-    return calibration, float(1.4826 * np.nanmedian(np.abs(np.concatenate(misfits))))
+    return calibration, float(1.4826 * np.nanmedian(np.abs(np.concatenate(residuals))))
 
 
-def _with_field(curve: Branch, seen: NDArray[np.float64], image_px: tuple[int, int]) -> Branch:
+def _with_field(curve: DepthCurve, particles: NDArray[np.float64], image_px: tuple[int, int]) -> DepthCurve:
     """A few particles, or many in one corner, say nothing of the rest of the field, which is left flat."""
-    misfit = seen[:, 3] - curve.depths_um(seen, image_px)
-    terms, misfit = _field_terms(seen, image_px)[np.isfinite(misfit)], misfit[np.isfinite(misfit)]
-    if len(np.unique(np.floor(4 * terms[:, 1:3]), axis=0)) < _LEAST_PLACES_FOR_FIELD:
+    residual = particles[:, 3] - curve.depths_um(particles, image_px)
+    terms, residual = (
+        _field_terms(particles, image_px)[np.isfinite(residual)],
+        residual[np.isfinite(residual)],
+    )
+    if len(np.unique(np.floor(4 * terms[:, 1:3]), axis=0)) < _MIN_PLACES_FOR_FIELD:
         return curve
-    scale_um = float(np.median(np.abs(misfit))) + 1e-6
-    field = least_squares(lambda um: terms @ um - misfit, np.zeros(6), loss="soft_l1", f_scale=scale_um).x
+    scale_um = float(np.median(np.abs(residual))) + 1e-6
+    field = least_squares(lambda um: terms @ um - residual, np.zeros(6), loss="soft_l1", f_scale=scale_um).x
     return curve.model_copy(update={"field_um": tuple(field.tolist())})
 
 

@@ -1,4 +1,4 @@
-"""The conventional detector: a circular Hough transform."""
+"""The conventional detector: a circular Hough transform on Canny edges or Hessian ridges."""
 
 from itertools import product
 from typing import Literal
@@ -11,8 +11,8 @@ from skimage.feature import canny
 from skimage.transform import hough_circle
 
 from edge.contracts.documents import StrictModel
-from host.research.defocus.anchors import Circles, merge_repeats
-from host.research.defocus.levels import Levels, compressed
+from host.research.defocus.anchors import Circles, suppress_duplicates
+from host.research.defocus.preprocess import FloatImage, compress
 
 
 class HoughSettings(StrictModel):
@@ -29,7 +29,7 @@ class HoughSettings(StrictModel):
     separation: float = Field(default=0.2, gt=0)
 
 
-CHOICES: dict[str, tuple[object, ...]] = {
+SEARCH_GRID: dict[str, tuple[object, ...]] = {
     "logarithmic": (False, True),
     "blur_px": (0.7, 1.0, 1.3, 1.6, 2.0, 2.5, 3.2),
     "contrast": (1.0, 1.5, 2.0, 2.5, 3.0, 4.0, 5.5, 8.0),
@@ -38,32 +38,34 @@ CHOICES: dict[str, tuple[object, ...]] = {
 }
 
 
-def hough_circles(levels: Levels, settings: HoughSettings, least_score: float) -> Circles:
+def hough_circles(signal: FloatImage, settings: HoughSettings, least_score: float) -> Circles:
     """A circle's score is the share of its outline that voted."""
     radii = np.arange(settings.radii_px[0], settings.radii_px[1] + 1)
-    votes = hough_circle(_voters(levels, settings), radii).astype(np.float32)
+    votes = hough_circle(_voters(signal, settings), radii).astype(np.float32)
     if settings.pooling_px:
         votes = ndimage.gaussian_filter(votes, settings.pooling_px, radius=1, axes=(1, 2))
     radius, row, column = at = _peaks(votes, least_score)
-    return merge_repeats(np.column_stack([column, row, 2 * radii[radius], votes[at]]), settings.separation)
+    return suppress_duplicates(
+        np.column_stack([column, row, 2 * radii[radius], votes[at]]), settings.separation
+    )
 
 
-def _peaks(votes: Levels, least: float) -> tuple[NDArray[np.intp], ...]:
+def _peaks(votes: FloatImage, threshold: float) -> tuple[NDArray[np.intp], ...]:
     """skimage's own search for peaks is many times slower, and drops circles that overlap."""
     padded = np.pad(votes, 1)
     flat, strides = padded.ravel(), np.array(padded.strides) // padded.itemsize
-    at = np.flatnonzero(flat > least)
+    at = np.flatnonzero(flat > threshold)
     for shift in product((0, -1, 1), repeat=3):
         at = at[flat[at] >= flat[at + strides @ shift]]
     return tuple(index - 1 for index in np.unravel_index(at, padded.shape))
 
 
-def _voters(levels: Levels, settings: HoughSettings) -> Levels:
+def _voters(signal: FloatImage, settings: HoughSettings) -> FloatImage:
     # The factor restores the noise to one unit.
-    image, blur = 9 * compressed(levels) if settings.logarithmic else levels, settings.blur_px
+    image, blur = 9 * compress(signal) if settings.logarithmic else signal, settings.blur_px
     if settings.votes == "edges":
-        least = settings.contrast * 1.6 / (blur**2 + 0.4)
-        return np.asarray(canny(image, blur, 0.6 * least, least, mode="nearest"))
+        threshold = settings.contrast * 1.6 / (blur**2 + 0.4)
+        return np.asarray(canny(image, blur, 0.6 * threshold, threshold, mode="nearest"))
     down, across, mixed = (ndimage.gaussian_filter(image, blur, order) for order in ((2, 0), (0, 2), (1, 1)))
     ridge = np.hypot((down - across) / 2, mixed) - (down + across) / 2
     crest = np.where(

@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from host.research.defocus.examples import Example, Schedule, random_tiles
-from host.research.defocus.fitting import descent
-from host.research.defocus.levels import Levels
+from edge.console import progress
+from host.research.defocus.dataset import TrainingImage, TrainingPlan, random_tiles
+from host.research.defocus.preprocess import FloatImage
+from host.research.train_step import make_train_step
 from host.training.networks import Model
 from host.training.tf_import import keras, tf
 
@@ -23,7 +24,7 @@ _STYLE_SIZE = 4
 _TILES_PER_STEP = 6
 _IMAGE_WEIGHT, _OUTLINE_WEIGHT, _CRITIC_WEIGHT = 10.0, 3.0, 6.0
 # The networks work on inputs whose background is zero and whose noise is about a half.
-_GAIN, _GROUND = 4.0, -0.55
+_GAIN, _BACKGROUND = 4.0, -0.55
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,11 @@ class _Domain:
 
 
 def fit_munit(
-    synthetic: list[Example], real: list[Example], schedule: Schedule, advance: Callable[[float], None]
-) -> Callable[[Levels], Levels]:
+    synthetic: list[TrainingImage], real: list[TrainingImage], plan: TrainingPlan
+) -> Callable[[FloatImage], FloatImage]:
     """A function that restyles one image's inputs, each time in another of the real domain's styles."""
-    keras.utils.set_random_seed(schedule.seed)
-    rng, domains = np.random.default_rng(schedule.seed), [_domain(schedule.width) for _ in range(2)]
+    keras.utils.set_random_seed(plan.seed)
+    rng, domains = np.random.default_rng(plan.seed), [_domain(plan.width) for _ in range(2)]
 
     def generator_loss(images: Any, styles: Any) -> Any:
         total = 0.0
@@ -47,38 +48,34 @@ def fit_munit(
             content = own.content(images[at])
             translated = other.decoder([content, styles[at], images[at]])
             restored = own.decoder([content, own.style(images[at]), images[at]])
-            total += _IMAGE_WEIGHT * _distance(restored, images[at])
-            total += _distance(other.content(translated), content) + _distance(
-                other.style(translated), styles[at]
-            )
+            total += _IMAGE_WEIGHT * _l1(restored, images[at])
+            latent = _l1(other.content(translated), content)
+            total += latent + _l1(other.style(translated), styles[at])
             total += _OUTLINE_WEIGHT * _outline_change(images[at], translated)
-            total += _CRITIC_WEIGHT * _misjudged(other.critic(translated), 1)
+            total += _CRITIC_WEIGHT * _lsgan_loss(other.critic(translated), 1)
         return total
 
     def critic_loss(images: Any, styles: Any) -> Any:
         return sum(
-            _misjudged(other.critic(other.decoder([own.content(images[at]), styles[at], images[at]])), 0)
-            + _misjudged(other.critic(images[1 - at]), 1)
+            _lsgan_loss(other.critic(other.decoder([own.content(images[at]), styles[at], images[at]])), 0)
+            + _lsgan_loss(other.critic(images[1 - at]), 1)
             for at, (own, other) in enumerate((domains, domains[::-1]))
         )
 
+    def optimiser() -> Any:
+        return keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(2e-3, plan.steps), 0.5)
+
     generators = [network for one in domains for network in (one.content, one.style, one.decoder)]
-    steps = [
-        descent(
-            loss,
-            networks,
-            keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(2e-3, schedule.steps), 0.5),
-        )
-        for loss, networks in ((critic_loss, [one.critic for one in domains]), (generator_loss, generators))
-    ]
-    for _ in range(schedule.steps):
-        tiles = np.stack(
-            [random_tiles(one, _TILES_PER_STEP, schedule.tile_px, rng)[0] for one in (synthetic, real)]
-        )
-        styles = rng.standard_normal((2, _TILES_PER_STEP, _STYLE_SIZE), np.float32)
-        for step in steps:
-            step(_GAIN * (tiles - _GROUND), styles)
-        advance(1)
+    critic_step = make_train_step(critic_loss, [one.critic for one in domains], optimiser())
+    generator_step = make_train_step(generator_loss, generators, optimiser())
+    with progress("Training MUNIT", plan.steps) as advance:
+        for _ in range(plan.steps):
+            tiles = [random_tiles(one, _TILES_PER_STEP, plan.tile_px, rng)[0] for one in (synthetic, real)]
+            images = _GAIN * (np.stack(tiles) - _BACKGROUND)
+            styles = rng.standard_normal((2, _TILES_PER_STEP, _STYLE_SIZE), np.float32)
+            critic_step(images, styles)
+            generator_step(images, styles)
+            advance(1)
 
     translate = tf.function(
         lambda image, style: domains[1].decoder([domains[0].content(image), style, image]),
@@ -86,10 +83,12 @@ def fit_munit(
         reduce_retracing=True,
     )
 
-    def restyle(inputs: Levels) -> Levels:
-        even = np.pad(_GAIN * (inputs - _GROUND), [(0, side % 2) for side in inputs.shape], "edge")
+    def restyle(inputs: FloatImage) -> FloatImage:
+        even = np.pad(_GAIN * (inputs - _BACKGROUND), [(0, side % 2) for side in inputs.shape], "edge")
         styled = translate(even[None, ..., None], rng.standard_normal((1, _STYLE_SIZE), np.float32)).numpy()
-        return np.asarray(styled[0, : inputs.shape[0], : inputs.shape[1], 0] / _GAIN + _GROUND).clip(-1, 1)
+        return np.asarray(styled[0, : inputs.shape[0], : inputs.shape[1], 0] / _GAIN + _BACKGROUND).clip(
+            -1, 1
+        )
 
     return restyle
 
@@ -122,12 +121,12 @@ def _domain(width: int) -> _Domain:
     )
 
 
-def _distance(one: Any, other: Any) -> Any:
+def _l1(one: Any, other: Any) -> Any:
     return tf.reduce_mean(tf.abs(one - other))
 
 
-def _misjudged(verdicts: list[Any], wanted: float) -> Any:
-    return sum(tf.reduce_mean((verdict - wanted) ** 2) for verdict in verdicts) / len(verdicts)
+def _lsgan_loss(outputs: list[Any], target: float) -> Any:
+    return sum(tf.reduce_mean((output - target) ** 2) for output in outputs) / len(outputs)
 
 
 def _outline_change(before: Any, after: Any) -> Any:

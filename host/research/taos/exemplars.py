@@ -1,14 +1,14 @@
-"""How unlike its class a pattern is: the distance to the nearest training pattern, turned to fit.
+"""Nearest-neighbour novelty detection: the distance to the closest training pattern, at its best rotation.
 
-A network that knows three classes needs only what parts them, and takes any patchy pattern for a spore. The
-patterns of one kind of particle, though, vary in few ways, so a thousand of them leave few gaps.
+A network that knows three classes needs only what separates them, and takes any patchy pattern for a spore.
+The patterns of one kind of particle, though, vary in few ways, so a thousand of them leave few gaps.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from host.research.taos.patterns import Array, in_batches, unwrapped
+from host.research.taos.patterns import Array, in_batches, unwrap_polar
 
 RADII, AZIMUTHS = 16, 32
 # The share of known patterns to call unknown.
@@ -52,7 +52,7 @@ def fit_exemplars(images: Array) -> tuple[Exemplars, Array]:
 
 
 def _amplitudes(images: Array) -> Array:
-    light = np.maximum(in_batches(lambda batch: unwrapped(batch, RADII, AZIMUTHS), images), 0) + 1e-6
+    light = np.maximum(in_batches(lambda batch: unwrap_polar(batch, RADII, AZIMUTHS), images), 0) + 1e-6
     # The constant keeps the root from magnifying the noise of dark cells.
     return np.asarray(np.sqrt(light / light.mean(axis=(1, 2), keepdims=True) + 0.02))
 
@@ -68,16 +68,16 @@ def _details(amplitudes: Array, profile: Array) -> Array:
 
 
 def _distances(details: Array, exemplars: Array) -> Array:
-    """Mean squares, at the best turn about the beam, mirrored or not."""
+    """Mean squares, at the best rotation about the beam, mirrored or not."""
     known = exemplars.reshape(len(exemplars), -1).astype(np.float32)
     known_squares = np.square(known).sum(axis=1)
 
-    def least(batch: Array) -> Array:
+    def nearest(batch: Array) -> Array:
         views = [
-            np.roll(side, turn, axis=2) for side in (batch, batch[..., ::-1]) for turn in range(AZIMUTHS)
+            np.roll(side, shift, axis=2) for side in (batch, batch[..., ::-1]) for shift in range(AZIMUTHS)
         ]
         products = (np.reshape(views, (-1, known.shape[1])) @ known.T).reshape(len(views), len(batch), -1)
         squares = np.square(batch).sum(axis=(1, 2))[:, None] + known_squares - 2 * products.max(axis=0)
         return np.asarray(np.maximum(squares, 1) / (known.shape[1] * _CODES_PER_SD**2))
 
-    return in_batches(least, details)
+    return in_batches(nearest, details)

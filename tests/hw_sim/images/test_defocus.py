@@ -5,19 +5,20 @@ import pytest
 from PIL import Image
 
 from edge.contracts.errors import PolarpulseError
-from hw_sim.cli.defocused import defocused
-from hw_sim.images.defocus import random_look, render
-from hw_sim.images.defocus_sets import scattered
+from hw_sim.cli.images import defocused
+from hw_sim.images.defocus import random_params, render, scattered
 from tests.support.commands import run_json
 
 
 def lone_particle(rim, **changes):
     rng = np.random.default_rng(0)
     plain = dict.fromkeys(("dome", "fringes", "halo", "lopsided", "ellipticity", "uneven", "core"), 0)
-    look = replace(
-        random_look(rng), **plain, rim=rim, brightness=2000, reflections=0, hot_pixels=0, full_well=1e4
+    params = replace(
+        random_params(rng), **plain, rim=rim, brightness=2000, reflections=0, hot_pixels=0, full_well=1e4
     )
-    pixels = render(np.array([[40.3, 25.6, 24.0]]), np.zeros(1), replace(look, **changes), 64, 24, rng).pixels
+    pixels = render(
+        np.array([[40.3, 25.6, 24.0]]), np.zeros(1), replace(params, **changes), 64, 24, rng
+    ).pixels
     return pixels - np.median(pixels)
 
 
@@ -50,6 +51,12 @@ def test_the_command_writes_the_seeds_images_and_truth(tmp_path):
     assert 10 <= truth[:, 2].min() <= truth[:, 2].max() <= 20
     with Image.open(tmp_path / "frame_00002.png") as image:
         assert np.array_equal(image, frames[2].pixels)
+
+
+def test_a_folder_may_be_named_after_its_scene(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_json("hw-sim", "defocused", "stack", "--scene", "stack", "--frames", 3, "--size", 64)
+    assert (tmp_path / "stack/stack.csv").read_text().count(".png") == 3
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,7 @@ import pytest
 from PIL import Image
 
 from edge.contracts.errors import PolarpulseError
-from hw_sim.images.pattern_particles import KINDS, body_light, grain, sphere_light
-from hw_sim.images.patterns import simulate_patterns, write_patterns
+from hw_sim.images.patterns import KINDS, body_light, grain, simulate_patterns, sphere_light, write_patterns
 
 
 def test_the_solver_for_bodies_agrees_with_mie_theory_on_a_faint_sphere():

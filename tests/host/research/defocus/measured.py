@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from host.research.defocus.depth import calibrate_depth, stack_images
-from host.research.defocus.scoring import match, score
+from host.research.defocus.evaluation import match, score_detections
 
 # The authors give no diameters. Matching is by centre alone, and with this one it allows 3 px.
 _NOMINAL_DIAMETER_PX = 20.0
@@ -18,11 +18,11 @@ class MeasuredStack:
         centres = np.loadtxt(folder / "xy_calib_050.csv", delimiter=",", skiprows=1)[:, 1:]
         self.truth = np.column_stack([centres, np.full(len(centres), _NOMINAL_DIAMETER_PX)])
 
-    def outcome(self, detections):
+    def result(self, detections):
         """The authors left out particles near the border, so detections there count neither way."""
         low, high = self.truth[:, :2].min(axis=0) - 3, self.truth[:, :2].max(axis=0) + 3
         inside = (found[((found[:, :2] > low) & (found[:, :2] < high)).all(axis=1)] for found in detections)
-        return score((_nominal(found), self.truth) for found in inside)
+        return score_detections((_nominal(found), self.truth) for found in inside)
 
     def depth_errors_um(self, detector):
         """Calibrate on every other frame, and measure the listed particles in the frames between."""
@@ -30,9 +30,9 @@ class MeasuredStack:
         focus_um, errors = calibration.sides["above"].z_um[0], []
         for z_um, pixels in self.frames[1::2]:
             found = detector(pixels)
-            finder = match(_nominal(found), self.truth)
+            matched = match(_nominal(found), self.truth)
             branch = calibration.sides["above" if z_um > focus_um else "below"]
-            errors.append(branch.depths_um(found[finder[finder >= 0]], pixels.shape) - z_um)
+            errors.append(branch.depths_um(found[matched[matched >= 0]], pixels.shape) - z_um)
         return errors
 
 

@@ -16,13 +16,13 @@ from typer import BadParameter
 from edge.contracts.documents import validate
 from edge.contracts.errors import PolarpulseError
 from host.cli import defocus as commands
-from host.research.defocus.depth import Branch
+from host.research.defocus.dataset import CIRCLE_COLUMNS, read_dataset, read_rows
+from host.research.defocus.depth import DepthCurve
 from host.research.defocus.detector import DefocusManifest, load_detector
-from host.research.defocus.labelled import CIRCLE_COLUMNS, read_labelled, read_rows
-from host.research.defocus.scoring import match
-from host.research.defocus.tracks import link_tracks
+from host.research.defocus.evaluation import match
+from host.research.defocus.tracking import link_tracks
 from host.training.models import load_model, shipped_models
-from hw_sim.cli.defocused import defocused
+from hw_sim.cli.images import defocused
 from tests.host.research.defocus.drawn import CROSSING, drawn
 from tests.host.research.defocus.measured import MeasuredStack
 
@@ -118,8 +118,8 @@ def test_vignetting_is_no_large_particle(detector):
 def test_the_shipped_detector_agrees_with_its_card_and_is_no_pulse_model(detector):
     folder = shipped_models("defocus")["defocus"].parent
     assert "\n\n**Trained on simulation.**" in (folder / "README.md").read_text(encoding="utf-8")
-    schedule = runpy.run_path(str(folder / "recipe.py"))["SCHEDULE"]
-    assert asdict(schedule).items() <= detector.manifest.training.items()
+    plan = runpy.run_path(str(folder / "recipe.py"))["PLAN"]
+    assert asdict(plan).items() <= detector.manifest.training.items()
     assert detector.manifest.origin == "simulated"
     assert "defocus" not in shipped_models()
     with pytest.raises(PolarpulseError, match="host defocus"):
@@ -262,12 +262,12 @@ def test_bad_truth_is_refused(tmp_path, rows, message):
         with pytest.raises(PolarpulseError, match=r"expected a header|not UTF-8"):
             read_rows(tmp_path / "truth.csv", ("z_um",))
     with pytest.raises(PolarpulseError, match=message):
-        read_labelled(tmp_path)
+        read_dataset(tmp_path)
 
 
 def test_measured_particles_are_found_across_their_depths(detector, real_data):
     stack = MeasuredStack(real_data)
-    summary = stack.outcome([detector(pixels) for _, pixels in stack.frames]).summary(1e-9)
+    summary = stack.result([detector(pixels) for _, pixels in stack.frames]).summary(1e-9)
     assert summary["recall"] >= 0.95
     assert summary["precision"] >= 0.95
 
@@ -302,5 +302,5 @@ def test_a_track_that_jumps_to_another_particle_has_no_velocity_there():
 
 
 def test_a_particle_nearer_to_focus_than_the_stack_went_has_no_depth():
-    branch, circles = Branch(diameter_px=(20, 60), z_um=(0, 100)), np.array([[0, 0, 19.5], [0, 0, 15]])
+    branch, circles = DepthCurve(diameter_px=(20, 60), z_um=(0, 100)), np.array([[0, 0, 19.5], [0, 0, 15]])
     assert branch.depths_um(circles, (9, 9)) == pytest.approx([0, np.nan], nan_ok=True)

@@ -9,13 +9,12 @@ from PIL import Image
 
 from edge.contracts.errors import PolarpulseError
 from host.cli import defocus as commands
+from host.research.defocus.dataset import TrainingPlan, read_dataset, write_dataset
 from host.research.defocus.detector import Detector, load_detector
-from host.research.defocus.evaluation import outcome_of
-from host.research.defocus.examples import Schedule
-from host.research.defocus.labelled import read_labelled, write_labelled
+from host.research.defocus.evaluation import score_detector
 from host.research.defocus.refinement import refine
 from host.research.defocus.training import train_detector
-from hw_sim.cli.defocused import defocused
+from hw_sim.cli.images import defocused
 from tests.host.research.defocus.drawn import drawn
 
 
@@ -28,15 +27,15 @@ def easy_images(count, seed):
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    write_labelled(folder := tmp_path_factory.mktemp("data"), easy_images(30, 0), "simulated")
-    return read_labelled(folder)
+    write_dataset(folder := tmp_path_factory.mktemp("data"), easy_images(30, 0), "simulated")
+    return read_dataset(folder)
 
 
 @pytest.mark.parametrize("method", ["retinanet", "faster-rcnn"])
 def test_a_detector_learns(data, method):
-    detector = Detector(train_detector(data, method, Schedule(250, width=12, tile_px=48)))
+    detector = Detector(train_detector(data, method, TrainingPlan(250, width=12, tile_px=48)))
     # An untrained network scores about 0.
-    assert outcome_of(detector, (image for _, image in easy_images(10, 1))).average_precision() > 0.5
+    assert score_detector(detector, (image for _, image in easy_images(10, 1))).average_precision() > 0.5
     assert detector.manifest.origin == "simulated"
 
 
@@ -45,7 +44,7 @@ def test_munit_moves_the_profile_towards_the_real_one_and_keeps_the_labels(data,
     result = refine(data, real, tmp_path, load_detector(), steps=250, seed=0)
     assert result["refined"]["profile_difference"] < 0.8 * result["plain"]["profile_difference"]
     assert result["refined"]["recall"] > 0.6
-    assert all(map(np.array_equal, read_labelled(tmp_path).truth.values(), data.truth.values()))
+    assert all(map(np.array_equal, read_dataset(tmp_path).truth.values(), data.truth.values()))
     assert "radial profiles" in (tmp_path / "profiles.html").read_text()
 
 
@@ -78,7 +77,7 @@ def test_training_refusals(data, tmp_path):
         (data.truth, "128 pixels a side"),
     ]:
         with pytest.raises(PolarpulseError, match=message):
-            train_detector(replace(data, truth=truth), "retinanet", Schedule(10))
+            train_detector(replace(data, truth=truth), "retinanet", TrainingPlan(10))
     with pytest.raises(PolarpulseError, match=r"ends in \.pulsemodel"):
         commands.train(data.folder, tmp_path / "model.zip")
 

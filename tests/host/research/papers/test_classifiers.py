@@ -2,11 +2,10 @@ import numpy as np
 import pytest
 from threadpoolctl import threadpool_limits
 
-from host.research.papers.experiments import largest_count_error, mixed_suspensions, most_typical, similarity
-from host.research.papers.published import PUBLISHED, SUSPENSIONS
-from host.research.papers.sigmoid_network import Rows, SigmoidNetwork
-from host.research.papers.svm import SupportVectorMachine
-from host.research.papers.trial import LearningCurve
+from host.research.papers.report import largest_count_error
+from host.research.papers.results import PUBLISHED, SUSPENSIONS, LearningCurve, add_epoch
+from host.research.papers.seawater import LabelledRows, SigmoidNetwork, SupportVectorMachine
+from host.research.papers.study import mixed_suspensions, most_typical, similarity
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +21,7 @@ def rings(counts, seed):
     labels = np.repeat(np.arange(len(counts)), counts).astype(np.int16)
     angles = rng.uniform(0, 2 * np.pi, len(labels))
     points = (labels * [np.cos(angles), np.sin(angles)]).T + rng.normal(0, 0.1, (len(labels), 2))
-    return Rows(points.astype(np.float32), labels)
+    return LabelledRows(points.astype(np.float32), labels)
 
 
 @pytest.mark.parametrize("counts", [[300, 60], [100, 100, 100]])
@@ -32,7 +31,7 @@ def test_both_classifiers_learn_rings(counts):
     network = SigmoidNetwork(train, validation, len(counts), rng, epochs=150)
     for score in (network.log_probabilities, SupportVectorMachine(train, validation, rng).scores):
         assert np.mean(score(test.inputs).argmax(axis=1) == test.labels) > 0.97
-    assert network.curve.mse[-1] < network.curve.mse[0] / 10
+    assert network.curve["mse"][-1] < network.curve["mse"][0] / 10
 
 
 def test_the_gradient_is_that_of_the_loss():
@@ -40,15 +39,15 @@ def test_the_gradient_is_that_of_the_loss():
     network = SigmoidNetwork(rows, rows, 3, rng, epochs=1)
     assert network.details["parameters"] == 3 * 5 + 6 * 6 + 7 * 4 + 5 * 3
     weights, steps = network.weights, 1e-2 * np.eye(len(network.weights))
-    loss = network.loss_and_gradient
+    loss = network.objective
     slopes = [(loss(weights + step)[0] - loss(weights - step)[0]) / 2e-2 for step in steps]
     np.testing.assert_allclose(loss(weights)[1], slopes, atol=1e-3)
 
 
 def test_a_learning_curve_has_accuracy_and_the_error_from_one_hot_targets():
-    curve = LearningCurve()
-    curve.add(np.array([[1, 0], [0.75, 0.25]]), np.array([0, 1]))
-    assert (curve.accuracy, curve.mse) == ([0.5], [2 * 0.75**2 / 4])
+    curve = LearningCurve(accuracy=[], mse=[])
+    add_epoch(curve, np.array([[1, 0], [0.75, 0.25]]), np.array([0, 1]))
+    assert (curve["accuracy"], curve["mse"]) == ([0.5], [2 * 0.75**2 / 4])
 
 
 @pytest.mark.parametrize(("each", "share"), [(500, 1), (40, 0.1)])

@@ -10,15 +10,13 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import load_instrument
 from edge.contracts.optics import analyser_row
 from host.readers.folder import read_data_folder
-from host.research.papers.dense_sampling import average_parts, envelope, vote
-from host.research.papers.polarisation import PolarisationInputs, visible_parameters
-from host.research.papers.segments import Segmenter
-from host.research.papers.trial import prepare_trial
-from host.research.papers.waveforms import Geometry, observe
+from host.research.papers.experiment import WaveformLayout, prepare_experiment, read_waveforms
+from host.research.papers.inputs import PolarisationInputs, Segmenter, visible_parameters
+from host.research.papers.seawater import average_parts, vote
 from tests.host.training import made_up
 
 RIG = made_up.instrument(2)
-STREAM = Geometry(RIG, made_up.RATE_HZ, segmented=False, pulse_samples=50, sign=1)
+STREAM = WaveformLayout(RIG, made_up.RATE_HZ, segmented=False, pulse_samples=50, sign=1)
 
 
 def waveform(centre=45, length=90, background=(7, -3)):
@@ -26,52 +24,52 @@ def waveform(centre=45, length=90, background=(7, -3)):
     return (light + background).astype(np.float32)
 
 
-def trial_of(folder, write, instrument=RIG, **options):
+def experiment_of(folder, write, instrument=RIG, **options):
     made_up.write_data(folder, write, {"round": [40, 30], "flat": 60}, channels=2, **options)
-    return prepare_trial(read_data_folder(folder, instrument))
+    return prepare_experiment(read_data_folder(folder, instrument))
 
 
 @pytest.mark.parametrize("write", [made_up.write_stream, made_up.write_windows, made_up.write_csv])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_each_waveform_is_that_of_its_pulse_in_the_training_split(tmp_path, write, sign):
-    trial = trial_of(tmp_path, write, gain=sign)
-    assert trial.geometry.sign == sign
+    experiment = experiment_of(tmp_path, write, gain=sign)
+    assert experiment.layout.sign == sign
     for name in ("train", "validation", "test"):
-        observed = getattr(trial, name)
-        assert observed.pulses is getattr(trial.dataset.split, name)
-        heights = [envelope(one, trial.geometry).sum(axis=1).max() for one in observed.waveforms]
+        raw = getattr(experiment, name)
+        assert raw.pulses is getattr(experiment.dataset.split, name)
+        heights = [experiment.layout.envelope(one).sum(axis=1).max() for one in raw.waveforms]
         # Heights span a factor of 30, so a waveform out of place would show.
-        np.testing.assert_allclose(heights, 2 ** observed.pulses.summary[:, 0], rtol=0.2)
+        np.testing.assert_allclose(heights, 2 ** raw.pulses.summary[:, 0], rtol=0.2)
 
 
 def test_waveforms_are_calibrated_and_in_units(tmp_path):
-    plain = trial_of(tmp_path, made_up.write_windows)
+    plain = experiment_of(tmp_path, made_up.write_windows)
     matrix, correction = [analyser_row(0), analyser_row(90)], [[1, 0.5], [0, 2]]
     arm = Arm(
         channels=RIG.channels, dark=(0, 0), matrix=matrix, correction=correction, condition=1, residual=0
     )
     rig = made_up.instrument(2, unit="V", units_per_count=0.1, calibration=Calibration(unit="V", arms=[arm]))
-    calibrated = prepare_trial(read_data_folder(tmp_path, rig))
+    calibrated = prepare_experiment(read_data_folder(tmp_path, rig))
     a, b = plain.test.waveforms[0].T
     np.testing.assert_allclose(calibrated.test.waveforms[0].T, [0.1 * a + 0.05 * b, 0.2 * b], rtol=1e-5)
 
 
 def test_a_recording_that_changes_between_readings_is_refused(tmp_path):
-    trial = trial_of(tmp_path, made_up.write_windows)
+    experiment = experiment_of(tmp_path, made_up.write_windows)
     made_up.write_windows(tmp_path / "flat" / "run-1", "flat", 10, channels=2)
     with pytest.raises(PolarpulseError, match=r"run-1.npy: changed while"):
-        observe(trial.dataset.folder, trial.test.pulses)
+        read_waveforms(experiment.dataset.folder, experiment.test.pulses)
 
 
 def test_a_neighbour_at_one_end_is_not_taken_for_background():
     crowded = waveform()
     crowded[-12:] += 0.2
-    np.testing.assert_allclose(envelope(crowded, STREAM), envelope(waveform(), STREAM), atol=1e-3)
+    np.testing.assert_allclose(STREAM.envelope(crowded), STREAM.envelope(waveform()), atol=1e-3)
 
 
 def test_a_window_without_light_still_has_inputs():
     dark = np.full((90, 2), 5, np.float32)
-    assert envelope(dark, STREAM).shape == (90, 2)
+    assert STREAM.envelope(dark).shape == (90, 2)
     assert not Segmenter(STREAM, []).segments([dark]).any()
 
 
@@ -84,8 +82,8 @@ def test_parts_are_means_of_equal_stretches():
 
 def test_bright_parts_outvote_dim_ones_of_the_same_particle_only():
     scores = np.array([[0, 1], [1, 0], [0, 1], [0, 1]], np.float32)
-    verdicts = vote(scores, np.array([1, 8, 1, -2], np.float32), np.array([3, 1]))
-    np.testing.assert_allclose(verdicts, [[0.8, 0.2], [0, 1]])
+    means = vote(scores, np.array([1, 8, 1, -2], np.float32), np.array([3, 1]))
+    np.testing.assert_allclose(means, [[0.8, 0.2], [0, 1]])
 
 
 def test_polarisation_is_the_papers_five_parameters_standardised():
@@ -110,7 +108,7 @@ def test_a_streams_segment_is_its_raw_samples_centred_and_less_the_tail():
     np.testing.assert_allclose(segmenter.peaks(segments), [[2, 1]] * 2, rtol=0.1)
 
 
-def test_cut_windows_stay_in_place_and_long_ones_are_averaged():
+def test_segmented_windows_stay_in_place_and_long_ones_are_averaged():
     windows = [waveform(100, 512), waveform(100, 300)]
     segments = Segmenter(replace(STREAM, segmented=True), windows).segments(windows)
     assert segments.shape == (2, 128, 2)

@@ -11,9 +11,8 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.optics import Optics
 from edge.contracts.sidecar import Sidecar, write_sidecar
 from host.cli.main import app
-from host.research.papers.report import render_report
+from host.research.papers.report import caveats, render_report
 from host.research.papers.study import reproduce
-from host.research.papers.summary import caveats
 from tests.host.training import made_up
 from tests.support.commands import refusal
 
@@ -33,7 +32,7 @@ def chart_texts(page):
     return [list(ElementTree.fromstring(chart).itertext()) for chart in charts]
 
 
-def write_cut(folder, names=(AWKWARD, "plain")):
+def write_segmented(folder, names=(AWKWARD, "plain")):
     """Classes of one shape that differ in polarisation, with a recording each."""
     for number, name in enumerate(names):
         (folder / name).mkdir(parents=True)
@@ -44,7 +43,7 @@ def write_cut(folder, names=(AWKWARD, "plain")):
 
 @pytest.fixture
 def data(tmp_path):
-    return write_cut(tmp_path / "data")
+    return write_segmented(tmp_path / "data")
 
 
 def test_the_aerosol_study_on_simulated_particles(tmp_path):
@@ -88,7 +87,7 @@ def test_shuffling_samples_flatters_classes_that_do_not_differ(tmp_path):
     assert max(method["accuracy"], shuffled["accuracy_on_new_particles"]) < 0.65
 
 
-def test_one_method_runs_on_a_users_cut_data(data, tmp_path, monkeypatch):
+def test_one_method_runs_on_a_users_segmented_data(data, tmp_path, monkeypatch):
     rig = made_up.instrument_file(tmp_path, 2)
     rig.write_text(rig.read_text() + "\n[optics]\nanalysers = [0, 90]")
     monkeypatch.chdir(tmp_path)
@@ -137,7 +136,7 @@ def test_recordings_at_different_rates_are_refused(data):
 
 def test_unseen_types_must_be_recorded_like_the_data(data, tmp_path):
     others = made_up.write_data(tmp_path / "others", made_up.write_stream, {"flat": 5}, channels=2)
-    with pytest.raises(PolarpulseError, match=r"others: .* cut, and in the unit 'count'"):
+    with pytest.raises(PolarpulseError, match=r"others: .* segmented, and in the unit 'count'"):
         reproduce("aerosol", data, POLARISED, unseen=others)
 
 

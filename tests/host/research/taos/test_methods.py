@@ -16,9 +16,9 @@ from typer.testing import CliRunner
 from edge.contracts.bundle import INT8_MODEL, SELF_TEST, pack_bundle, read_bundle
 from edge.contracts.errors import PolarpulseError
 from host.cli.taos import app
-from host.research.taos.model import ARRAYS, load_classifier
+from host.research.taos.classifier import ARRAYS, load_classifier
 from host.research.taos.patterns import read_classes
-from host.research.taos.trainer import train
+from host.research.taos.training import train
 from hw_sim.images.patterns import write_patterns
 
 KNOWN = ["droplet", "latex", "spore"]
@@ -36,7 +36,7 @@ def work(tmp_path_factory):
     folder = tmp_path_factory.mktemp("taos")
     write_patterns(folder / "known", KNOWN, 60, seed=1)
     write_patterns(folder / "new", [*KNOWN, "soot"], 20, seed=2)
-    write_patterns(folder / "strangers", ["dust"], 60, seed=2)
+    write_patterns(folder / "untrained", ["dust"], 60, seed=2)
     for method in ("cnn", "crosta"):
         text = taos("train", folder / "known", "--out", folder / method, "--method", method, "--epochs", 1)
         assert "origin: simulated" in text
@@ -56,7 +56,7 @@ def test_it_learns_its_classes_and_calls_soot_unknown(work, method):
 
 
 def test_a_small_class_keeps_dust_out_at_the_cost_of_its_own_odd_patterns(work):
-    assert taos("evaluate", work / "cnn", work / "strangers", "--json")["recall"]["unknown"] > 0.85
+    assert taos("evaluate", work / "cnn", work / "untrained", "--json")["recall"]["unknown"] > 0.85
 
 
 def test_classifying_gives_a_row_a_frame_without_tensorflow(work, tmp_path):
@@ -94,9 +94,9 @@ def test_unfit_training_data_is_refused(work):
 @pytest.mark.parametrize("count", [8, 9])
 def test_the_fewest_patterns_allowed_train_and_a_seed_repeats(work, count):
     """With nine, the training sets differ in size."""
-    sound = read_classes(work / "new").sound
-    few = sound[
-        np.concatenate([np.flatnonzero(sound.classes == name)[:count] for name in ("latex", "spore")])
+    usable = read_classes(work / "new").usable
+    few = usable[
+        np.concatenate([np.flatnonzero(usable.classes == name)[:count] for name in ("latex", "spore")])
     ]
     first, again = (train(few, "data", "crosta") for _ in range(2))
     assert first.manifest.results["accuracy"] == 1

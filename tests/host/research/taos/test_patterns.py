@@ -7,9 +7,8 @@ from PIL import Image
 from edge.contracts.errors import PolarpulseError
 from host.research.taos.exemplars import fit_exemplars
 from host.research.taos.patterns import from_frames, images_under, read_classes, read_patterns
-from host.research.taos.trainer import novelty_limit
-from hw_sim.images.pattern_particles import KINDS
-from hw_sim.images.patterns import DEFECTS, photograph
+from host.research.taos.training import novelty_limit
+from hw_sim.images.patterns import DEFECTS, KINDS, photograph
 
 
 def frame_of(kind, defect="", seed=0):
@@ -22,7 +21,7 @@ def patterns_of(*frames):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_gate_names_each_defect_and_passes_a_sound_frame(kind):
+def test_the_gate_names_each_defect_and_passes_a_usable_frame(kind):
     found = patterns_of(*(frame_of(kind, defect) for defect in ("", *DEFECTS))).defects
     assert found.tolist() == ["", *DEFECTS]
 
@@ -73,4 +72,4 @@ def test_a_limit_rejects_the_share_asked_for_or_more_if_few_set_it(count, share)
 
 def test_the_gate_passes_real_images(real_data):
     patterns = read_patterns(images_under(real_data / "scattering_images"))
-    assert len(patterns.sound) == 24
+    assert len(patterns.usable) == 24

@@ -3,20 +3,25 @@
 import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from host.research.taos.evaluation import answer_table
-from host.research.taos.model import DEFECTIVE, UNKNOWN, Answers, PatternClassifier
+from host.research.taos.classifier import (
+    DEFECTIVE,
+    UNKNOWN,
+    PatternClassifier,
+    PatternLabels,
+    PatternScores,
+    answer_table,
+)
 from host.research.taos.patterns import Array, Patterns
 from host.web import charts, markup
 
-_EXAMPLES, _MOST_GALLERY_ROWS = 8, 12
+_EXAMPLES, _MAX_GALLERY_ROWS = 8, 12
 
 
-def label_table(classifier: PatternClassifier, patterns: Patterns, answers: Answers) -> pa.Table:
+def label_table(classifier: PatternClassifier, patterns: Patterns, answers: PatternLabels) -> pa.Table:
     refused = answers.label == DEFECTIVE
     return pa.table(
         {
@@ -34,26 +39,29 @@ def label_table(classifier: PatternClassifier, patterns: Patterns, answers: Answ
 
 
 def evaluation_page(
-    classifier: PatternClassifier, patterns: Patterns, answers: Answers, result: dict[str, Any], data: Path
+    classifier: PatternClassifier,
+    patterns: Patterns,
+    answers: PatternLabels,
+    result: PatternScores,
+    data: Path,
 ) -> str:
-    facts = {
-        "Method": result["method"],
-        "Model": result["model_id"],
-        "Training data": result["model_origin"],
-        "These patterns": result["origin"],
+    facts: dict[str, object] = {
+        "Method": classifier.manifest.method,
+        "Model": classifier.bundle.model_id,
+        "Training data": classifier.manifest.origin,
+        "These patterns": patterns.origin,
         "Balanced accuracy": f"{result['balanced_accuracy']:.1%}",
     }
     header, *rows = answer_table(result)
-    labels, sound = [*result["classes"], UNKNOWN], answers.label != DEFECTIVE
+    labels, usable = [*result["classes"], UNKNOWN], answers.label != DEFECTIVE
     amounts = [[counts[label] for label in labels] for counts in result["counts"].values()]
     confusion = charts.confusion_chart("Answers", list(result["counts"]), labels, amounts, patterns.origin)
+    matrix = [markup.image(confusion, "Answers by folder"), markup.table([*map(str, header)], rows)]
     parts = [
         markup.tiles(facts),
         markup.element("p", "For a folder that is not a class of the model, the right answer is unknown."),
-        markup.side_by_side(
-            [markup.image(confusion, "Answers by folder"), markup.table([*map(str, header)], rows)]
-        ),
-        *_pictures(classifier, patterns[sound], answers.label[sound]),
+        markup.side_by_side(matrix),
+        *_pictures(classifier, patterns[usable], answers.label[usable]),
     ]
     return markup.page(f"Scattering patterns in {data.resolve().name}", parts)
 
@@ -66,7 +74,7 @@ def _pictures(classifier: PatternClassifier, patterns: Patterns, labels: Array) 
         yield markup.image(chart, "Each folder's patterns on the first two components, coloured by answer")
     yield markup.element("h2", "Examples")
     yield markup.element("p", "A row for each folder, with the answers. Up to half are its mistakes, in red.")
-    yield markup.image(_gallery(patterns, labels, classes, folders[:_MOST_GALLERY_ROWS]), "Example patterns")
+    yield markup.image(_gallery(patterns, labels, classes, folders[:_MAX_GALLERY_ROWS]), "Example patterns")
 
 
 def _plane_chart(

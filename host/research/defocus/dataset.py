@@ -1,9 +1,10 @@
-"""Folders of images with known particles, and the tables that name images."""
+"""Folders of images with known particles, and the augmented tiles that the networks train on."""
 
 import csv
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +16,29 @@ from PIL import Image
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.sidecar import Origin
 from host.export.files import write_tables
-from host.research.camera.images import image_paths, read_image
+from host.research.camera.images import combined_origin, image_paths, read_image
 from host.research.defocus.anchors import Circles
+from host.research.defocus.preprocess import FloatImage, compress, mostly_dark, normalise
 
 TRUTH_FILE = "truth.csv"
 CIRCLE_COLUMNS = ("x_px", "y_px", "diameter_px")
 
-Labelled = tuple[NDArray[Any], Circles]
+LabelledImage = tuple[NDArray[Any], Circles]
+
+_VOTING_IMAGES = 9
 
 
 @dataclass(frozen=True)
-class LabelledFolder:
+class ImageDataset:
     folder: Path
     truth: dict[Path, Circles]
     origin: Origin
 
-    def images(self, part: slice = slice(None)) -> Iterator[Labelled]:
+    def images(self, part: slice = slice(None)) -> Iterator[LabelledImage]:
         return ((read_image(path), circles) for path, circles in list(self.truth.items())[part])
 
 
-def read_labelled(folder: Path) -> LabelledFolder:
+def read_dataset(folder: Path) -> ImageDataset:
     """An image that the table does not name holds no particles."""
     table, paths = folder / TRUTH_FILE, image_paths(folder)
     if not table.is_file():
@@ -47,21 +51,17 @@ def read_labelled(folder: Path) -> LabelledFolder:
         origins.add(row.get("origin"))
     if absent := circles.keys() - {path.name for path in paths}:
         raise PolarpulseError(f"{table}: names {min(absent)!r}, which is not an image in that folder")
-    origin: Origin = (
-        "simulated" if "simulated" in origins else "measured" if origins == {"measured"} else "unknown"
-    )
-    return LabelledFolder(folder, {path: np.reshape(circles[path.name], (-1, 3)) for path in paths}, origin)
+    truth = {path: np.reshape(circles[path.name], (-1, 3)) for path in paths}
+    return ImageDataset(folder, truth, combined_origin(origins))
 
 
-def write_labelled(folder: Path, images: Iterable[tuple[str, Labelled]], origin: Origin) -> None:
+def write_dataset(folder: Path, images: Iterable[tuple[str, LabelledImage]], origin: Origin) -> None:
     def tables() -> Iterator[pa.Table]:
         for name, (pixels, circles) in images:
             Image.fromarray(pixels).save(folder / name)
-            columns = {
-                "file": pa.repeat(name, len(circles)),
-                **dict(zip(CIRCLE_COLUMNS, circles.T, strict=True)),
-            }
-            yield pa.table(columns | {"origin": pa.repeat(origin, len(circles))})
+            columns = dict(zip(CIRCLE_COLUMNS, circles.T, strict=True))
+            rows = len(circles)
+            yield pa.table({"file": pa.repeat(name, rows), **columns, "origin": pa.repeat(origin, rows)})
 
     folder.mkdir(parents=True, exist_ok=True)
     write_tables(tables(), folder / TRUTH_FILE)
@@ -100,3 +100,50 @@ def _header(table: Path, lines: list[str], wanted: tuple[str, ...]) -> tuple[int
             if all(names.count(name) == 1 for name in wanted):
                 return number, separator, names
     raise PolarpulseError(f"{table}: expected a header with the columns {', '.join(wanted)}, once each")
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    steps: int
+    width: int = 32
+    tile_px: int = 128
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class TrainingImage:
+    inputs: NDArray[np.float16]
+    circles: Circles
+
+
+def training_images(images: Iterable[LabelledImage]) -> list[TrainingImage]:
+    """The first images decide the contrast of all, since one that is nearly empty may mislead."""
+    rest = iter(images)
+    first = list(islice(rest, _VOTING_IMAGES))
+    dark = mostly_dark(pixels for pixels, _ in first)
+    return [
+        TrainingImage(compress(normalise(pixels, dark)).astype(np.float16), circles)
+        for pixels, circles in chain(first, rest)
+    ]
+
+
+def random_tiles(
+    images: list[TrainingImage], count: int, side_px: int, rng: np.random.Generator
+) -> tuple[FloatImage, list[Circles]]:
+    """(count, side, side, 1) inputs, turned and mirrored at random, and the circles centred in each."""
+    tiles, labels = np.empty((count, side_px, side_px, 1), np.float32), []
+    for at, which in enumerate(rng.integers(len(images), size=count)):
+        image = images[which]
+        top, left = (rng.integers(side - side_px + 1) for side in image.inputs.shape)
+        tile = image.inputs[top : top + side_px, left : left + side_px]
+        circles = image.circles - [left, top, 0]
+        circles = circles[(np.abs(circles[:, :2] - (side_px - 1) / 2) <= side_px / 2).all(axis=1)]
+        for axis in (0, 1):
+            if rng.random() < 0.5:
+                tile = np.flip(tile, 1 - axis)
+                circles[:, axis] = side_px - 1 - circles[:, axis]
+        if rng.random() < 0.5:
+            tile, circles = tile.T, circles[:, [1, 0, 2]]
+        tiles[at, ..., 0] = tile
+        labels.append(circles)
+    return tiles, labels

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from host.research.papers.polarisation import PolarisationInputs
-from host.research.papers.segments import Segmenter
-from host.research.papers.trial import Fitted, Labels, LearningCurve, Trial
-from host.research.papers.waveforms import Floats, Observed
+from host.research.papers.experiment import Experiment, FittedMethod, Floats, Labels, RawPulses
+from host.research.papers.inputs import PolarisationInputs, Segmenter
+from host.research.papers.results import LearningCurve, MethodDetails, add_epoch
+from host.research.train_step import make_train_step
+from host.training.fitting import EarlyStopping
 from host.training.metrics import balanced_weights
-from host.training.stopping import EarlyStopping
 from host.training.tf_import import keras, silenced, tf
 
 # As in the paper.
 EPOCHS = 80
 BATCH = 64
 # Small data sets repeat within an epoch, since batch normalisation needs steps to learn its averages.
-_LEAST_EPOCH_STEPS = 30
+_MIN_EPOCH_STEPS = 30
 _LEARNING_RATE, _WEIGHT_DECAY = 0.004, 0.05
 # The paper has about 5,000 empty segments to 10,000 of each aerosol.
 _EMPTY_PER_CLASS_MEMBER = 0.5
@@ -32,22 +32,18 @@ layers = keras.layers
 Scale = Callable[[Floats], Floats]
 
 
-def fit_cnn(trial: Trial) -> Fitted:
-    """The paper's text gives the style and not the sizes, which are those of our `vgg` architecture."""
+def _layers(name: str) -> list[Any]:
+    if name == "fc-peak":
+        return [*_dense(128), *_dense(128), *_dense(64)]
+    if name == "fc-segment":
+        return [layers.Flatten(), *_dense(256), *_dense(128), *_dense(64)]
+    # The paper's text gives the CNN's style and not its sizes, which are those of our `vgg` architecture.
     stack = []
     for filters in (32, 64):
         for _ in range(2):
             stack += _normalised(layers.Conv1D(filters, 3, padding="same"))
         stack.append(layers.MaxPool1D(2))
-    return _fit(trial, [*stack, layers.Flatten(), *_dense(64)], peak_only=False)
-
-
-def fit_segment_network(trial: Trial) -> Fitted:
-    return _fit(trial, [layers.Flatten(), *_dense(256), *_dense(128), *_dense(64)], peak_only=False)
-
-
-def fit_peak_network(trial: Trial) -> Fitted:
-    return _fit(trial, [*_dense(128), *_dense(128), *_dense(64)], peak_only=True)
+    return [*stack, layers.Flatten(), *_dense(64)]
 
 
 def _normalised(layer: Any) -> list[Any]:
@@ -58,27 +54,30 @@ def _dense(units: int) -> list[Any]:
     return _normalised(layers.Dense(units))
 
 
-def _fit(trial: Trial, stack: list[Any], peak_only: bool) -> Fitted:
-    rng, empty = np.random.default_rng(trial.seed), len(trial.classes)
-    segmenter = Segmenter(trial.geometry, trial.train.waveforms)
+def fit_aerosol_network(experiment: Experiment, name: str) -> FittedMethod:
+    stack, peak_only = _layers(name), name == "fc-peak"
+    rng, empty = np.random.default_rng(experiment.seed), len(experiment.classes)
+    segmenter = Segmenter(experiment.layout, experiment.train.waveforms)
 
     def view(segments: Floats) -> Floats:
         return segmenter.peaks(segments) if peak_only else segments
 
-    def empties(observed: Observed) -> Floats:
-        count = math.ceil(_EMPTY_PER_CLASS_MEMBER * len(observed.pulses) / len(trial.classes))
-        return view(segmenter.empties(observed.waveforms, count, rng))
+    def empties(raw: RawPulses) -> Floats:
+        count = math.ceil(_EMPTY_PER_CLASS_MEMBER * len(raw.pulses) / len(experiment.classes))
+        return view(segmenter.empties(raw.waveforms, count, rng))
 
-    def with_empties(observed: Observed) -> tuple[Floats, Labels]:
-        signals = np.concatenate([view(segmenter.segments(observed.waveforms)), empties(observed)])
-        labels = observed.pulses.label
+    def with_empties(raw: RawPulses) -> tuple[Floats, Labels]:
+        signals = np.concatenate([view(segmenter.segments(raw.waveforms)), empties(raw)])
+        labels = raw.pulses.label
         return signals, np.pad(labels, (0, len(signals) - len(labels)), constant_values=empty)
 
-    (signals, labels), (checks, their_labels) = with_empties(trial.train), with_empties(trial.validation)
+    (signals, labels), (held_out, truth) = with_empties(experiment.train), with_empties(experiment.validation)
     particles = signals[labels != empty]
-    scale = PolarisationInputs(trial.geometry.instrument, particles) if peak_only else _compressor(particles)
+    scale = (
+        PolarisationInputs(experiment.layout.instrument, particles) if peak_only else _compressor(particles)
+    )
 
-    keras.utils.set_random_seed(trial.seed)
+    keras.utils.set_random_seed(experiment.seed)
     model = keras.Sequential([keras.Input(scale(signals[:1]).shape[1:]), *stack, layers.Dense(empty + 1)])
     predict = tf.function(
         lambda inputs: tf.nn.log_softmax(model(inputs)), autograph=False, reduce_retracing=True
@@ -88,25 +87,26 @@ def _fit(trial: Trial, stack: list[Any], peak_only: bool) -> Fitted:
         starts = range(0, len(signals), _SCORED_AT_ONCE)
         return np.concatenate([predict(scale(signals[at : at + _SCORED_AT_ONCE])) for at in starts])
 
-    curve, stopping, kept = LearningCurve(), EarlyStopping(their_labels), model.get_weights()
-    epochs = trial.epochs or EPOCHS
+    curve = LearningCurve(accuracy=[], mse=[])
+    stopping, kept = EarlyStopping(truth), model.get_weights()
+    epochs = experiment.epochs or EPOCHS
     run_epoch = _epoch_runner(model, signals, labels, scale, epochs, rng)
     for _ in range(epochs):
         run_epoch()
-        probabilities = np.exp(score(checks))
-        curve.add(probabilities, their_labels)
+        probabilities = np.exp(score(held_out))
+        add_epoch(curve, probabilities, truth)
         if stopping.accepts(probabilities):
             kept = model.get_weights()
     model.set_weights(kept)
 
     weighted = [layer for layer in model.layers if hasattr(layer, "kernel")]
-    details = {
+    details: MethodDetails = {
         "parameters": sum(layer.count_params() for layer in weighted),
         "macs": sum(math.prod((*layer.kernel.shape, *layer.output.shape[1:-1])) for layer in weighted),
-        "empty_recall": float(np.mean(score(empties(trial.test)).argmax(axis=1) == empty)),
-        "learning_curve": vars(curve),
+        "empty_recall": float(np.mean(score(empties(experiment.test)).argmax(axis=1) == empty)),
+        "learning_curve": curve,
     }
-    return Fitted(lambda observed: score(view(segmenter.segments(observed.waveforms))), details)
+    return FittedMethod(lambda raw: score(view(segmenter.segments(raw.waveforms))), details)
 
 
 def _compressor(segments: Floats) -> Scale:
@@ -119,19 +119,16 @@ def _compressor(segments: Floats) -> Scale:
 def _epoch_runner(
     model: Any, signals: Floats, labels: Labels, scale: Scale, epochs: int, rng: np.random.Generator
 ) -> Callable[[], None]:
-    steps = max(_LEAST_EPOCH_STEPS, len(labels) // BATCH)
+    steps = max(_MIN_EPOCH_STEPS, len(labels) // BATCH)
     schedule = keras.optimizers.schedules.CosineDecay(_LEARNING_RATE, epochs * steps)
     optimiser = keras.optimizers.AdamW(schedule, weight_decay=_WEIGHT_DECAY)
-    optimiser.build(model.trainable_variables)
     weights = balanced_weights(labels)
 
-    def learn(inputs: Any, truth: Any) -> None:
-        with tf.GradientTape() as tape:
-            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(truth, model(inputs, training=True))
-            loss = tf.reduce_mean(losses)
-        optimiser.apply(tape.gradient(loss, model.trainable_variables))
+    def loss(inputs: Any, truth: Any) -> Any:
+        logits = model(inputs, training=True)
+        return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(truth, logits))
 
-    step = tf.function(learn, autograph=False)
+    step = make_train_step(loss, [model], optimiser)
 
     def run_epoch() -> None:
         with silenced():
