@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t, uint64_t
 
-from cython_ext.lanes cimport LANES, MAX_CHANNELS, load, spread, store
+from cython_ext.simd cimport LANES, MAX_CHANNELS, load, splat, store
 
 cdef enum:
     MAX_TONES = 6
@@ -30,7 +30,7 @@ cdef class Baseline:
     cdef void shift(self, int64_t frame, const float* offset) noexcept nogil
     cdef void set_level(self, int64_t frame, const float* level) noexcept nogil
     cdef void forget_tones(self) noexcept nogil
-    cdef void doubt_tones(self) noexcept nogil
+    cdef void relearn_tones(self) noexcept nogil
 
 
 cdef inline float coasted(Baseline self, int64_t frame) noexcept nogil:
@@ -44,6 +44,6 @@ cdef inline void predict(Baseline self, int64_t frame, int groups, float* out) n
     cdef int group, lane
     for group in range(groups):
         lane = group * LANES
-        store(out + lane, load(&self.state[LEVEL][lane]) + load(&self.state[SLOPE][lane]) * spread(coast))
+        store(out + lane, load(&self.state[LEVEL][lane]) + load(&self.state[SLOPE][lane]) * splat(coast))
     if self.tones:
         self.add_hum(frame, groups, out)

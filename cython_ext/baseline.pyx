@@ -10,7 +10,7 @@ cimport cython
 from libc.math cimport M_PI, sin, sqrtf
 from libc.string cimport memset
 
-from cython_ext.lanes cimport LANES, groups_of, kernel, lanes, load, spread, store
+from cython_ext.simd cimport LANES, groups_of, kernel, lanes, load, splat, store
 
 MAINS_TONES_HZ = (50, 60, 100, 120, 150, 180)
 # Slower hum is followed well enough by level and slope; faster hum is not resolved by the tiles.
@@ -55,7 +55,7 @@ cdef class Baseline:
         self.states = 2 + 2 * self.tones
         self.tone_wander = 2 * (tile_s / TONE_MEMORY_S) * (tile_s / TONE_MEMORY_S)
         self.tuning_frames = round(TUNING_INTERVAL_S * sample_rate_hz)
-        self.doubt_tones()
+        self.relearn_tones()
 
     cdef void add_hum(self, int64_t frame, int groups, float* out) noexcept nogil:
         cdef float basis[MAX_STATES]
@@ -98,8 +98,8 @@ cdef class Baseline:
         for tone in range(self.tones):
             self.phase_step[tone] = self.nominal_step[tone]
 
-    cdef void doubt_tones(self) noexcept nogil:
-        """Learn the hum afresh, as when a pump has started."""
+    cdef void relearn_tones(self) noexcept nogil:
+        """Learn the hum again, as when a pump has started."""
         cdef int row
         for row in range(2, self.states):
             self.covariance[row][row] += 1
@@ -118,40 +118,40 @@ cdef inline void correct(Baseline self, int64_t frame, const float* observed, in
     cdef float basis[MAX_STATES]
     cdef float gains[MAX_STATES]
     cdef lanes gain[MAX_STATES]
-    cdef lanes scale, surprise
+    cdef lanes scale, innovation
     cdef float by_sines = 1, by_cosines = 0
     cdef int row, i, states = min(self.states, vectors * LANES)
     cdef float* at
-    let_time_pass(self, frame, vectors, states)
+    propagate(self, frame, vectors, states)
     fill_tones(self, frame, basis)
     for i in range(vectors):
         gain[i] = load(&self.covariance[LEVEL][i * LANES])
     for row in range(2, states, 2):
         for i in range(vectors):
             at = &self.covariance[row][i * LANES]
-            gain[i] += load(at) * spread(basis[row]) + load(at + MAX_STATES) * spread(basis[row + 1])
+            gain[i] += load(at) * splat(basis[row]) + load(at + MAX_STATES) * splat(basis[row + 1])
     for i in range(vectors):
         store(gains + i * LANES, gain[i])
     for row in range(2, states, 2):
         by_sines += gains[row] * basis[row]
         by_cosines += gains[row + 1] * basis[row + 1]
     # With the weight split between the two factors the covariance stays exactly symmetric, for months on end.
-    scale = spread(1 / sqrtf(gains[LEVEL] + by_sines + by_cosines))
+    scale = splat(1 / sqrtf(gains[LEVEL] + by_sines + by_cosines))
     for i in range(vectors):
         gain[i] *= scale
         store(gains + i * LANES, gain[i])
     for row in range(states):
         for i in range(vectors):
             at = &self.covariance[row][i * LANES]
-            store(at, load(at) - spread(gains[row]) * gain[i])
+            store(at, load(at) - splat(gains[row]) * gain[i])
     for i in range(self.groups):
-        surprise = (load(observed + i * LANES) - load(&self.state[LEVEL][i * LANES]) - hum(self, basis, i)) * scale
+        innovation = (load(observed + i * LANES) - load(&self.state[LEVEL][i * LANES]) - hum(self, basis, i)) * scale
         for row in range(states):
             at = &self.state[row][i * LANES]
-            store(at, load(at) + spread(gains[row]) * surprise)
+            store(at, load(at) + splat(gains[row]) * innovation)
 
 
-cdef inline void let_time_pass(Baseline self, int64_t frame, int vectors, int states) noexcept nogil:
+cdef inline void propagate(Baseline self, int64_t frame, int vectors, int states) noexcept nogil:
     """The level follows the slope, and everything becomes less certain."""
     cdef float elapsed = max(<float>0, min((frame - self.updated_at) * self.tiles_per_frame, <float>1e4))
     cdef float coast = coasted(self, frame)
@@ -160,10 +160,10 @@ cdef inline void let_time_pass(Baseline self, int64_t frame, int vectors, int st
     self.updated_at = frame
     for i in range(self.groups):
         at = &self.state[LEVEL][i * LANES]
-        store(at, load(at) + load(&self.state[SLOPE][i * LANES]) * spread(coast))
+        store(at, load(at) + load(&self.state[SLOPE][i * LANES]) * splat(coast))
     for i in range(vectors):
         at = &self.covariance[LEVEL][i * LANES]
-        store(at, load(at) + load(&self.covariance[SLOPE][i * LANES]) * spread(coast))
+        store(at, load(at) + load(&self.covariance[SLOPE][i * LANES]) * splat(coast))
     for row in range(states):
         add_to(self.covariance[row], LEVEL, coast * self.covariance[row][SLOPE])
     add_to(self.covariance[LEVEL], LEVEL, LEVEL_WANDER * elapsed)
@@ -174,7 +174,7 @@ cdef inline void let_time_pass(Baseline self, int64_t frame, int vectors, int st
 
 cdef inline void add_to(float* row, unsigned column, float amount) noexcept nogil:
     cdef float* at = row + column - column % LANES
-    store(at, load(at) + load(IDENTITY[column % LANES]) * spread(amount))
+    store(at, load(at) + load(IDENTITY[column % LANES]) * splat(amount))
 
 
 cdef inline uint64_t phase_at(Baseline self, int tone, int64_t frame) noexcept nogil:
@@ -214,9 +214,9 @@ cdef inline void fill_tones(Baseline self, int64_t frame, float* basis) noexcept
 
 
 cdef inline lanes hum(Baseline self, const float* basis, int group) noexcept nogil:
-    cdef lanes sines = spread(0), cosines = sines
+    cdef lanes sines = splat(0), cosines = sines
     cdef int pair
     for pair in range(1, 1 + self.tones):
-        sines += load(&self.state[2 * pair][group * LANES]) * spread(basis[2 * pair])
-        cosines += load(&self.state[2 * pair + 1][group * LANES]) * spread(basis[2 * pair + 1])
+        sines += load(&self.state[2 * pair][group * LANES]) * splat(basis[2 * pair])
+        cosines += load(&self.state[2 * pair + 1][group * LANES]) * splat(basis[2 * pair + 1])
     return sines + cosines

@@ -6,4 +6,3 @@ class DeadTime:
     live_frames: int
     pulses_while_blind: int
     dead_run: int
-    is_counted: bool

@@ -1,8 +1,8 @@
-"""From a network's int8 logits to a top class, a score, a grade and a label, in one pass."""
+"""Softmax and open-set rejection by Mahalanobis distance: from int8 logits to class, score and label."""
 
 import numpy as np
 
-from cython_ext.lanes cimport LANES, groups_of, kernel, lane_sum, lanes, load, spread
+from cython_ext.simd cimport LANES, groups_of, kernel, lane_sum, lanes, load, splat
 
 cdef enum:
     # The longest summary, and a class's own logit with those of its rivals.
@@ -139,16 +139,16 @@ cdef kernel _reject(
 
 
 cdef inline float _squared_radius(const float* weights, const float* values, int groups) noexcept nogil:
-    cdef lanes total = spread(0), whitened, part
+    cdef lanes total = splat(0), whitened, part
     cdef int group, block, lane
     for group in range(groups):
         whitened = load(weights)
         weights += LANES
         for block in range(group + 1):
             # Summed apart, so that each addition need not wait for the one before.
-            part = load(weights) * spread(values[block * LANES])
+            part = load(weights) * splat(values[block * LANES])
             for lane in range(1, LANES):
-                part = part + load(weights + lane * LANES) * spread(values[block * LANES + lane])
+                part = part + load(weights + lane * LANES) * splat(values[block * LANES + lane])
             whitened = whitened + part
             weights += LANES * LANES
         total = total + whitened * whitened

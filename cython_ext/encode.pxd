@@ -1,39 +1,43 @@
 from libc.stdint cimport int64_t
 
-from cython_ext.history cimport History
-from cython_ext.lanes cimport MAX_CHANNELS
+from cython_ext.sample_buffer cimport SampleBuffer
+from cython_ext.simd cimport MAX_CHANNELS
 
 cdef enum:
     MAX_BINS = 256
 
 
-cdef struct Cut:
-    # Frames [start, end) of a history, and the background at each end.
+cdef struct Segment:
+    # Frames [start, end) of a buffer, and the background at each end.
     int64_t start, end
     float level_before[MAX_CHANNELS]
     float level_after[MAX_CHANNELS]
     double centre
     int sign, flags
+    # What it had to exceed, in counts, and its centre on the live-time clock.
+    float threshold
+    double live_centre
 
 
 cdef class Encoder:
-    cdef readonly int channels, capacity
-    cdef public int count
-    cdef readonly object centre_frames, width_s, heights, areas, flags, shape, summary
-    cdef double[::1] _centre_frames
-    cdef float[::1] _width_s
+    cdef readonly int channels, capacity, count
+    # Pulses in the batches before this one.
+    cdef readonly int64_t flushed
+    cdef readonly object output
+    cdef object centre_frames, width_s, heights, areas, flags, shape, summary, thresholds, live_centres
+    cdef double[::1] _centre_frames, _live_centres
+    cdef float[::1] _width_s, _thresholds
     cdef float[:, ::1] _heights, _areas, _summary
     cdef unsigned char[::1] _flags
     cdef signed char[::1] _shape
 
-    cdef object on_full
     cdef int groups
     cdef float sample_s, units_per_count, model_units_per_count
     cdef double clip_low, clip_high
     cdef float weights[MAX_CHANNELS]
 
     cdef int bins
-    # A cut window whose length in frames lies between these is taken whole.
+    # A window whose length in frames lies between these is taken whole.
     cdef float shortest_whole, longest_whole
     cdef float window_frames, window_widths, centre_at
 
@@ -51,4 +55,4 @@ cdef class Encoder:
     cdef float[::1] _bin_sums
 
     cdef int reserve(self, Py_ssize_t frames) except -1
-    cdef int add(self, History history, const Cut* cut, int smoothing, bint is_window) except -1 nogil
+    cdef int add(self, SampleBuffer buffer, const Segment* segment, int smoothing, bint is_window) except -1 nogil

@@ -1,19 +1,14 @@
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 class Encoder:
     count: int
-    channels: int
-    capacity: int
-    centre_frames: NDArray[np.float64]
-    width_s: NDArray[np.float32]
-    heights: NDArray[np.float32]
-    areas: NDArray[np.float32]
-    flags: NDArray[np.uint8]
-    shape: NDArray[np.int8]
-    summary: NDArray[np.float32]
+    flushed: int
+    output: deque[Any]
 
     def __init__(
         self,
@@ -22,8 +17,9 @@ class Encoder:
         units_per_count: float,
         clip: tuple[float, float],
         capacity: int,
-        on_full: Callable[[], None],
     ) -> None: ...
+    def columns(self) -> list[NDArray[Any]]: ...
+    def flush(self) -> None: ...
     def calibrate(self, mixing: NDArray[np.float64]) -> None: ...
     def configure(
         self,

@@ -9,9 +9,11 @@ from libc.math cimport fabsf
 from libc.stdint cimport int32_t
 
 from cython_ext.flags cimport BRIDGED, SATURATED
-from cython_ext.history cimport frame_at
-from cython_ext.lanes cimport LANES, groups_of, kernel, lane_sum, lanes, larger, load, magnitude
-from cython_ext.lanes cimport ramp, root, signed_like, smaller, spread, store, store_int8, where_below
+from cython_ext.sample_buffer cimport frame_at
+from cython_ext.simd cimport LANES, groups_of, kernel, lane_sum, lanes, larger, load, magnitude
+from cython_ext.simd cimport ramp, root, signed_like, smaller, splat, store, store_int8, where_below
+
+from collections import deque
 
 import numpy as np
 
@@ -31,9 +33,9 @@ cdef union Bits:
 
 @cython.final
 cdef class Encoder:
-    """Fills the rows of a batch, and calls `on_full` before it starts again at the first."""
+    """Fills the rows of a batch, and appends a copy of them to the queue `output` when it is full or flushed."""
 
-    def __init__(self, weights, double sample_rate_hz, double units_per_count, clip, int capacity, on_full):
+    def __init__(self, weights, double sample_rate_hz, double units_per_count, clip, int capacity):
         self.channels = len(weights)
         if not 1 <= self.channels <= MAX_CHANNELS or capacity < 1:
             raise ValueError(f"expected 1 to {MAX_CHANNELS} channels and room for a pulse")
@@ -44,14 +46,28 @@ cdef class Encoder:
         self.units_per_count = units_per_count
         self.clip_low, self.clip_high = clip
         self.capacity = capacity
-        self.on_full = on_full
+        self.output = deque()
         self._centre_frames = self.centre_frames = np.zeros(capacity)
         self._width_s = self.width_s = np.zeros(capacity, np.float32)
         self._heights = self.heights = _rows(np.float32, capacity, self.channels)
         self._areas = self.areas = _rows(np.float32, capacity, self.channels)
         self._flags = self.flags = np.zeros(capacity, np.uint8)
         self._summary = self.summary = _rows(np.float32, capacity, 2 + 2 * self.channels)
+        self._thresholds = self.thresholds = np.zeros(capacity, np.float32)
+        self._live_centres = self.live_centres = np.zeros(capacity)
         self.configure(0, 0, 0, 0, (0, 0), 1)
+
+    def columns(self):
+        """Copies of the rows so far, in the order of edge.pulses.front_end.Pulses."""
+        rows = slice(self.count)
+        measured = (self.centre_frames, self.width_s, self.heights, self.areas, self.flags)
+        return [each[rows].copy() for each in (*measured, self.shape, self.summary, self.thresholds, self.live_centres)]
+
+    def flush(self):
+        if self.count:
+            self.output.append((self.flushed, self.columns()))
+            self.flushed += self.count
+            self.count = 0
 
     def calibrate(self, mixing):
         """Measure and encode `mixing @ channels` from now on. Clipping is still judged on the samples."""
@@ -94,10 +110,14 @@ cdef class Encoder:
             self._integrals = np.zeros((2, (frames + 3) * self.groups * LANES), np.float32)
         return 0
 
-    cdef int add(self, History history, const Cut* cut, int smoothing, bint is_window) except -1 nogil:
-        fill_row(self, history, cut, smoothing, is_window)
+    cdef int add(self, SampleBuffer buffer, const Segment* segment, int smoothing, bint is_window) except -1 nogil:
+        fill_row(self, buffer, segment, smoothing, is_window)
+        self._thresholds[self.count], self._live_centres[self.count] = segment.threshold, segment.live_centre
         self.count += 1
-        return hand_over(self) if self.count == self.capacity else 0
+        if self.count == self.capacity:
+            with gil:
+                self.flush()
+        return 0
 
 
 def _rows(dtype, *shape):
@@ -105,61 +125,55 @@ def _rows(dtype, *shape):
     return np.zeros(np.prod(shape) + LANES * LANES, dtype)[:-LANES * LANES].reshape(shape)
 
 
-cdef int hand_over(Encoder self) except -1 with gil:
-    try:
-        self.on_full()
-    finally:
-        self.count = 0
-    return 0
-
-
-cdef kernel fill_row(Encoder self, History history, const Cut* cut, int smoothing, bint is_window) noexcept nogil:
+cdef kernel fill_row(
+    Encoder self, SampleBuffer buffer, const Segment* segment, int smoothing, bint is_window
+) noexcept nogil:
     # With a constant number of groups, the loops over them unroll and their sums stay in registers.
     if self.groups == 1:
-        fill(self, 1, history, cut, smoothing, is_window)
+        fill(self, 1, buffer, segment, smoothing, is_window)
     elif self.groups == 2:
-        fill(self, 2, history, cut, smoothing, is_window)
+        fill(self, 2, buffer, segment, smoothing, is_window)
     elif self.groups == 3:
-        fill(self, 3, history, cut, smoothing, is_window)
+        fill(self, 3, buffer, segment, smoothing, is_window)
     else:
-        fill(self, self.groups, history, cut, smoothing, is_window)
+        fill(self, self.groups, buffer, segment, smoothing, is_window)
 
 
 cdef inline void fill(
-    Encoder self, int groups, History history, const Cut* cut, int smoothing, bint is_window
+    Encoder self, int groups, SampleBuffer buffer, const Segment* segment, int smoothing, bint is_window
 ) noexcept nogil:
-    cdef int frames = cut.end - cut.start, row = self.count
-    cdef double centre = cut.centre - cut.start
+    cdef int frames = segment.end - segment.start, row = self.count
+    cdef double centre = segment.centre - segment.start
     cdef float width, start, length
     smoothing = min(smoothing, frames)
     self.integral = &self._integrals[0, 0]
-    integrate(self, groups, history, cut)
-    width = measure(self, groups, frames, smoothing, cut.sign)
-    self._flags[row] = cut.flags
-    if is_clipped(self, history, cut):
+    integrate(self, groups, buffer, segment)
+    width = measure(self, groups, frames, smoothing, segment.sign)
+    self._flags[row] = segment.flags
+    if is_clipped(self, buffer, segment):
         self._flags[row] |= SATURATED
-    if history.any_bridged(cut.start, cut.end):
+    if buffer.any_bridged(segment.start, segment.end):
         self._flags[row] |= BRIDGED
     # Only now, because the search for clipping goes by the heights of the raw channels.
     if self.is_calibrated:
         mix(self, frames)
-        width = measure(self, groups, frames, smoothing, cut.sign)
+        width = measure(self, groups, frames, smoothing, segment.sign)
     if is_window:
         centre = locate(self, frames, smoothing)
-    self._centre_frames[row] = cut.start + centre
+    self._centre_frames[row] = segment.start + centre
     if not self.bins:
         return
     start, length = 0, frames
     if not (is_window and self.shortest_whole <= frames <= self.longest_whole):
         length = self.window_frames + self.window_widths * width
         start = <float>centre - self.centre_at * length
-    encode(self, groups, frames, start, length, width, cut.sign)
+    encode(self, groups, frames, start, length, width, segment.sign)
 
 
-cdef inline void integrate(Encoder self, int groups, History history, const Cut* cut) noexcept nogil:
+cdef inline void integrate(Encoder self, int groups, SampleBuffer buffer, const Segment* segment) noexcept nogil:
     """Subtract the background, and keep the running sum of what is left, a row for each frame."""
-    cdef int frames = cut.end - cut.start, channels = self.channels, row = groups * LANES, group, lane, pair
-    cdef const float* at = frame_at(history, cut.start)
+    cdef int frames = segment.end - segment.start, channels = self.channels, row = groups * LANES, group, lane, pair
+    cdef const float* at = frame_at(buffer, segment.start)
     cdef float* out = self.integral
     cdef lanes level[MAX_CHANNELS]
     cdef lanes slope[MAX_CHANNELS]
@@ -167,9 +181,9 @@ cdef inline void integrate(Encoder self, int groups, History history, const Cut*
     cdef lanes first
     for group in range(groups):
         lane = group * LANES
-        slope[group] = (load(cut.level_after + lane) - load(cut.level_before + lane)) * spread(<float>2 / frames)
-        level[group] = load(cut.level_before + lane) + slope[group] * spread(0.5)
-        total[group] = spread(0)
+        slope[group] = (load(segment.level_after + lane) - load(segment.level_before + lane)) * splat(<float>2 / frames)
+        level[group] = load(segment.level_before + lane) + slope[group] * splat(0.5)
+        total[group] = splat(0)
         store(out + lane, total[group])
     # Two frames a turn, so that only one addition in two waits for the one before.
     for pair in range(frames >> 1):
@@ -184,7 +198,7 @@ cdef inline void integrate(Encoder self, int groups, History history, const Cut*
         out += 2 * row
     for group in range(groups):
         lane = group * LANES
-        total[group] += where_below(load(at + lane) - level[group], spread(0), spread(frames & 1))
+        total[group] += where_below(load(at + lane) - level[group], splat(0), splat(frames & 1))
         store(out + row + lane, total[group])
         store(out + 2 * row + lane, total[group])
 
@@ -206,25 +220,25 @@ cdef inline void mix(Encoder self, int frames) noexcept nogil:
             for lane in range(LANES):
                 weights[lane] = load(&self._mixing[other * LANES + lane, group * LANES])
             for frame in range(frames + 2):
-                total = spread(source[0]) * weights[0]
+                total = splat(source[0]) * weights[0]
                 for lane in range(1, LANES):
-                    total += spread(source[lane]) * weights[lane]
+                    total += splat(source[lane]) * weights[lane]
                 store(out, total if is_first else total + load(out))
                 source += row
                 out += row
 
 
-cdef inline bint is_clipped(Encoder self, History history, const Cut* cut) noexcept nogil:
+cdef inline bint is_clipped(Encoder self, SampleBuffer buffer, const Segment* segment) noexcept nogil:
     """Only a channel whose height takes it anywhere near a rail is searched."""
-    cdef const float* at = frame_at(history, cut.start)
+    cdef const float* at = frame_at(buffer, segment.start)
     cdef const float* heights = &self._heights[self.count, 0]
     cdef float reach, low, high, per_unit = 4 / self.units_per_count
     cdef int channel, frame
     for channel in range(self.channels):
-        low, high = self.clip_low - history.origin[channel], self.clip_high - history.origin[channel]
+        low, high = self.clip_low - buffer.origin[channel], self.clip_high - buffer.origin[channel]
         reach = fabsf(heights[channel]) * per_unit
-        if cut.level_before[channel] + reach >= high or cut.level_before[channel] - reach <= low:
-            for frame in range(cut.end - cut.start):
+        if segment.level_before[channel] + reach >= high or segment.level_before[channel] - reach <= low:
+            for frame in range(segment.end - segment.start):
                 if not low < at[frame * self.channels + channel] < high:
                     return True
     return False
@@ -237,13 +251,13 @@ cdef inline float measure(Encoder self, int groups, int frames, int smoothing, i
     cdef int row = groups * LANES, step = max(1, smoothing >> 1), group, lane
     cdef const float* at = self.integral
     cdef const float* totals = at + frames * row
-    cdef lanes value, height, height_sum = spread(0), area_sum = height_sum
+    cdef lanes value, height, height_sum = splat(0), area_sum = height_sum
     cdef float height_scale = sign * self.units_per_count / smoothing
     cdef float area_scale = sign * self.units_per_count * self.sample_s, width
     cdef float* heights = &self._heights[self.count, 0]
     cdef float* areas = &self._areas[self.count, 0]
     for group in range(groups):
-        low[group] = high[group] = spread(0)
+        low[group] = high[group] = splat(0)
     while at + smoothing * row <= totals:
         for group in range(groups):
             value = load(at + smoothing * row + group * LANES) - load(at + group * LANES)
@@ -253,8 +267,8 @@ cdef inline float measure(Encoder self, int groups, int frames, int smoothing, i
     for group in range(groups):
         lane = group * LANES
         height = larger(high[group], -low[group])
-        store(heights + lane, signed_like(height, high[group] + low[group]) * spread(height_scale))
-        store(areas + lane, load(totals + lane) * spread(area_scale))
+        store(heights + lane, signed_like(height, high[group] + low[group]) * splat(height_scale))
+        store(areas + lane, load(totals + lane) * splat(area_scale))
         height_sum += load(self.weights + lane) * height
         area_sum += load(self.weights + lane) * magnitude(load(totals + lane))
     width = max(lane_sum(area_sum) / (lane_sum(height_sum) + TINY) * smoothing, <float>1)
@@ -263,7 +277,7 @@ cdef inline float measure(Encoder self, int groups, int frames, int smoothing, i
 
 
 cdef float locate(Encoder self, int frames, int smoothing) noexcept nogil:
-    """Where a cut window's pulse lies: the centroid of its power, which noise hardly moves."""
+    """Where a segmented window's pulse lies: the centroid of its power, which noise hardly moves."""
     cdef double total = 0, moment = 0, power
     cdef const float* at
     cdef lanes value
@@ -272,7 +286,7 @@ cdef float locate(Encoder self, int frames, int smoothing) noexcept nogil:
         at = self.integral + group * LANES
         for frame in range(frames - smoothing + 1):
             value = load(at + (frame + smoothing) * row) - load(at + frame * row)
-            value *= load(self.weights + group * LANES) * spread(<float>1 / smoothing)
+            value *= load(self.weights + group * LANES) * splat(<float>1 / smoothing)
             power = lane_sum(value * value)
             total += power
             moment += power * (frame + 0.5 * smoothing)
@@ -311,7 +325,7 @@ cdef inline void encode(
         fractions[edge] = position - <int>position
 
     for group in range(groups):
-        peak[group] = spread(0)
+        peak[group] = splat(0)
     edge = 0
     for i in range(bins):
         if is_fine or i == 0:
@@ -326,8 +340,8 @@ cdef inline void encode(
         edge += 1
     for group in range(groups):
         lane = group * LANES
-        store(peaks + lane, in_use(self, lane, peak[group]) * spread(1 / max(step, <float>1)))
-        scale[group] = spread(127) / larger(peak[group], spread(TINY))
+        store(peaks + lane, in_use(self, lane, peak[group]) * splat(1 / max(step, <float>1)))
+        scale[group] = splat(127) / larger(peak[group], splat(TINY))
     # Spare lanes spill into the next bin, which then overwrites them.
     for i in range(bins):
         for group in range(groups):
@@ -337,18 +351,18 @@ cdef inline void encode(
 
 
 cdef inline lanes between(const float* at, int row, float fraction) noexcept nogil:
-    return load(at) + (load(at + row) - load(at)) * spread(fraction)
+    return load(at) + (load(at + row) - load(at)) * splat(fraction)
 
 
 cdef inline lanes in_use(Encoder self, int lane, lanes values) noexcept nogil:
-    return where_below(values, ramp(), spread(self.channels - lane))
+    return where_below(values, ramp(), splat(self.channels - lane))
 
 
 cdef inline void summarise(Encoder self, int groups, const float* peaks, float width, int sign) noexcept nogil:
     cdef int group, lane
     cdef float* out = &self._summary[self.count, 0]
     cdef const float* areas = &self._areas[self.count, 0]
-    cdef lanes peak_sums = spread(0), area_sums = peak_sums, share
+    cdef lanes peak_sums = splat(0), area_sums = peak_sums, share
     cdef float peak_sum, area_sum
     for group in range(groups):
         peak_sums += load(peaks + group * LANES)
@@ -359,9 +373,9 @@ cdef inline void summarise(Encoder self, int groups, const float* peaks, float w
     peak_sum = 1 / peak_sum
     for lane in range(groups * LANES):
         out[2 + lane] = portable_log2(peaks[lane] * peak_sum + LEAST_SHARE)
-    # The areas were turned to the trigger's polarity, which a cut window may not know. Turn them back.
+    # The areas were turned to the trigger's polarity, which a segmented window may not know. Turn them back.
     for group in range(groups):
-        share = load(areas + group * LANES) * spread(sign / area_sum)
+        share = load(areas + group * LANES) * splat(sign / area_sum)
         store(out + 2 + self.channels + group * LANES, signed_like(root(magnitude(share)), share))
 
 

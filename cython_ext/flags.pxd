@@ -1,5 +1,4 @@
-# The bits of edge.contracts.particles.Flag.
-cdef enum:
+cpdef enum:
     SATURATED = 1
     COINCIDENT = 2
     TOO_LONG = 4

@@ -1,8 +1,8 @@
 from libc.stdint cimport int64_t
 
 from cython_ext.baseline cimport Baseline
-from cython_ext.history cimport History
-from cython_ext.lanes cimport MAX_CHANNELS
+from cython_ext.sample_buffer cimport SampleBuffer
+from cython_ext.simd cimport MAX_CHANNELS
 from cython_ext.trigger cimport MAX_TILE_CELLS, RING_CELLS, RING_MASK
 
 cdef enum:
@@ -10,10 +10,10 @@ cdef enum:
 
 
 cdef class LowPass:
-    cdef History history
+    cdef SampleBuffer buffer
     cdef Baseline baseline
     cdef float weights[MAX_CHANNELS]
-    cdef int groups, cell_frames, taps, tile_cells
+    cdef int groups, cell_frames, taps, tile_cells, tile_frames, smoothed_frames
     # A typical pulse, in cells.
     cdef float width
     # Cell `first_cell` starts at frame `first_frame`, the first since the last gap.

@@ -7,27 +7,28 @@ That keeps four fifths of a matched filter's gain, yet leaves a valley between p
 cimport cython
 
 from cython_ext.baseline cimport predict
-from cython_ext.history cimport frame_at, sum_frames
-from cython_ext.lanes cimport LANES, kernel, lane_sum, lanes, load, spread, store
+from cython_ext.sample_buffer cimport frame_at, sum_frames
+from cython_ext.simd cimport LANES, kernel, lane_sum, lanes, load, splat, store
 
 CELLS_PER_WIDTH = 12
 
 
 def frames_per_cell(double width_frames):
-    """Heights are smoothed over this many frames too, whether a pulse comes cut or in a stream."""
+    """Heights are smoothed over this many frames too, whether a pulse is segmented or in a stream."""
     return max(1, round(width_frames / CELLS_PER_WIDTH))
 
 
 @cython.final
 cdef class LowPass:
-    def __init__(self, History history, weights, double sample_rate_hz, double width_frames):
-        self.history = history
+    def __init__(self, SampleBuffer buffer, weights, double sample_rate_hz, double width_frames):
+        self.buffer = buffer
         self.cell_frames = frames_per_cell(width_frames)
         self.width = width_frames / self.cell_frames
         self.taps = max(1, round(self.width / 4))
         self.tile_cells = max(2, round(self.width / 2))
-        self.baseline = Baseline(history.channels, sample_rate_hz, self.tile_cells * self.cell_frames)
-        for channel in range(history.channels):
+        self.tile_frames, self.smoothed_frames = self.tile_cells * self.cell_frames, self.taps * self.cell_frames
+        self.baseline = Baseline(buffer.channels, sample_rate_hz, self.tile_frames)
+        for channel in range(buffer.channels):
             self.weights[channel] = weights[channel]
             if weights[channel]:
                 self.groups = channel // LANES + 1
@@ -75,25 +76,25 @@ cdef kernel filter_cells(LowPass self, int count, float* residuals) noexcept nog
 
 
 cdef inline void sum_cells(LowPass self, int count, float* sums) noexcept nogil:
-    cdef int channels = self.history.channels, frames = self.cell_frames, group, i
+    cdef int channels = self.buffer.channels, frames = self.cell_frames, group, i
     cdef const float* at
     cdef lanes weights, cell, tile
     for group in range(self.groups):
-        at = frame_at(self.history, self.cursor) + group * LANES
-        weights, tile = load(self.weights + group * LANES), spread(0)
+        at = frame_at(self.buffer, self.cursor) + group * LANES
+        weights, tile = load(self.weights + group * LANES), splat(0)
         for i in range(count):
             cell = sum_frames(at, channels, frames)
             tile += cell
             sums[i] = sums[i] + lane_sum(cell * weights) if group else lane_sum(cell * weights)
             at += frames * channels
         store(self.means_before + group * LANES, load(self.means + group * LANES))
-        store(self.means + group * LANES, tile * spread(<float>1 / (count * frames)))
+        store(self.means + group * LANES, tile * splat(<float>1 / (count * frames)))
 
 
 cdef inline void look_up_background(LowPass self) noexcept nogil:
     """That under the last output. Between two such points it is taken as straight."""
     cdef float levels[MAX_CHANNELS]
-    cdef lanes total = spread(0)
+    cdef lanes total = splat(0)
     cdef int group
     predict(self.baseline, <int64_t>frame_of(self, self.cell - 0.5), self.groups, levels)
     for group in range(self.groups):

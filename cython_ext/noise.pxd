@@ -1,4 +1,4 @@
-# The standard deviation of the filtered trigger signal, measured wherever there is no pulse.
+# The standard deviation of the filtered trigger signal: an exponential moving average over tiles with no pulse.
 
 from libc.math cimport fabsf, sqrtf
 

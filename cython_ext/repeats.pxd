@@ -1,11 +1,11 @@
-# Notices a stuck buffer: noise that comes again, sample for sample.
+# Period detection by rolling hash. It finds a stuck acquisition buffer: noise that repeats sample for sample.
 # A gear hash of the last 16 frames is kept at every STRIDE-th. Now and then STRIDE frames in a row are looked
 # up among those, so that one of them meets a kept hash whatever the period (baby steps and giant steps).
 
 from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
-from cython_ext.history cimport History, frame_at
+from cython_ext.sample_buffer cimport SampleBuffer, frame_at
 
 cdef enum:
     HASHED_FRAMES = 16
@@ -35,7 +35,7 @@ cdef inline void expect_rate(Repeats* self, double sample_rate_hz) noexcept nogi
         self.search_mask += self.search_mask + 1
 
 
-cdef inline void follow_repeats(Repeats* self, History history, int64_t frame, int64_t end) noexcept nogil:
+cdef inline void follow_repeats(Repeats* self, SampleBuffer buffer, int64_t frame, int64_t end) noexcept nogil:
     cdef uint32_t word, bits
     cdef int channel
     cdef int64_t searched
@@ -45,8 +45,8 @@ cdef inline void follow_repeats(Repeats* self, History history, int64_t frame, i
             frame = (frame | (STRIDE - 1)) + 1
             continue
         bits = 0
-        for channel in range(history.channels):
-            memcpy(&word, frame_at(history, frame) + channel, sizeof(word))
+        for channel in range(buffer.channels):
+            memcpy(&word, frame_at(buffer, frame) + channel, sizeof(word))
             bits += word
         self.hash = (self.hash << 4) + (bits * <uint64_t>0x9E3779B97F4A7C15ULL >> 29)
         if self.period:
@@ -71,7 +71,7 @@ cdef inline void look_up(Repeats* self, int64_t frame) noexcept nogil:
 
 
 cdef inline void check_period(Repeats* self, int64_t frame) noexcept nogil:
-    """A period is believed once a second stretch bears it out, and for as long as each further one does."""
+    """A period is accepted once a second stretch confirms it, and for as long as each further one does."""
     cdef int64_t before = frame - self.period
     if before & (STRIDE - 1) == HASHED_FRAMES - 1:
         self.is_stuck = self.kept[before // STRIDE % KEPT] == self.hash

@@ -1,8 +1,8 @@
 from libc.stdint cimport int64_t
 
-from cython_ext.habit cimport Habit
-from cython_ext.lanes cimport LANES
 from cython_ext.noise cimport Noise
+from cython_ext.pileup cimport PulseShapeStats
+from cython_ext.simd cimport LANES
 
 cdef enum:
     # Residuals kept, in cells: more than the warm-up, which is the longest look back.
@@ -30,7 +30,7 @@ cdef class Trigger:
     cdef int pulse_count
     cdef readonly int polarity
     cdef bint settling
-    # Cells spent in excursions that proved too long, until the scanner takes them.
+    # Cells spent in excursions that proved too long, until the pulse finder takes them.
     cdef int wasted_cells
     # Excursions against the polarity that follow no pulse. Interference makes as many of the other sign.
     cdef int64_t reversals
@@ -39,7 +39,7 @@ cdef class Trigger:
     cdef int hold_cells, longest_cells
     cdef bint polarity_is_known
     cdef float evidence_for, evidence_against
-    cdef Habit habit
+    cdef PulseShapeStats shapes
 
     cdef int sign, flags
     cdef bint rising, follows_gap

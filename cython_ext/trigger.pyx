@@ -1,4 +1,4 @@
-"""Finds pulses in the filtered, background-free trigger signal, one cell at a time.
+"""A Schmitt trigger on the filtered, background-free signal, which splits overlapping pulses at their valleys.
 
 An excursion starts beyond the threshold and ends after half a pulse width inside the release level.
 Excursions of both signs are followed, because neither may be learnt as background, but only those
@@ -9,9 +9,9 @@ cimport cython
 from libc.math cimport ceilf, fabsf, floorf, sqrtf
 
 from cython_ext.flags cimport COINCIDENT, GAP, TOO_LONG
-from cython_ext.habit cimport expect_gaussians, judge
-from cython_ext.lanes cimport groups_of, lane_max, lane_sum, lanes, larger, load, ramp, spread, store, where_below
 from cython_ext.noise cimport NOISE_MEMORY_TILES, refresh
+from cython_ext.pileup cimport expect_gaussians, pileup_flags
+from cython_ext.simd cimport groups_of, lane_max, lane_sum, lanes, larger, load, ramp, splat, store, where_below
 
 cdef float NOTHING_YET = 3e38
 # Shares of a pulse's height.
@@ -45,7 +45,7 @@ cdef class Trigger:
         self.release_sigma = release_sigma
         self.hold_cells = <int>ceilf(width / 2)
         self.longest_cells = <int>(longest * width)
-        expect_gaussians(&self.habit, width)
+        expect_gaussians(&self.shapes, width)
         self.noise.memory_tiles = NOISE_MEMORY_TILES
 
     cdef void scan(self, int cells) noexcept nogil:
@@ -81,7 +81,7 @@ cdef class Trigger:
         self.last_active = self.cell - 1
 
     cdef void interrupt(self) noexcept nogil:
-        """No more cells follow: hand over the pulse in progress."""
+        """No more cells follow: report the pulse in progress."""
         self.pulse_count = 0
         if self.sign != 0 and not self.settling:
             if self.rising:
@@ -221,8 +221,8 @@ cdef void report(Trigger self, int64_t end) noexcept nogil:
         pulse.flags |= GAP
     if pulse.flags == 0 and self.peak > 2 * self.threshold:
         mean, m2, m3, m4 = sums.m1 / sums.total, sums.m2 / sums.total, sums.m3 / sums.total, sums.m4 / sums.total
-        pulse.flags = judge(
-            &self.habit,
+        pulse.flags = pileup_flags(
+            &self.shapes,
             m2 - mean * mean,
             m3 - mean * (3 * m2 - 2 * mean * mean),
             m4 - mean * (4 * m3 - mean * (6 * m2 - 3 * mean * mean)),
@@ -232,10 +232,10 @@ cdef void report(Trigger self, int64_t end) noexcept nogil:
 
 
 cdef inline void sum_moments(Trigger self, int64_t start, int cells, Moments* sums) noexcept nogil:
-    cdef lanes foot = spread(max(FOOT * self.peak, self.release)), body = spread(max(BODY * self.peak, self.release))
-    cdef lanes per_peak = spread(1 / self.peak), peak_at = spread(self.peak_at - start), sign = spread(self.sign)
-    cdef lanes zero = spread(0), total = zero, m1 = zero, m2 = zero, m3 = zero, m4 = zero, power = zero
-    cdef lanes power_m1 = zero, from_end = zero, last = zero, index = ramp(), count = spread(cells), value, weight, lag
+    cdef lanes foot = splat(max(FOOT * self.peak, self.release)), body = splat(max(BODY * self.peak, self.release))
+    cdef lanes per_peak = splat(1 / self.peak), peak_at = splat(self.peak_at - start), sign = splat(self.sign)
+    cdef lanes zero = splat(0), total = zero, m1 = zero, m2 = zero, m3 = zero, m4 = zero, power = zero
+    cdef lanes power_m1 = zero, from_end = zero, last = zero, index = ramp(), count = splat(cells), value, weight, lag
     cdef int group
     for group in range(groups_of(cells)):
         value = where_below(sign * load(self.residuals + ((start + group * LANES) & RING_MASK)), index, count)
@@ -250,7 +250,7 @@ cdef inline void sum_moments(Trigger self, int64_t start, int cells, Moments* su
         m2 += (weight * lag) * lag
         m3 += (weight * lag) * (lag * lag)
         m4 += (weight * lag * lag) * (lag * lag)
-        index += spread(LANES)
+        index += splat(LANES)
     sums.first, sums.last = cells - <int>lane_max(from_end), <int>lane_max(last)
     sums.total, sums.power = lane_sum(total) + <float>1e-30, lane_sum(power) + <float>1e-30
     sums.m1, sums.m2, sums.m3, sums.m4 = lane_sum(m1), lane_sum(m2), lane_sum(m3), lane_sum(m4)

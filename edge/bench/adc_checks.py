@@ -7,8 +7,8 @@ from typing import Any
 from edge.acquire.bus import open_spi
 from edge.acquire.chips import driver_for
 from edge.acquire.gpio import open_lines
-from edge.bench.findings import Finding, Status, from_message
-from edge.bench.session import Watch
+from edge.bench.checks import CheckResult, Status, result_from_message
+from edge.bench.session import BenchSession
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from edge.contracts.wiring import AdcSettings
@@ -24,67 +24,69 @@ _FREE_A_CORE = (
 )
 
 
-def check_wiring(adc: AdcSettings, instrument: Instrument) -> Iterator[Finding]:
+def check_wiring(adc: AdcSettings, instrument: Instrument) -> Iterator[CheckResult]:
     """Open the bus and the lines apart, so that one visit finds what is wrong with both."""
     try:
         driver = driver_for(adc, instrument)
     except PolarpulseError as error:
-        yield from_message("wiring", error, SEE_WIRING)
+        yield result_from_message("wiring", error, SEE_WIRING)
         return
     inputs = ", ".join(f"{name} on input {adc.inputs[name]}" for name in instrument.channels)
-    yield Finding("wiring", "ok", f"{inputs}; {adc.range_v[0]:g} to {adc.range_v[1]:g} V")
+    yield CheckResult("wiring", "ok", f"{inputs}; {adc.range_v[0]:g} to {adc.range_v[1]:g} V")
     try:
         with ExitStack() as cleanup:
             open_spi(adc, driver.spi_mode, driver.plan.transfers, cleanup)
-        yield Finding("spi", "ok", f"this user may open {adc.device}, and a frame fits spidev's bufsiz")
+        yield CheckResult("spi", "ok", f"this user may open {adc.device}, and a frame fits spidev's bufsiz")
     except PolarpulseError as error:
-        yield from_message("spi", error, SEE_WIRING)
+        yield result_from_message("spi", error, SEE_WIRING)
     try:
         with ExitStack() as cleanup:
             roles = list(open_lines(adc.gpio, driver.outputs, driver.signals, cleanup))
         lines = ", ".join(f"{role} on line {getattr(adc.gpio, role)}" for role in roles)
-        yield Finding("gpio", "ok", f"this user may claim {lines}" if roles else "no line is wired")
+        yield CheckResult("gpio", "ok", f"this user may claim {lines}" if roles else "no line is wired")
     except PolarpulseError as error:
-        yield from_message("gpio", error, SEE_WIRING)
+        yield result_from_message("gpio", error, SEE_WIRING)
 
 
-def describe_chip(adc: AdcSettings, instrument: Instrument) -> Finding:
-    """What opening the ADC has proved. The chips that send no CRC have no registers either."""
+def describe_chip(adc: AdcSettings, instrument: Instrument) -> CheckResult:
+    """What opening the ADC has shown. The chips that send no CRC have no registers either."""
     if driver_for(adc, instrument).plan.layout.crc:
-        return Finding("chip", "ok", f"identifies itself as an {adc.chip} and keeps its settings")
-    return Finding("chip", "ok", f"something answers as an {adc.chip} does; that chip has no ID to read")
+        return CheckResult("chip", "ok", f"identifies itself as an {adc.chip} and keeps its settings")
+    return CheckResult("chip", "ok", f"something answers as an {adc.chip} does; that chip has no ID to read")
 
 
-def check_timing(watch: Watch, health: Mapping[str, Any]) -> Iterator[Finding]:
-    rate_hz, achieved_hz = watch.instrument.sample_rate_hz, health["achieved_rate_hz"] or 0
-    lost_share = 1 - watch.live_s / watch.elapsed_s
+def check_timing(session: BenchSession, health: Mapping[str, Any]) -> Iterator[CheckResult]:
+    rate_hz, achieved_hz = session.instrument.sample_rate_hz, health["achieved_rate_hz"] or 0
+    lost_share = 1 - session.live_s / session.elapsed_s
     found = (
         f"{achieved_hz:,.0f} of {rate_hz:,.0f} samples/s, a read in {health['read_us']:.1f} us; "
-        f"{lost_share:.1%} lost, {watch.frames_bridged / watch.frames_read:.1%} bridged"
+        f"{lost_share:.1%} lost, {session.frames_bridged / session.frames_read:.1%} bridged"
     )
     if achieved_hz < _LEAST_RATE_SHARE * rate_hz or lost_share > _MOST_LOST_SHARE:
-        yield Finding("rate", "warning", found, _FREE_A_CORE)
+        yield CheckResult("rate", "warning", found, _FREE_A_CORE)
     else:
-        yield Finding("rate", "ok", found)
+        yield CheckResult("rate", "ok", found)
 
     if (jitter_us := health["jitter_us"]) is not None:
         found = f"{jitter_us:.2f} us RMS; the longest wait was {health['longest_interval_us']:,.0f} us"
         if jitter_us > _MOST_JITTER_PERIODS * 1e6 / rate_hz:
-            yield Finding("jitter", "warning", found, _FREE_A_CORE)
+            yield CheckResult("jitter", "warning", found, _FREE_A_CORE)
         else:
-            yield Finding("jitter", "ok", found)
+            yield CheckResult("jitter", "ok", found)
 
     for kind in ("adc_cpu", "adc_priority"):
-        if kind in watch.notices:
-            yield from_message("scheduling", watch.notices[kind], _FREE_A_CORE, "warning")
-    yield _check_frames(watch, health)
+        if kind in session.notices:
+            yield result_from_message("scheduling", session.notices[kind], _FREE_A_CORE, "warning")
+    yield _check_frames(session, health)
 
 
-def _check_frames(watch: Watch, health: Mapping[str, Any]) -> Finding:
-    if "adc_fault" in watch.notices:
-        return from_message("frames", watch.notices["adc_fault"], SEE_WIRING)
+def _check_frames(session: BenchSession, health: Mapping[str, Any]) -> CheckResult:
+    if "adc_fault" in session.notices:
+        return result_from_message("frames", session.notices["adc_fault"], SEE_WIRING)
     if damaged := health["bad_frames"]:
-        status: Status = "failed" if damaged > _MOST_DAMAGED_SHARE * watch.frames_read else "warning"
+        status: Status = "failed" if damaged > _MOST_DAMAGED_SHARE * session.frames_read else "warning"
         fix = "shorten the SPI wires, run a ground beside SCLK, or lower adc.spi_hz"
-        return Finding("frames", status, f"{damaged:,} were damaged, and {watch.frames_read:,} good", fix)
-    return Finding("frames", "ok", f"none of {watch.frames_read:,} was seen to be damaged")
+        return CheckResult(
+            "frames", status, f"{damaged:,} were damaged, and {session.frames_read:,} good", fix
+        )
+    return CheckResult("frames", "ok", f"none of {session.frames_read:,} was seen to be damaged")

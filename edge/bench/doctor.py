@@ -4,25 +4,31 @@ import os
 import platform
 import shutil
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from edge import __version__
 from edge.acquire.source import Source
-from edge.bench.findings import Finding, from_message
-from edge.bench.session import Watch, installed_classifier, opened_stream
-from edge.bench.signal_checks import ENOUGH_PULSES, check_signal
+from edge.bench.checks import (
+    ENOUGH_PULSES,
+    CheckResult,
+    check_dark,
+    check_signal,
+    describe_wet_end,
+    result_from_message,
+)
+from edge.bench.session import BenchSession, installed_classifier, opened_stream
 from edge.bench.throughput import measure_headroom
-from edge.bench.wet_end_checks import check_dark, describe_wet_end
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import DATABASE_FILE, read_node_instrument, read_settings
 from edge.pulses.classifier import Classifier
+from edge.pulses.levels import ChannelLevel
 from edge.records.reader import Records
 from edge.runtime.cycle import DarkReading, wet_end_for
 from edge.runtime.folder import is_running
+from edge.runtime.sources import StopReason
 from edge.updates.model_supervisor import is_withheld
 from edge.updates.watched import describe_lack, lacking_classes
 from edge.wet_end.lines import WetEndFault
@@ -37,8 +43,67 @@ _TIMING = ("achieved_rate_hz", "jitter_us", "longest_interval_us", "read_us", "b
 _DEPLOY = "train a model on this instrument, and install it with `host deploy-model`"
 
 
+@dataclass
+class UnitReport:
+    """What was not measured stays None."""
+
+    version: str
+    board: str | None
+    machine: str
+    kernel: str
+    python: str
+    running: bool
+    source: str | None
+    spi_hz: int | None
+    sample_rate_hz: float
+    origin: str | None = None
+    achieved_rate_hz: float | None = None
+    jitter_us: float | None = None
+    longest_interval_us: float | None = None
+    read_us: float | None = None
+    bad_frames: int | None = None
+    samples_read: int | None = None
+    samples_lost: int | None = None
+    particles: int | None = None
+    channels: dict[str, ChannelLevel] | None = None
+    model_id: str | None = None
+    headroom_particles_per_s: float | None = None
+    core_share: float | None = None
+    dark: dict[str, tuple[float, ...]] | None = None
+
+    def summary(self, findings: Sequence[CheckResult]) -> str:
+        """The unit and what was measured, with no path, host name or site in it."""
+        parts = [
+            "polarpulse {version}",
+            "{board}",
+            "{machine}, kernel {kernel}, Python {python}",
+            "{source}",
+            "SCLK {spi_hz:,} Hz",
+            "origin {origin}",
+            "{achieved_rate_hz:,.0f} of {sample_rate_hz:,.0f} samples/s",
+            "read {read_us:.1f} us",
+            "jitter {jitter_us:.2f} us",
+            "longest wait {longest_interval_us:,.0f} us",
+            "{samples_read:,} read, {samples_lost:,} lost",
+            "{bad_frames:,} damaged",
+            "model {model_id}",
+            "headroom {headroom_particles_per_s:,.0f} particles/s",
+        ]
+        known = {key: value for key, value in vars(self).items() if value is not None}
+        filled = []
+        for part in parts:
+            with suppress(KeyError):
+                filled.append(part.format_map(known))
+        verdicts = [
+            f"{status}: {', '.join(checks)}"
+            for status in ("failed", "warning")
+            if (checks := dict.fromkeys(result.check for result in findings if result.status == status))
+        ]
+        return " | ".join(filled + (verdicts or ["no fault found"]))
+
+
 class Doctor:
-    """`examine` yields findings as they are made, and fills in `figures`. One not measured stays None."""
+    """`examine` yields findings as they are made, and fills in `report`."""
 
     def __init__(self, node: Path, source_name: str | None, seconds: float) -> None:
         self._node, self._source_name, self._seconds = node, source_name, seconds
@@ -46,79 +111,81 @@ class Doctor:
         self._adc = self._settings.adc if source_name is None else None
         self._wet_end = wet_end_for(self._settings, source_name)
         self._classifier: Classifier | None = None
-        self.figures: dict[str, Any] = {
-            "version": __version__,
-            "board": _BOARD_MODEL.read_text().strip("\0\n") if _BOARD_MODEL.exists() else None,
-            "machine": platform.machine(),
-            "kernel": platform.release(),
-            "python": platform.python_version(),
-            "running": is_running(node),
-            "source": self._adc.chip if self._adc else {None: None, "-": "pipe"}.get(source_name, "file"),
-            "spi_hz": self._adc.spi_hz if self._adc else None,
-            "sample_rate_hz": self._instrument.sample_rate_hz,
-            **dict.fromkeys(("origin", *_TIMING, "samples_read", "samples_lost", "particles", "channels")),
-            **dict.fromkeys(("model_id", "headroom_particles_per_s", "core_share", "dark")),
-        }
+        self.report = UnitReport(
+            __version__,
+            _BOARD_MODEL.read_text().strip("\0\n") if _BOARD_MODEL.exists() else None,
+            platform.machine(),
+            platform.release(),
+            platform.python_version(),
+            is_running(node),
+            self._adc.chip if self._adc else {None: None, "-": "pipe"}.get(source_name, "file"),
+            self._adc.spi_hz if self._adc else None,
+            self._instrument.sample_rate_hz,
+        )
 
-    def examine(self) -> Iterator[Finding]:
+    def examine(self) -> Iterator[CheckResult]:
         yield from self._check_storage()
         yield self._check_model()
-        if self.figures["running"]:
+        if self.report.running:
             found = f"a node is running in {self._node}, so its ADC is left alone and nothing is timed"
-            yield Finding("node", "failed" if self._adc else "warning", found, "stop it, and run this again")
+            yield CheckResult(
+                "node", "failed" if self._adc else "warning", found, "stop it, and run this again"
+            )
             if self._adc:
                 return
         yield from self._check_source()
-        if not self.figures["running"]:
+        if not self.report.running:
             yield self._check_headroom()
 
-    def _check_storage(self) -> Iterator[Finding]:
+    def _check_storage(self) -> Iterator[CheckResult]:
         database = self._node / DATABASE_FILE
         free_mb = shutil.disk_usage(self._node).free / 1e6
-        barred = [path for path in (self._node, database) if path.exists() and not os.access(path, os.W_OK)]
-        if barred:
+        unwritable = [
+            path for path in (self._node, database) if path.exists() and not os.access(path, os.W_OK)
+        ]
+        if unwritable:
             fix = "run as its owner, or check that the disk has not been remounted read-only"
-            yield Finding("storage", "failed", f"this user cannot write to {barred[0]}", fix)
+            yield CheckResult("storage", "failed", f"this user cannot write to {unwritable[0]}", fix)
             return
         try:
             if database.exists():
                 with Records(self._node) as records:
                     records.totals()
         except PolarpulseError as error:
-            yield from_message("storage", error, "move the file away, and `edge run` starts a new one")
+            yield result_from_message("storage", error, "move the file away, and `edge run` starts a new one")
             return
         if free_mb < _LEAST_FREE_MB:
-            yield Finding("storage", "warning", f"only {free_mb:,.0f} MB are free", "free some space")
+            yield CheckResult("storage", "warning", f"only {free_mb:,.0f} MB are free", "free some space")
         else:
-            yield Finding("storage", "ok", f"writable, with {free_mb / 1e3:,.1f} GB free")
+            yield CheckResult("storage", "ok", f"writable, with {free_mb / 1e3:,.1f} GB free")
 
-    def _check_model(self) -> Finding:
+    def _check_model(self) -> CheckResult:
         try:
             classifier = installed_classifier(self._node)
         except PolarpulseError as error:
-            return from_message("model", error, "deploy it again with `host deploy-model`")
+            return result_from_message("model", error, "deploy it again with `host deploy-model`")
         if classifier is None:
-            return Finding("model", "warning", "none is installed, so particles get no labels", _DEPLOY)
+            return CheckResult("model", "warning", "none is installed, so particles get no labels", _DEPLOY)
         self._classifier, bundle = classifier, classifier.bundle
-        self.figures["model_id"] = bundle.model_id
+        self.report.model_id = bundle.model_id
         if lacking := lacking_classes(self._settings.alerts, bundle.manifest.classes):
             found = f"{bundle.model_id} {describe_lack(lacking[0], bundle.manifest.classes)}"
-            return Finding("model", "failed", found, "correct or remove that alert in node.toml")
-        return Finding(
+            return CheckResult("model", "failed", found, "correct or remove that alert in node.toml")
+        return CheckResult(
             "model", "ok", f"{bundle.model_id} (origin {bundle.manifest.origin}) passes its self-test"
         )
 
-    def _check_source(self) -> Iterator[Finding]:
+    def _check_source(self) -> Iterator[CheckResult]:
         if self._adc:
             from edge.bench import adc_checks
 
             wiring = list(adc_checks.check_wiring(self._adc, self._instrument))
             yield from wiring
-            if any(finding.status == "failed" for finding in wiring):
+            if any(result.status == "failed" for result in wiring):
                 yield from self._check_fit(None)
                 return
         elif self._source_name is None:
-            yield Finding("signal", "skipped", "node.toml has no [adc], and no --source was given")
+            yield CheckResult("signal", "skipped", "node.toml has no [adc], and no --source was given")
             yield from self._check_fit(None)
             return
         with ExitStack() as cleanup:
@@ -128,7 +195,7 @@ class Doctor:
                 )
             except PolarpulseError as error:
                 check = "wet end" if isinstance(error, WetEndFault) else "chip" if self._adc else "source"
-                yield from_message(check, error, "correct that, and run this again")
+                yield result_from_message(check, error, "correct that, and run this again")
                 yield from self._check_fit(None)
                 return
             if self._adc:
@@ -136,11 +203,11 @@ class Doctor:
             if self._wet_end:
                 yield describe_wet_end(self._wet_end, source.instrument)
             self._instrument = source.instrument
-            self.figures |= {"origin": source.origin, "sample_rate_hz": source.instrument.sample_rate_hz}
+            self.report.origin, self.report.sample_rate_hz = source.origin, source.instrument.sample_rate_hz
             yield from self._check_fit(source)
             yield from self._check_stream(source, dark)
 
-    def _check_fit(self, source: Source | None) -> Iterator[Finding]:
+    def _check_fit(self, source: Source | None) -> Iterator[CheckResult]:
         if self._classifier is None:
             return
         # An ADC delivers volts, whatever the instrument's own file says.
@@ -150,95 +217,97 @@ class Doctor:
             self._classifier.bundle.require_fit(self._instrument)
         except PolarpulseError as error:
             self._classifier = None
-            yield from_message("fit", error, _DEPLOY)
+            yield result_from_message("fit", error, _DEPLOY)
             return
         if source and is_withheld(self._classifier, source, self._settings):
             found = "the model was trained on simulation, so it will label nothing from this source"
             fix = "train on what `edge record` captures, or set allow_simulated under [model] in node.toml"
-            yield Finding("fit", "warning", found, fix)
+            yield CheckResult("fit", "warning", found, fix)
         else:
-            yield Finding("fit", "ok", "the model was trained on these channels, optics and units")
+            yield CheckResult("fit", "ok", "the model was trained on these channels, optics and units")
 
-    def _check_stream(self, source: Source, dark: DarkReading | None) -> Iterator[Finding]:
-        watch = Watch(source, self._seconds, self._classifier)
+    def _check_stream(self, source: Source, dark: DarkReading | None) -> Iterator[CheckResult]:
+        session = BenchSession(source, self._seconds, self._classifier)
         try:
-            delivered_hz = self._listen(watch)
+            delivered_hz = self._read_signal(session)
         except PolarpulseError as error:
-            yield from_message("signal", error, "correct that, and run this again")
+            yield result_from_message("signal", error, "correct that, and run this again")
             return
         finally:
             health = source.health()
             source.stop()
-        levels = watch.meter.take()
+        levels = session.meter.take()
         if not levels:
-            yield Finding("signal", "failed", f"{source.name} gave no samples", "check what feeds it")
+            yield CheckResult("signal", "failed", f"{source.name} gave no samples", "check what feeds it")
             return
-        self.figures |= {key: health.get(key) for key in _TIMING} | {
-            "samples_read": watch.frames_read,
-            "samples_lost": watch.frames_lost,
-            "particles": watch.particles if watch.triggers else None,
-            "channels": {name: asdict(level) for name, level in levels.items()},
-        }
+        for name in _TIMING:
+            setattr(self.report, name, health.get(name))
+        self.report.samples_read, self.report.samples_lost = session.frames_read, session.frames_lost
+        self.report.particles, self.report.channels = session.particles if session.triggers else None, levels
         if self._adc:
             from edge.bench.adc_checks import check_timing
 
-            yield from check_timing(watch, health)
+            yield from check_timing(session, health)
         elif source.live and delivered_hz:
             yield self._check_pipe_rate(delivered_hz)
         else:
-            yield Finding("rate", "skipped", "only an ADC, or a pipe that keeps flowing, can be timed")
-        yield from check_signal(watch, levels)
+            yield CheckResult("rate", "skipped", "only an ADC, or a pipe that keeps flowing, can be timed")
+        yield from check_signal(session, levels)
         if dark:
-            self.figures["dark"] = dark._asdict()
+            self.report.dark = dark._asdict()
             yield check_dark(dark, source.instrument)
-        if watch.labelled >= ENOUGH_PULSES and watch.unknown > watch.labelled / 2:
-            found = f"{watch.unknown:,} of {watch.labelled:,} pulses are unlike any the model was trained on"
-            yield Finding("fit", "warning", found, f"check the gain and units_per_count, or {_DEPLOY}")
+        if session.labelled >= ENOUGH_PULSES and session.unknown > session.labelled / 2:
+            found = (
+                f"{session.unknown:,} of {session.labelled:,} pulses are unlike any the model was trained on"
+            )
+            yield CheckResult("fit", "warning", found, f"check the gain and units_per_count, or {_DEPLOY}")
 
-    def _listen(self, watch: Watch) -> float | None:
+    def _read_signal(self, session: BenchSession) -> float | None:
         """Take in the signal, and time its second half: the first holds what piled up during start-up."""
         deadline, halfway = time.monotonic() + self._seconds + PIPE_PATIENCE_S, None
-        for _ in watch.follow(self._seconds):
+        for _ in session.follow(self._seconds):
             now = time.monotonic()
-            if halfway is None and watch.elapsed_s >= self._seconds / 2:
-                halfway = now, watch.frames_read
-            if watch.source.live and now > deadline and not watch.source.health()["backlog_s"]:
-                if watch.frames_read:
+            if halfway is None and session.elapsed_s >= self._seconds / 2:
+                halfway = now, session.frames_read
+            if session.source.live and now > deadline and not session.source.health()["backlog_s"]:
+                if session.frames_read:
                     raise PolarpulseError(
-                        f"{watch.source.name}: gave only {watch.live_s:.3g} s of signal in "
+                        f"{session.source.name}: gave only {session.live_s:.3g} s of signal in "
                         f"{self._seconds + PIPE_PATIENCE_S:g} s; check what feeds it, and sample_rate_hz"
                     )
                 break
-        if halfway is None or watch.ending != "time was up":
+        if halfway is None or session.ending is not StopReason.TIME_UP:
             return None
-        return (watch.frames_read - halfway[1]) / (time.monotonic() - halfway[0])
+        return (session.frames_read - halfway[1]) / (time.monotonic() - halfway[0])
 
-    def _check_pipe_rate(self, delivered_hz: float) -> Finding:
+    def _check_pipe_rate(self, delivered_hz: float) -> CheckResult:
         rate_hz = self._instrument.sample_rate_hz
-        self.figures["achieved_rate_hz"] = delivered_hz
+        self.report.achieved_rate_hz = delivered_hz
         found = (
             f"the pipe delivers about {delivered_hz:,.0f} samples/s, and the instrument says {rate_hz:,.0f}"
         )
         if abs(delivered_hz / rate_hz - 1) <= _PIPE_RATE_TOLERANCE:
-            return Finding("rate", "ok", found)
+            return CheckResult("rate", "ok", found)
         fix = "unless it is a replay, match sample_rate_hz, the channels and sample_format to the DAQ"
-        return Finding("rate", "warning", found, fix)
+        return CheckResult("rate", "warning", found, fix)
 
-    def _check_headroom(self) -> Finding:
+    def _check_headroom(self) -> CheckResult:
         if self._instrument.pulse_samples is None:
             fix = "add [trigger] with pulse_width_s, a typical pulse from foot to foot, to instrument.toml"
-            return Finding("trigger", "failed", "the instrument has none, so no pulse can be found", fix)
+            return CheckResult("trigger", "failed", "the instrument has none, so no pulse can be found", fix)
         room = measure_headroom(self._instrument, self._classifier, self._settings.model.max_latency_s / 2)
-        self.figures |= {"headroom_particles_per_s": room.particles_per_s, "core_share": room.core_share}
+        self.report.headroom_particles_per_s, self.report.core_share = room.particles_per_s, room.core_share
         if not room.particles_per_s:
             found = "the trigger finds nothing in a train of strong pulses"
-            return Finding("headroom", "failed", found, "lower trigger.threshold_sigma in instrument.toml")
+            return CheckResult(
+                "headroom", "failed", found, "lower trigger.threshold_sigma in instrument.toml"
+            )
         labels = "" if self._classifier else ", unlabelled"
         found = (
             f"{room.particles_per_s:,.0f} particles/s on one core{labels}; "
             f"a dense {room.train_per_s:,.0f}/s takes {room.core_share:.1%} of it"
         )
         if room.core_share <= _MOST_CORE_SHARE:
-            return Finding("headroom", "ok", found)
+            return CheckResult("headroom", "ok", found)
         fix = "check the cooling and the supply, lower sample_rate_hz, or raise max_latency_s in node.toml"
-        return Finding("headroom", "failed" if room.core_share > 1 else "warning", found, fix)
+        return CheckResult("headroom", "failed" if room.core_share > 1 else "warning", found, fix)

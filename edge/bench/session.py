@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,10 +17,10 @@ from edge.contracts.particles import RESERVED_LABELS, UNKNOWN, UNLABELLED, Flag,
 from edge.contracts.settings import NodeSettings
 from edge.pulses.classifier import Classifier
 from edge.pulses.levels import LevelMeter
-from edge.pulses.pipeline import Pipeline
-from edge.runtime.cycle import Cycle, lit, wet_end_for
+from edge.pulses.scan import Batch, ScanEvent, scan
+from edge.runtime.cycle import Cycle, wet_end_for, wet_end_on
 from edge.runtime.folder import is_running
-from edge.runtime.sources import first_frames, open_source
+from edge.runtime.sources import StopReason, first_frames, open_source
 from edge.updates.install import installed_model_id, read_installed_model
 
 RECENT_PULSES = 50
@@ -38,7 +38,7 @@ class SeenPulse:
 
 @contextmanager
 def opened_stream(node: Path, settings: NodeSettings, name: str | None) -> Iterator[Cycle]:
-    """A continuous source, lit and flowing. The ADC and wet end of a running node are left alone."""
+    """A continuous source, with laser and pumps on. The ADC and wet end of a running node are left alone."""
     wet_end = wet_end_for(settings, name)
     held = "ADC" if name is None and settings.adc else "wet end" if wet_end else None
     if held and is_running(node):
@@ -60,7 +60,7 @@ def opened_stream(node: Path, settings: NodeSettings, name: str | None) -> Itera
             # Left to themselves, SIGTERM and a hang-up would end the process with the laser on.
             cleanup.enter_context(stopping_on_signals(_interrupt))
             note(f"Switching the wet end on, which takes about {wet_end.lead_s:.0f} s")
-        cycle = cleanup.enter_context(lit(node, settings, name, wait))
+        cycle = cleanup.enter_context(wet_end_on(node, settings, name, wait))
         if cycle.source.segmented:
             raise PolarpulseError(
                 f"{cycle.source.name}: holds pulses that are already cut; give a continuous signal"
@@ -77,7 +77,7 @@ def installed_classifier(node: Path) -> Classifier | None:
     return None if model_id is None else Classifier(read_installed_model(node, model_id))
 
 
-class Watch:
+class BenchSession:
     """Counts, levels and the latest pulses of a stream. With no trigger described, it finds no pulses."""
 
     def __init__(self, source: Source, span_s: float, classifier: Classifier | None = None) -> None:
@@ -90,18 +90,12 @@ class Watch:
         self.recent: deque[SeenPulse] = deque(maxlen=RECENT_PULSES)
         # The latest message of each kind.
         self.notices: dict[str, str] = {}
-        self.ending = "source ended"
+        self.ending = StopReason.SOURCE_ENDED
         self._labels = RESERVED_LABELS | dict(
             enumerate(classifier.bundle.manifest.classes if classifier else ())
         )
-        self._pipeline = None
-        if source.instrument.pulse_samples is not None:
-            self._pipeline = Pipeline(source, self._tally)
-            self._pipeline.use(classifier)
-
-    @property
-    def triggers(self) -> bool:
-        return self._pipeline is not None
+        self.triggers = source.instrument.pulse_samples is not None
+        self._scan = scan(source, classifier) if self.triggers else None
 
     @property
     def elapsed_s(self) -> float:
@@ -115,7 +109,7 @@ class Watch:
         """A signal to stop ends `follow` after what was acquired."""
 
         def stop() -> None:
-            self.ending = "stopped"
+            self.ending = StopReason.STOPPED
             self.source.stop()
 
         return stopping_on_signals(stop)
@@ -127,22 +121,22 @@ class Watch:
                 self._take_in(item)
                 yield item
         finally:
-            if self._pipeline:
-                self._pipeline.front_end.finish()
+            if self._scan:
+                self._count(self._scan.finish())
 
     def frames_in(self, seconds: float) -> int:
         return max(1, round(seconds * self.instrument.sample_rate_hz))
 
     def flush(self) -> None:
-        if self._pipeline:
-            self._pipeline.front_end.flush()
+        if self._scan:
+            self._count(self._scan.flush())
 
     def _items(self, seconds: float | None) -> Iterator[Item | None]:
         items = self.source.items(_WAIT_S)
         if seconds is None:
             yield from items
         elif (yield from first_frames(items, self.frames_in(seconds))):
-            self.ending = "time was up"
+            self.ending = StopReason.TIME_UP
 
     def _pieces(self, items: Iterator[Item | None], piece_frames: int) -> Iterator[Item | None]:
         position = 0
@@ -155,7 +149,7 @@ class Watch:
                 size = min(frames - done, piece_frames - position % piece_frames)
                 yield from [Gap(size)] if isinstance(item, Gap) else self._finite(item[done : done + size])
                 done, position = done + size, position + size
-                if self.ending == "stopped" and not self.source.live:
+                if self.ending is StopReason.STOPPED and not self.source.live:
                     return
 
     def _finite(self, block: Block) -> Iterator[Block]:
@@ -172,8 +166,8 @@ class Watch:
         )
 
     def _take_in(self, item: Item | None) -> None:
-        if self._pipeline:
-            self._pipeline.front_end.push(item)
+        if self._scan:
+            self._count(self._scan.feed([item]))
         if isinstance(item, np.ndarray):
             self.meter.add(item)
             self.frames_read += len(item)
@@ -184,7 +178,12 @@ class Watch:
         elif isinstance(item, Notice):
             self.notices[item.kind] = item.message
 
-    def _tally(self, particles: Particles) -> None:
+    def _count(self, events: Iterable[ScanEvent]) -> None:
+        for event in events:
+            if isinstance(event, Batch):
+                self._add(event.particles)
+
+    def _add(self, particles: Particles) -> None:
         self.particles += len(particles)
         self.saturated += int(np.count_nonzero(particles.flags & int(Flag.SATURATED)))
         self.labelled += int(np.count_nonzero(particles.label != UNLABELLED))
@@ -200,3 +199,6 @@ class Watch:
             )
             for row in range(len(particles))[-RECENT_PULSES:]
         )
+
+
+Watch = BenchSession  # SHIM

@@ -1,19 +1,31 @@
-"""One recording as it is written: a WAV file and its sidecar, readable whenever the writing stops."""
+"""Capturing labelled samples into a DATA folder, as a WAV file and sidecar that survive a power cut."""
 
+import errno
 import itertools
 import os
 import struct
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
+from dataclasses import dataclass
 from datetime import datetime, timezone
 from io import FileIO
 from pathlib import Path
 
-from edge.acquire.source import Block, Source
-from edge.contracts.errors import PolarpulseError
-from edge.contracts.sidecar import Sidecar, sidecar_path, write_sidecar
+import numpy as np
 
+from edge.acquire.source import Block, Gap, Notice, Source
+from edge.bench.session import BenchSession
+from edge.console import note, progress
+from edge.contracts.errors import PolarpulseError
+from edge.contracts.particles import RESERVED_LABELS
+from edge.contracts.sidecar import Origin, Sidecar, sidecar_path, write_sidecar
+from edge.runtime.sources import StopReason
+
+MAX_LABEL_LENGTH = 100
+# Training passes over folders whose names start with these.
+_HIDDEN = (".", "__MACOSX")
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # The sidecar lists every gap, so this bounds the memory and the time that rewriting it takes.
 MAX_GAPS = 100_000
 CHECKPOINT_S = 5.0
@@ -27,7 +39,95 @@ _SIDECAR_BYTES_PER_GAP = 64
 _RESERVE_STEP_GAPS = 1024
 
 
-class Take:
+@dataclass(frozen=True)
+class Recorded:
+    path: str
+    label: str
+    origin: Origin
+    sample_rate_hz: float
+    samples_read: int
+    samples_lost: int
+    samples_bridged: int
+    gaps: int
+    # None if the instrument describes no trigger.
+    particles: int | None
+    ending: StopReason
+
+
+def class_folder(data: Path, label: str) -> Path:
+    """Where this class's recordings go, if training would accept the label as it is."""
+    is_plain = label.isprintable() and label == label.strip() and not {"/", "\\"} & set(label)
+    if not is_plain or not 0 < len(label) <= MAX_LABEL_LENGTH or label.startswith(_HIDDEN):
+        raise PolarpulseError(
+            f"--label {label!r:.120} cannot name a folder in {data}; use 1 to {MAX_LABEL_LENGTH} printable "
+            "characters, with no slash, no leading dot and no space at either end"
+        )
+    if label.lower() in RESERVED_LABELS.values():
+        raise PolarpulseError(
+            f"--label '{label}' is what rejected pulses are called; choose another, or 'blank' for filtered "
+            "medium"
+        )
+    if data.exists() and not data.is_dir():
+        raise PolarpulseError(f"{data}: not a folder; --out is the folder that holds a folder per class")
+    classes = [entry.name for entry in data.iterdir() if entry.is_dir()] if data.exists() else []
+    for name in classes if label not in classes else ():
+        if name.casefold() == label.casefold():
+            raise PolarpulseError(
+                f"{data}: has a class '{name}', which '{label}' would split; spell it the same"
+            )
+    return data / label
+
+
+def record(session: BenchSession, folder: Path, seconds: float | None) -> Recorded:
+    """Whatever ends the capture, what came before it is kept, and an error says where."""
+    source, recorder = session.source, WavRecorder(folder, session.source)
+    try:
+        with closing(recorder):
+            _capture(session, recorder, seconds)
+    except OSError as error:
+        fix = "free some space" if error.errno in _FULL else "check the folder and its disk"
+        raise PolarpulseError(f"{folder}: {error.strerror}; {fix}. {_kept(recorder, session)}") from None
+    except PolarpulseError as error:
+        raise PolarpulseError(f"{error}. {_kept(recorder, session)}") from None
+    if recorder.path is None:
+        raise PolarpulseError(f"{source.name}: gave no samples, so nothing was recorded; check what feeds it")
+    return Recorded(
+        str(recorder.path),
+        folder.name,
+        source.origin,
+        source.instrument.sample_rate_hz,
+        recorder.frames,
+        session.frames_lost,
+        session.frames_bridged,
+        len(recorder.gaps),
+        session.particles if session.triggers else None,
+        session.ending,
+    )
+
+
+def _capture(session: BenchSession, recorder: "WavRecorder", seconds: float | None) -> None:
+    with progress(f"Recording {session.source.name}", seconds) as advance:
+        shown_s = 0.0
+        for item in session.follow(seconds):
+            if isinstance(item, np.ndarray):
+                recorder.add_block(item)
+            elif isinstance(item, Gap):
+                recorder.add_gap(item.frames)
+            elif isinstance(item, Notice):
+                note(item.message)
+            advance(session.elapsed_s - shown_s)
+            shown_s = session.elapsed_s
+
+
+def _kept(recorder: "WavRecorder", session: BenchSession) -> str:
+    if recorder.path is None:
+        return "Nothing was recorded"
+    return (
+        f"The {recorder.frames / session.instrument.sample_rate_hz:,.2f} s before that are in {recorder.path}"
+    )
+
+
+class WavRecorder:
     """Starts with its first block, so that no empty recording is ever left for training to trip over."""
 
     def __init__(self, folder: Path, source: Source) -> None:
@@ -141,3 +241,6 @@ class Take:
         for folder in self._new_folders:
             with suppress(OSError):
                 folder.rmdir()
+
+
+Take = WavRecorder  # SHIM

@@ -7,16 +7,18 @@ from enum import IntFlag
 import numpy as np
 from numpy.typing import NDArray
 
+from cython_ext import flags as bits
+
 
 class Flag(IntFlag):
-    SATURATED = 1
-    COINCIDENT = 2
-    TOO_LONG = 4
-    GAP = 8
-    BRIDGED = 16
-    WIDE = 32
-    GLITCH = 64
-    REPEATED = 128
+    SATURATED = bits.SATURATED
+    COINCIDENT = bits.COINCIDENT
+    TOO_LONG = bits.TOO_LONG
+    GAP = bits.GAP
+    BRIDGED = bits.BRIDGED
+    WIDE = bits.WIDE
+    GLITCH = bits.GLITCH
+    REPEATED = bits.REPEATED
 
 
 NO_PARTICLE = Flag.TOO_LONG | Flag.GLITCH
@@ -26,13 +28,14 @@ UNCLASSIFIABLE = NO_PARTICLE | Flag.GAP
 # Labels below zero. The others are indices into the model's classes.
 UNLABELLED = -1
 UNKNOWN = -2
+# No particle has this label, but stored histograms have a row for it.
 EMPTY = -3
 RESERVED_LABELS = {UNKNOWN: "unknown", EMPTY: "empty"}
 
 
 @dataclass(frozen=True)
 class Particles:
-    # Seconds from the start of the stream to the pulse's centre, or the number of its cut window.
+    # Seconds from the start of the stream to the pulse's centre, or the number of its segmented window.
     position: NDArray[np.float64]
     width_s: NDArray[np.float32]
     # (particles, channels), in the instrument's unit and that unit times seconds.

@@ -1,4 +1,4 @@
-"""A bundle at work: from encoded pulses to logits, and from logits to a decision."""
+"""Runs a bundle's int8 network on encoded pulses, and rejects those that are unlike its classes."""
 
 import io
 import math
@@ -12,7 +12,7 @@ from cython_ext.encode import quantise_summary
 from edge.contracts.bundle import INT8_MODEL, Bundle
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.manifest import INPUT_CODES_PER_UNIT, Encoding, Manifest, feature_count
-from edge.contracts.particles import UNKNOWN, Flag
+from edge.contracts.particles import UNKNOWN, UNLABELLED, Flag
 from edge.pulses.network import Network, self_test
 
 # A live node's batches are of one pulse, or two, or five.
@@ -26,9 +26,9 @@ class Decision(NamedTuple):
     grade: NDArray[np.uint8]
 
     @classmethod
-    def blank(cls, count: int) -> "Decision":
-        top_class, label = np.empty((2, count), np.int16)
-        return cls(top_class, label, np.empty(count, np.float32), np.zeros(count, np.uint8))
+    def unlabelled(cls, count: int) -> "Decision":
+        top_class, label = np.full((2, count), UNLABELLED, np.int16)
+        return cls(top_class, label, np.full(count, np.nan, np.float32), np.zeros(count, np.uint8))
 
 
 def summary_codes(summary: NDArray[np.float32], encoding: Encoding) -> NDArray[np.int8]:

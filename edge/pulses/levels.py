@@ -1,4 +1,4 @@
-"""Each channel's level, noise, extremes and clipping, taken from the samples with no trigger."""
+"""Each channel's level (median), noise (sigma clipping), extremes and clipping, measured with no trigger."""
 
 import math
 from dataclasses import dataclass
@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from edge.acquire.source import Block
 from edge.contracts.instrument import Instrument
-from edge.pulses.front_end import saturation_levels
 
+# Some converters stop a few codes short of their nominal rails.
+_RAIL_MARGIN = 1 / 4096
 # Enough for the noise to about 1%, and few enough to sort several times a second on a Pi.
 _KEPT_FRAMES = 4096
 _OUTLIER_SIGMAS, _CLIPPING_ROUNDS = 3.5, 4
@@ -83,6 +84,14 @@ class LevelMeter:
             limit = np.maximum(_OUTLIER_SIGMAS * sigma, self._whole_counts)
             sigma = np.sqrt(np.mean(deviations**2, axis=1, where=deviations <= limit[:, None]))
         return np.asarray(sigma)
+
+
+def saturation_levels(instrument: Instrument) -> tuple[float, float]:
+    if instrument.clip_counts is None:
+        return -math.inf, math.inf
+    low, high = instrument.clip_counts
+    margin = (high - low) * _RAIL_MARGIN
+    return low + margin, high - margin
 
 
 def rails_in_units(instrument: Instrument) -> tuple[float, float] | None:

@@ -8,7 +8,7 @@
         batch.pulses.waveforms                         # (position, counts) of the first 100 pulses
     scan(InMemory(instrument, name, [block]))          # a stream that is already in memory
     scan(InMemory.of_windows(instrument, name, arrays))  # segmented pulses, likewise
-    for event in scan(source, classifier): ...         # batches and marks: Gap, Anchor, Notice, Tick
+    for event in scan(source, classifier): ...         # batches and marks: see `ScanEvent`
 
 A batch owns its arrays. The scan's `front_end` has the totals so far: `frames_read`, `frames_blind`, `noise`.
 `scan` itself reads nothing, and raises if the instrument lacks a trigger or the model does not fit it.
@@ -16,21 +16,21 @@ A batch owns its arrays. The scan's `front_end` has the totals so far: `frames_r
 
 import math
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields
-from itertools import pairwise
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from cython_ext.pulse_finder import BaselineStep
 from edge.acquire.source import Anchor, Block, Gap, Item, Notice, Windows
 from edge.contracts.instrument import Instrument
 from edge.contracts.manifest import Framing
-from edge.contracts.particles import Particles, concatenate, no_particles
-from edge.pulses.classifier import Classifier
-from edge.pulses.front_end import Pulses
-from edge.pulses.pipeline import Pipeline
+from edge.contracts.particles import UNCLASSIFIABLE, UNLABELLED, Particles, concatenate, no_particles
+from edge.pulses.checkpoints import Checkpoints, IntervalEnd, Probe
+from edge.pulses.classifier import Classifier, Decision
+from edge.pulses.front_end import BaseFrontEnd, Pulses, StreamFrontEnd, WindowFrontEnd
+from edge.pulses.labelling import Subsampler, Supervisor, label_pulses
 
 
 class Samples(Protocol):
@@ -66,63 +66,43 @@ class Batch(NamedTuple):
 
     pulses: Pulses
     particles: Particles
+    # A random one in so many was classified.
+    one_in: int
 
 
 class Tick:
     """Every pulse found so far has been yielded."""
 
 
-ScanEvent = Batch | Gap | Anchor | Notice | Tick
+# A gap comes when the front end has reached it. Pulses from before a mark may still be in a later batch.
+ScanEvent = Batch | Gap | Anchor | Notice | BaselineStep | Probe | IntervalEnd | Tick
 
 
 class Scan:
-    def __init__(
-        self, source: Samples, waveforms: int, tick_s: float, on_frames: Callable[[float], None] | None
-    ) -> None:
-        self._source, self._tick_s, self._on_frames = source, tick_s, on_frames
-        self._ready: deque[Batch] = deque()
-        self._pipeline = Pipeline(source, lambda particles: self._ready.append(Batch(self._last, particles)))  # type: ignore[arg-type]
-        self.front_end = self._pipeline.front_end
-        self.front_end._on_pulses = self._take
-        self._captured: list[tuple[float, Block]] = []
-        self._wanted, self._windows = waveforms, 0
-        if waveforms:
-            self.front_end.keep_waveforms(lambda *each: self._captured.append(each), 0, waveforms)
+    """Reads no further while its consumer handles an event, so `front_end` is never ahead by over a block."""
 
-    def _take(self, pulses: Pulses) -> None:
-        columns = [getattr(pulses, each.name).copy() for each in fields(Pulses)[1:-1]]
-        count = len(pulses.flags)
-        self._last = Pulses(pulses.first, *columns, self._captured[:count])  # type: ignore[call-arg]
-        del self._captured[:count]
-        self._pipeline._decide(pulses)
+    def __init__(
+        self,
+        source: Samples,
+        interval_s: float = math.inf,
+        tick_s: float = math.inf,
+        subsampler: Subsampler | None = None,
+        on_frames: Callable[[float], None] | None = None,
+    ) -> None:
+        self.front_end: BaseFrontEnd
+        if source.segmented:
+            # Segmented pulses have no time, so they make one interval.
+            self.front_end, interval_s = WindowFrontEnd(source.instrument, source.name), math.inf
+        else:
+            self.front_end = StreamFrontEnd(source.instrument, source.name)
+        self.classifier: Classifier | None = None
+        self.supervisor: Supervisor | None = None
+        self._source, self._tick_s, self._subsampler, self._on_frames = source, tick_s, subsampler, on_frames
+        self._checkpoints = Checkpoints(self.front_end, interval_s)
 
     def __iter__(self) -> Iterator[ScanEvent]:
-        front_end, next_tick = self.front_end, 0.0
-        for item in self._source.items(1):
-            if isinstance(item, Gap | Anchor | Notice):
-                yield item
-            if isinstance(item, Windows):
-                for start, end in pairwise(item.offsets[: self._wanted - self._windows + 1]):
-                    self._captured.append((self._windows, item.samples[start:end].astype(np.float32)))
-                    self._windows += 1
-            before = front_end.frames_read
-            front_end.push(item)
-            if self._on_frames:
-                self._on_frames(front_end.frames_read - before)
-            if is_due := self._tick_s < math.inf and time.monotonic() >= next_tick:
-                next_tick = time.monotonic() + self._tick_s
-                front_end.flush()
-            while self._ready:
-                yield self._ready.popleft()
-            if is_due:
-                yield Tick()
+        yield from self.feed(self._source.items(wait_s=1))
         yield from self.finish()
-
-    def finish(self) -> Iterator[ScanEvent]:
-        """What is still to be yielded of the samples read so far. Only a loop that ends early needs it."""
-        self.front_end.finish()
-        while self._ready:
-            yield self._ready.popleft()
 
     def batches(self) -> Iterator[Batch]:
         return (event for event in self if isinstance(event, Batch))
@@ -132,9 +112,82 @@ class Scan:
         return concatenate([none, *(batch.particles for batch in self.batches())])
 
     def pulses(self) -> Pulses:
-        parts = [self.front_end.rows(0, 0), *(batch.pulses for batch in self.batches())]
-        columns = [np.concatenate([getattr(p, each.name) for p in parts]) for each in fields(Pulses)[1:-1]]
-        return Pulses(0, *columns, [each for part in parts for each in part.waveforms])  # type: ignore[call-arg, arg-type]
+        return Pulses.join([self.front_end.no_pulses(), *(batch.pulses for batch in self.batches())])
+
+    def use(self, classifier: Classifier | None) -> None:
+        """Change the model: before the first sample, at a `Tick`, or after `end_interval`."""
+        if classifier is None:
+            self.front_end.frame_with(None)
+        else:
+            classifier.bundle.require_fit(self.front_end.instrument)
+            manifest = classifier.bundle.manifest
+            self.front_end.frame_with(manifest.encoding.framing, manifest.instrument.unit)
+        self.classifier = classifier
+        if self._subsampler:
+            self._subsampler.restart()
+
+    def feed(self, items: Iterable[Item | None]) -> Iterator[ScanEvent]:
+        """For a caller that reads the source itself, and calls `finish` in the end."""
+        front_end, checkpoints = self.front_end, self._checkpoints
+        next_tick = time.monotonic() + self._tick_s
+        for item in items:
+            frames_before = front_end.frames_read
+            if isinstance(item, np.ndarray):
+                # A checkpoint is passed only by the frame after it, so no scan ends on an empty interval.
+                while len(item) > (room := checkpoints.next_frame - front_end.position):
+                    front_end.push(item[:room])
+                    yield from self._after_batches(checkpoints.before(front_end.position + 1))
+                    item = item[room:]
+                front_end.push(item)
+            elif item is not None:
+                if isinstance(item, Gap | Anchor | Notice):
+                    yield item
+                front_end.push(item)
+                yield from self._after_batches(checkpoints.before(front_end.position))
+            if self._on_frames:
+                self._on_frames(front_end.frames_read - frames_before)
+            if (now := time.monotonic()) >= next_tick:
+                next_tick = now + self._tick_s
+                yield from self.flush()
+                yield Tick()
+            elif front_end.output:
+                yield from self._drain()
+
+    def flush(self) -> Iterator[ScanEvent]:
+        """All that has been found and not yet yielded."""
+        self.front_end.flush()
+        return self._drain()
+
+    def end_interval(self) -> Iterator[ScanEvent]:
+        """End the interval here. The next ends when this one would have."""
+        return self._after_batches(self._checkpoints.end_interval(self.front_end.position))
+
+    def finish(self) -> Iterator[ScanEvent]:
+        """The pulses that are left, and the end of the last interval. A loop that ends early needs it."""
+        yield from self._after_batches(self._checkpoints.probe_if_few())
+        self.front_end.finish()
+        yield from self.end_interval()
+
+    def _after_batches(self, marks: Iterable[Probe | IntervalEnd]) -> Iterator[ScanEvent]:
+        for mark in marks:
+            yield from self._drain()
+            yield mark
+
+    def _drain(self) -> Iterator[ScanEvent]:
+        for found in self.front_end.drain():
+            yield self._batch(found) if isinstance(found, Pulses) else found
+
+    def _batch(self, pulses: Pulses) -> Batch:
+        if self.classifier is None:
+            decision = Decision.unlabelled(len(pulses.flags))
+        else:
+            decision = label_pulses(self.classifier, pulses, self._subsampler, self.supervisor)
+            skipped = np.flatnonzero(pulses.flags & int(UNCLASSIFIABLE))
+            decision.top_class[skipped] = decision.label[skipped] = UNLABELLED
+            decision.score[skipped] = np.nan
+        measured = (pulses.position, pulses.width_s, pulses.heights, pulses.areas, pulses.flags)
+        one_in = self._subsampler.one_in if self._subsampler else 1
+        return Batch(pulses, Particles(*measured, *decision), one_in)
 
 
 def scan(
@@ -144,17 +197,19 @@ def scan(
     framing: Framing | None = None,
     unit: str | None = None,
     waveforms: int = 0,
+    interval_s: float = math.inf,
     tick_s: float = math.inf,
     on_frames: Callable[[float], None] | None = None,
 ) -> Scan:
     """Without a classifier, `framing` has pulses encoded all the same, with their heights in `unit`.
 
     The first so many `waveforms` come with their raw samples. `on_frames` is for a progress bar.
-    A batch is yielded when it is full, and also before a `Tick`, which comes every `tick_s` of the wall
-    clock: with 0, after each block.
+    A batch is yielded when it is full, at the end of each `interval_s` of signal, and before a `Tick`,
+    which comes every `tick_s` of the wall clock: with 0, after each block.
     """
-    scanning = Scan(source, waveforms, tick_s, on_frames)
-    scanning._pipeline.use(classifier)
+    scanning = Scan(source, interval_s, tick_s, on_frames=on_frames)
+    scanning.use(classifier)
+    scanning.front_end.capture_first(waveforms)
     if framing:
         scanning.front_end.frame_with(framing, unit)
     return scanning

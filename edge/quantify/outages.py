@@ -1,7 +1,8 @@
-"""Stretches in which the detectors worked but no particle could come: a laser that was out, or a blockage.
+"""Outage detection by a waiting-time test on Poisson arrivals, and by steps in the baseline.
 
-Either looks like clear water. It shows as a spacing far longer than those on both sides of it, or as a step
-in the background that is undone before the next particle. Times are the front end's live frames.
+In an outage the detectors work but no particle can come, as the laser is out or the flow is blocked. That
+looks like clear water. It shows as a spacing far longer than those on both sides of it, or as a step in the
+baseline that is undone before the next particle. Times are the front end's live frames.
 """
 
 import math
@@ -20,7 +21,7 @@ Probes = list[tuple[int, Levels]]
 
 # The spacings on each side that give the usual one, those that will do, and the fewest of any use.
 _NEIGHBOURS, _TRUSTED_NEIGHBOURS, _FEWEST_NEIGHBOURS = 32, 16, 3
-# In usual spacings. Random arrivals leave the first about once in a million, and a step bears out the second.
+# In usual spacings. Random arrivals leave the first about once in a million, and a step confirms the second.
 _SILENT, _SILENT_AFTER_STEP = 18, 9
 # Since the last cycle the water may have changed, so its rate is trusted less.
 _SILENT_SINCE_LAST_RUN = 50
@@ -75,7 +76,7 @@ class Outages:
             self._pulses, self._decided = self._pulses[:, dropped:], until - dropped
 
     def between(self, start: float, end: float, probes: Probes, closed: bool) -> list[Outage]:
-        """Those in this stretch, cut to fit it. Once it is closed, nothing before its end is asked again."""
+        """Those in this stretch, clipped to it. Once it is closed, nothing before its end is asked again."""
         last = self._pulses.shape[1] - 1
         self._longest_usual = max(self._longest_usual, (end - start) / _FEWEST_PER_INTERVAL)
         ongoing = self._within_spacing(last, end)

@@ -49,7 +49,7 @@ def wet_end_for(settings: NodeSettings, source: str | None) -> WetEndSettings | 
 
 
 @contextmanager
-def lit(node: Path, settings: NodeSettings, source: str | None, wait: Wait) -> Iterator[Cycle]:
+def wet_end_on(node: Path, settings: NodeSettings, source: str | None, wait: Wait) -> Iterator[Cycle]:
     """Yield the source once the sample is fresh and the laser warm.
 
     `wait` sleeps, and may raise to stop. No source is open meanwhile, so that it can drain a pipe.
@@ -63,7 +63,7 @@ def lit(node: Path, settings: NodeSettings, source: str | None, wait: Wait) -> I
         if wiring is None:
             yield Cycle(first, None)
             return
-    # The source has been proved, so one that cannot work costs no pumping.
+    # The source has been opened once, so one that cannot work costs no pumping.
     with ExitStack() as cleanup:
         cleanup.enter_context(noting_use(node, wiring))
         wet_end = WetEnd(wiring, settings.adc.gpio if settings.adc else None, cleanup)
@@ -74,8 +74,8 @@ def lit(node: Path, settings: NodeSettings, source: str | None, wait: Wait) -> I
         dark = None
         if wiring.laser is not None:
             wait(DARK_SETTLING_S)
-            with opened() as unlit:
-                dark = _read_dark(unlit, wiring.dark_s)
+            with opened() as in_the_dark:
+                dark = _read_dark(in_the_dark, wiring.dark_s)
             wet_end.switch("laser", True)
             wait(wiring.warm_up_s)
         wet_end.switch("flush_pumps", False)
@@ -99,3 +99,6 @@ def _read_dark(source: Source, seconds: float) -> DarkReading | None:
     if not levels or not all(math.isfinite(each.level + each.noise) for each in levels):
         return None
     return DarkReading(tuple(each.level for each in levels), tuple(each.noise for each in levels))
+
+
+lit = wet_end_on  # SHIM

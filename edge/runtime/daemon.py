@@ -1,33 +1,78 @@
 """A live node's process: one run after another, as the schedule and new settings ask, until it is stopped."""
 
-import gc
 import json
+import os
+import socket
 import time
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from edge.console import note
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import require_lasting
-from edge.contracts.settings import NodeSettings
+from edge.contracts.settings import NodeSettings, Schedule
 from edge.records.commit import Commit, Event
 from edge.records.writer import Writer
-from edge.runtime.cycle import lit
+from edge.runtime.cycle import wet_end_on
 from edge.runtime.restart_reason import FAILED, STARTED, STOPPED, start_event
-from edge.runtime.run import POLL_S, SOURCE_ENDED, TIME_UP, AcquisitionRun, RunSummary
-from edge.runtime.schedule import next_slot
-from edge.runtime.sources import open_source
-from edge.runtime.watchdog import Watchdog
+from edge.runtime.run import POLL_S, AcquisitionRun, RunSummary, TimeLimit
+from edge.runtime.sources import StopReason, open_source
 from edge.updates.settings_supervisor import SettingsSupervisor
 from edge.wet_end.switch_off import IN_USE_FILE, switch_off
 
-_STOPPED, _RECONFIGURED = "stopped", "settings changed"
+# What is left of a cycle after a restart is sampled if it is at least this share.
+_LEAST_SHARE = 1 / 6
+
+
+class Slot(NamedTuple):
+    rest_s: float
+    sample_s: float
+
+
+def next_slot(schedule: Schedule, lead_s: float, utc_s: float, may_join: bool) -> Slot:
+    """Cycles begin at multiples of `every_s` by the wall clock, so that a fleet samples together.
+
+    Only durations come out, so a clock that jumps during the rest shifts one cycle and skips none.
+    `lead_s` is what the wet end needs after the rest. `may_join` is False once this cycle has been sampled.
+    """
+    phase_s = (utc_s + lead_s) % schedule.every_s
+    left_s = schedule.sample_s - phase_s
+    if may_join and left_s >= _LEAST_SHARE * schedule.sample_s:
+        return Slot(0, left_s)
+    return Slot(schedule.every_s - phase_s, schedule.sample_s)
+
+
+class Watchdog:
+    """Tells systemd that the node is alive, as sd_notify(3) describes. Without systemd it does nothing."""
+
+    def __init__(self) -> None:
+        address = os.environ.get("NOTIFY_SOCKET", "")
+        self._address = f"\0{address[1:]}" if address.startswith("@") else address
+        self._between_s = int(os.environ.get("WATCHDOG_USEC", 60e6)) / 1e6 / 8
+        self._due = 0.0
+
+    def ready(self) -> None:
+        self._send(b"READY=1")
+
+    def feed(self) -> None:
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + self._between_s
+            self._send(b"WATCHDOG=1")
+
+    def _send(self, state: bytes) -> None:
+        if self._address:
+            with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+                channel.sendto(state, socket.MSG_DONTWAIT, self._address)
 
 
 class _Interrupted(BaseException):
-    """Ends a wait, with the reason."""
+    """Ends a wait."""
+
+    def __init__(self, reason: StopReason) -> None:
+        self.reason = reason
 
 
 class NodeDaemon:
@@ -35,10 +80,10 @@ class NodeDaemon:
 
     def __init__(self, folder: Path, source: str | None) -> None:
         self._folder, self._source = folder, source
-        self._installed = SettingsSupervisor(folder, self._announce)
+        self._supervisor = SettingsSupervisor(folder, self._announce)
         self._watchdog = Watchdog()
-        self._node: AcquisitionRun | None = None
-        self._is_stopping = self._is_under_way = False
+        self._run: AcquisitionRun | None = None
+        self._is_stopping = self._is_logging = False
         self._may_join = True
         self._signal_s = 0.0
         self._summary = RunSummary()
@@ -48,8 +93,8 @@ class NodeDaemon:
     def stop(self) -> None:
         """Safe in a signal handler."""
         self._is_stopping = True
-        if self._node:
-            self._node.stop(_STOPPED)
+        if self._run:
+            self._run.stop()
 
     def run(self, seconds: float | None = None) -> RunSummary:
         """`seconds` of signal, over all runs."""
@@ -59,22 +104,23 @@ class NodeDaemon:
         except PolarpulseError as error:
             # Its links can still send what it counts.
             self._announce("warning", str(error))
-        settings = self._installed.load()
+        settings = self._supervisor.load()
         with closing(Writer(self._folder)) as self._writer:
             self._events.insert(
                 0, self._writer.read(start_event, Event(STARTED, "with the disk out of reach"))
             )
             self._watchdog.ready()
             if self._source is None and settings.adc:
-                self._get_under_way()
+                self._start_logging()
             try:
                 ending = self._runs(settings, seconds)
             except Exception as error:
                 cause = str(error) if isinstance(error, PolarpulseError) else repr(error)
                 self._log(Event(FAILED, cause))
                 raise
-            self._installed.close()
-            self._log(Event(STOPPED, "it was told to stop" if ending == _STOPPED else f"its {ending}"))
+            self._supervisor.close()
+            cause = "it was told to stop" if ending is StopReason.STOPPED else f"its {ending}"
+            self._log(Event(STOPPED, cause))
         return replace(self._summary, ending=ending)
 
     def _switch_off_what_was_left(self) -> None:
@@ -84,61 +130,56 @@ class NodeDaemon:
             outcome = ". ".join(dict.fromkeys(problems)) or f"switched off {', '.join(lines)}"
             self._announce("wet end", f"the wet end was left in use; {outcome}")
 
-    def _runs(self, settings: NodeSettings, seconds: float | None) -> str:
-        # What exists by now is here to stay, and need not be swept after every run.
-        gc.freeze()
+    def _runs(self, settings: NodeSettings, seconds: float | None) -> StopReason:
         while True:
             try:
                 ending = self._cycle(settings, seconds and seconds - self._signal_s)
-            except _Interrupted as reason:
-                ending = str(reason)
+            except _Interrupted as interruption:
+                ending = interruption.reason
             except Exception as error:
-                if not self._installed.failed(error):
+                if not self._supervisor.failed(error):
                     raise
-                ending = _RECONFIGURED
-            if self._is_stopping or ending == SOURCE_ENDED:
-                return _STOPPED if self._is_stopping else ending
-            if ending == TIME_UP:
+                ending = StopReason.RECONFIGURED
+            if self._is_stopping:
+                return StopReason.STOPPED
+            if ending in (StopReason.SOURCE_ENDED, StopReason.TIME_UP):
                 return ending
-            # A run's parts refer to each other and hold megabytes, which the collector does not go by.
-            gc.collect()
-            settings = self._installed.load()
+            settings = self._supervisor.load()
 
-    def _cycle(self, settings: NodeSettings, left_s: float | None) -> str:
+    def _cycle(self, settings: NodeSettings, left_s: float | None) -> StopReason:
         def wait(duration_s: float) -> None:
             self._wait(settings, duration_s)
 
-        limit = None if left_s is None else (left_s, TIME_UP)
+        limit = None if left_s is None else TimeLimit(left_s)
         if settings.schedule:
             lead_s = settings.wet_end.lead_s if settings.wet_end else 0
             slot = next_slot(settings.schedule, lead_s, time.time(), self._may_join)
             if self._may_join and slot.rest_s:
                 note(f"resting for {slot.rest_s:.0f} s, until the schedule's next cycle")
             wait(slot.rest_s)
-            if limit is None or slot.sample_s < limit[0]:
-                limit = (slot.sample_s, "cycle ended")
-        with lit(self._folder, settings, self._source, wait) as (source, dark):
-            self._node = AcquisitionRun(self._folder, settings, source, self._poll)
+            if limit is None or slot.sample_s < limit.signal_s:
+                limit = TimeLimit(slot.sample_s, StopReason.CYCLE_ENDED)
+        with wet_end_on(self._folder, settings, self._source, wait) as (source, dark):
+            self._run = run = AcquisitionRun(self._folder, settings, source)
             if self._is_stopping:
-                raise _Interrupted(_STOPPED)
+                raise _Interrupted(StopReason.STOPPED)
             try:
-                summary = self._node.record(self._writer, limit, dark and json.dumps(dark._asdict()))
+                with run.recording(self._writer, dark and json.dumps(dark._asdict())):
+                    for signal_s in run.acquire(limit):
+                        if signal_s:
+                            self._watchdog.feed()
+                            self._start_logging()
+                        if self._supervisor.poll(signal_s):
+                            run.stop(StopReason.RECONFIGURED)
             finally:
-                self._node = None
+                self._run = None
+        summary = run.summary
         self._summary += summary
         self._signal_s += (summary.samples_read + summary.samples_lost) / source.instrument.sample_rate_hz
-        self._may_join = summary.ending == _RECONFIGURED
+        self._may_join = summary.ending is StopReason.RECONFIGURED
         if summary.run:
-            self._get_under_way()
+            self._start_logging()
         return summary.ending
-
-    def _poll(self, signal_s: float) -> None:
-        """Called by the run, with the seconds of samples that were read since it last did."""
-        if signal_s:
-            self._watchdog.feed()
-            self._get_under_way()
-        if self._installed.poll(signal_s) and self._node:
-            self._node.stop(_RECONFIGURED)
 
     def _wait(self, settings: NodeSettings, duration_s: float) -> None:
         until = time.monotonic() + duration_s
@@ -146,9 +187,9 @@ class NodeDaemon:
             while True:
                 self._watchdog.feed()
                 if self._is_stopping:
-                    raise _Interrupted(_STOPPED)
-                if self._installed.poll(0.0):
-                    raise _Interrupted(_RECONFIGURED)
+                    raise _Interrupted(StopReason.STOPPED)
+                if self._supervisor.poll(0.0):
+                    raise _Interrupted(StopReason.RECONFIGURED)
                 if time.monotonic() >= until:
                     return
                 next(ticks)
@@ -165,19 +206,19 @@ class NodeDaemon:
                 if (now := time.monotonic()) >= min(due, until):
                     due = now + POLL_S
                     yield
-        raise _Interrupted(SOURCE_ENDED)
+        raise _Interrupted(StopReason.SOURCE_ENDED)
 
     def _announce(self, kind: str, message: str) -> None:
         note(message)
         self._log(Event(kind, message))
 
-    def _get_under_way(self) -> None:
-        self._is_under_way = True
+    def _start_logging(self) -> None:
+        self._is_logging = True
         if self._events:
             events, self._events = self._events, []
             self._writer.submit(Commit(events=events))
 
     def _log(self, event: Event) -> None:
         self._events.append(event)
-        if self._is_under_way:
-            self._get_under_way()
+        if self._is_logging:
+            self._start_logging()

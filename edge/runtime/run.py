@@ -1,11 +1,13 @@
-"""The running node: a source, the pipeline and the writer, wired together."""
+"""One run of a node: a loop over a scan, which gathers particles, intervals and events into commits."""
 
+import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -13,17 +15,18 @@ from edge.acquire.live import LiveSource
 from edge.acquire.source import Anchor, Gap, Item, Notice, Source
 from edge.console import note
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.particles import UNKNOWN, Particles
+from edge.contracts.particles import UNKNOWN
 from edge.contracts.settings import NodeSettings
-from edge.pulses.pipeline import Pipeline
-from edge.pulses.thinning import Thinning
-from edge.quantify.interval_builder import IntervalBuilder, IntervalRow
+from edge.pulses.classifier import Classifier
+from edge.pulses.front_end import BaseFrontEnd
+from edge.pulses.labelling import Subsampler
+from edge.pulses.scan import Batch, Scan, ScanEvent, Tick
+from edge.quantify.interval_builder import interval_builder
 from edge.records.clock import anchor_at, stated_anchor
-from edge.records.commit import AlertChange, Commit, Counters, Event, RunEntry, Waveform
+from edge.records.commit import AlertChange, Commit, Counters, Event, RunEntry
 from edge.records.writer import Writer
-from edge.runtime.memory import peak_memory_mb
 from edge.runtime.quality_monitor import QualityMonitor
-from edge.runtime.sources import first_frames
+from edge.runtime.sources import StopReason, first_frames
 from edge.runtime.waveforms import WaveformSampler
 from edge.updates.model_supervisor import ModelSupervisor
 
@@ -32,7 +35,13 @@ POLL_S = 0.25
 COMMIT_BYTES = 2 << 20
 # In empty water waking up is most of the work, so the node looks and polls so many times less often.
 _QUIET_AFTER_S, _QUIET_SLOWNESS = 1.0, 4
-SOURCE_ENDED, TIME_UP = "source ended", "time was up"
+# getrusage would also count what the parent held when it started this process.
+_PROCESS_STATUS = Path("/proc/self/status")
+
+
+class TimeLimit(NamedTuple):
+    signal_s: float
+    reason: StopReason = StopReason.TIME_UP
 
 
 @dataclass(frozen=True)
@@ -45,7 +54,7 @@ class RunSummary:
     unknown: int = 0
     samples_read: int = 0
     samples_lost: int = 0
-    ending: str = ""
+    ending: StopReason = StopReason.SOURCE_ENDED
     # All threads, from the first sample to the last commit.
     cpu_s: float = 0.0
     peak_memory_mb: float | None = None
@@ -55,42 +64,45 @@ class RunSummary:
         return replace(later, **{name: getattr(self, name) + getattr(later, name) for name in additive})
 
 
+class _EventLog:
+    """Prints each event, and keeps it for the next commit."""
+
+    def __init__(self, front_end: BaseFrontEnd) -> None:
+        self._front_end = front_end
+        self.pending: list[Event] = []
+
+    def announce(self, kind: str, message: str) -> None:
+        note(message)
+        self.pending.append(Event(kind, message, self._front_end.position))
+
+
 class AcquisitionRun:
-    """One run. Making it changes nothing in the folder, so a refusal leaves the records as they were.
+    """One run. Making it changes nothing in the folder, so a refusal leaves the records as they were."""
 
-    `on_poll` is called every `POLL_S`, or less often in empty water, with the seconds read meanwhile.
-    """
-
-    def __init__(
-        self,
-        folder: Path,
-        settings: NodeSettings,
-        source: Source,
-        on_poll: Callable[[float], None] | None = None,
-    ) -> None:
-        self._folder, self._settings, self._source, self._on_poll = folder, settings, source, on_poll
-        # A file waits, so all of it is classified.
-        self._thinning = Thinning(settings.model.cpu_share) if source.live else None
-        self._pipeline = Pipeline(source, self._add_particles, self._thinning)
-        self._front_end = self._pipeline.front_end
+    def __init__(self, folder: Path, settings: NodeSettings, source: Source) -> None:
+        self._folder, self._settings, self._source = folder, settings, source
+        # A pulse may just miss one tick and then wait for the source, so each gets half the bound.
+        # Nobody waits for a file's labels, so its batches are left to fill, and all of it is classified.
+        self._tick_s = settings.model.max_latency_s / 2 if source.live else POLL_S
+        subsampler = Subsampler(settings.model.cpu_share) if source.live else None
+        self._scan = Scan(source, settings.intervals.length_s, self._tick_s, subsampler)
+        self._front_end = self._scan.front_end
+        self._log = _EventLog(self._front_end)
+        self._quality = QualityMonitor(folder, source, settings)
+        self._intervals = interval_builder(source, self._quality.monitor, self._quality.outages)
+        self._waveforms = WaveformSampler(settings.storage)
+        self._models = ModelSupervisor(folder, source, settings, self._log.announce)
         self._commit = Commit()
-        self._commit_bytes = self._particles = self._unknown = self._frames_polled = 0
-        self._writer: Writer | None = None
-        self._ending = SOURCE_ENDED
-        self._is_anchored = False
-        self._vigil = QualityMonitor(folder, source, settings, self._warn, self._add_alert)
-        self._reporter = IntervalBuilder(
-            *(self._front_end, source, settings.intervals.length_s),
-            *(self._vigil.outages, self._vigil.judge, self._add_interval),
-        )
-        self._waveforms = WaveformSampler(self._front_end, settings.storage, self._add_waveform)
-        self._installed = ModelSupervisor(folder, source, settings, self._announce)
+        self._commit_bytes = self._particles = self._unknown = 0
+        self._ending, self._is_anchored = StopReason.SOURCE_ENDED, False
+        self.summary = RunSummary()
         # Nobody watches a buoy start, and counts without labels are worth more than nothing.
-        self._follow_installed_model(must_load=not source.live)
+        _, classifier = self._models.poll(not source.live, cast(Any, self._scan))
+        self._use(classifier)
 
-    def stop(self, ending: str = "stopped") -> None:
+    def stop(self, reason: StopReason = StopReason.STOPPED) -> None:
         """Finish what was acquired, commit it and return. Safe in a signal handler."""
-        self._ending = ending
+        self._ending = reason
         self._source.stop()
 
     def run(self, seconds: float | None = None, start_utc: datetime | None = None) -> RunSummary:
@@ -98,175 +110,170 @@ class AcquisitionRun:
         if start_utc:
             self._commit.anchors.append(stated_anchor(start_utc))
             self._is_anchored = True
-        with closing(Writer(self._folder)) as writer:
-            return self.record(writer, None if seconds is None else (seconds, TIME_UP))
+        with closing(Writer(self._folder)) as writer, self.recording(writer):
+            for _ in self.acquire(None if seconds is None else TimeLimit(seconds)):
+                pass
+        return self.summary
 
-    def record(self, writer: Writer, limit: tuple[float, str] | None, dark: str | None = None) -> RunSummary:
-        """`limit` is so many seconds of signal, and what to call an end by them. `dark` is JSON."""
+    @contextmanager
+    def recording(self, writer: Writer, dark: str | None = None) -> Iterator[None]:
+        """Call `acquire` inside. However that ends, the last commit follows. `dark` is JSON."""
         self._writer = writer
         self._commit.run = run = RunEntry.of(self._source, self._settings, dark)
+        self._load_state()
+        started, failure = time.process_time(), None
         try:
-            self._waveforms.recall(writer.memory())
-            self._vigil.recall(writer.memory())
-        except (TypeError, ValueError, AttributeError):
-            self._warn("what the last run left is damaged, so the clean state and the alerts are learnt anew")
-        self._vigil.use(self._commit.model.model_id if self._commit.model else None)
-        started = time.process_time()
-        try:
-            self._consume(limit)
-            if not self._front_end.position and self._ending == SOURCE_ENDED:
+            yield
+            if not self._front_end.position and self._ending is StopReason.SOURCE_ENDED:
                 raise PolarpulseError(f"{self._source.name}: ended before its first sample; check its writer")
         except BaseException as error:
-            self._ending = f"failed: {error}"
+            failure = f"failed: {error}"
             raise
         finally:
-            self._finish(writer)
-        model, front_end = self._commit.model, self._front_end
-        return RunSummary(
+            self._add_all(self._scan.finish())
+            # A source that failed before its first sample leaves no trace; a device's fault is worth one.
+            if self._front_end.position or self._log.pending or not failure:
+                self._commit.ending = failure or self._ending.value
+                self._submit()
+            writer.flush()
+        self.summary = RunSummary(
             run.id,
-            model.model_id if model else None,
+            self._model_id,
             self._particles,
             self._unknown,
-            front_end.frames_read,
-            front_end.frames_lost,
+            self._front_end.frames_read,
+            self._front_end.frames_lost,
             self._ending,
             time.process_time() - started,
-            peak_memory_mb(),
+            _peak_memory_mb(),
         )
 
-    def _consume(self, limit: tuple[float, str] | None) -> None:
-        # A pulse may just miss one tick and then wait for the source, so each gets half the bound.
-        # Nobody waits for a file's labels, so its batches are left to fill.
-        tick_s = self._settings.model.max_latency_s / 2 if self._source.live else POLL_S
-        commit_interval_s = self._settings.storage.commit_interval_s
+    def acquire(self, limit: TimeLimit | None) -> Iterator[float]:
+        """Yields every `POLL_S`, or less often in empty water, the seconds of signal read meanwhile."""
+        front_end, tick_s = self._front_end, self._tick_s
         if live := self._source if isinstance(self._source, LiveSource) else None:
-            live.wait_by(lambda: tick_s if self._front_end.waiting else POLL_S)
-        items = self._source.items(tick_s)
-        if limit is not None:
-            items = self._limited(items, *limit)
+            live.wait_by(lambda: tick_s if front_end.waiting else POLL_S)
         if not (self._source.live or self._is_anchored):
             self._anchor(0, time.monotonic_ns())
-        push, clock = self._front_end.push_block, time.monotonic
-        next_tick = next_poll = clock() + tick_s
-        next_commit = next_tick + commit_interval_s
-        room, particles_seen, quiet_from = 0, 0, next_tick + _QUIET_AFTER_S
-        for item in items:
-            if type(item) is np.ndarray and (room := room - len(item)) >= 0:
-                push(item)
-            else:
-                self._take_note_of(item)
-                room = self._reporter.push(item)
-            if (now := clock()) < next_tick:
+        commit_interval_s = self._settings.storage.commit_interval_s
+        next_poll = time.monotonic() + tick_s
+        next_commit, quiet_from = next_poll + commit_interval_s, next_poll + _QUIET_AFTER_S
+        particles_seen = frames_polled = 0
+        for event in self._scan.feed(self._items(limit)):
+            self._add(event)
+            if self._commit_bytes >= COMMIT_BYTES:
+                self._submit()
+            if not isinstance(event, Tick):
                 continue
-            next_tick = now + tick_s
-            self._front_end.flush()
+            now = time.monotonic()
             if self._particles > particles_seen:
                 particles_seen, quiet_from = self._particles, now + _QUIET_AFTER_S
             slowness = _QUIET_SLOWNESS if now >= quiet_from else 1
             if now >= next_poll:
                 next_poll = now + slowness * POLL_S
-                self._follow_installed_model(must_load=False)
-                self._report_progress()
+                self._follow_installed_model()
+                yield (front_end.frames_read - frames_polled) / self._source.instrument.sample_rate_hz
+                frames_polled = front_end.frames_read
             if now >= next_commit:
                 next_commit = now + commit_interval_s
                 self._submit()
             if live and slowness > 1:
                 live.rest(min(slowness * tick_s, POLL_S))
 
-    def _limited(self, items: Iterator[Item | None], seconds: float, ending: str) -> Iterator[Item | None]:
-        if (yield from first_frames(items, round(seconds * self._source.instrument.sample_rate_hz))):
-            self._ending = ending
+    def _items(self, limit: TimeLimit | None) -> Iterator[Item | None]:
+        items = self._source.items(self._tick_s)
+        if limit is None:
+            yield from items
+        elif (yield from first_frames(items, round(limit.signal_s * self._source.instrument.sample_rate_hz))):
+            self._ending = limit.reason
 
-    def _report_progress(self) -> None:
-        frames, self._frames_polled = (
-            self._front_end.frames_read - self._frames_polled,
-            self._front_end.frames_read,
-        )
-        if self._on_poll:
-            self._on_poll(frames / self._source.instrument.sample_rate_hz)
+    def _add(self, event: ScanEvent) -> None:
+        commit = self._commit
+        if isinstance(event, Batch):
+            commit.batches.append(event.particles)
+            self._commit_bytes += event.particles.nbytes
+            self._particles += len(event.particles)
+            self._unknown += int(np.count_nonzero(event.particles.label == UNKNOWN))
+            for waveform in self._waveforms.select(event):
+                commit.waveforms.append(waveform)
+                self._commit_bytes += waveform.counts.nbytes
+        elif isinstance(event, Gap):
+            commit.gaps.append((self._front_end.position, event.frames))
+        elif isinstance(event, Anchor):
+            self._anchor(event.frame, event.monotonic_ns)
+        elif isinstance(event, Notice):
+            self._log.announce(event.kind, event.message)
+        if closed := self._intervals.add(event):
+            commit.intervals[closed.row.number] = closed.row
+            self._commit_bytes += len(closed.row.statistics)
+            self._report(self._quality.review(closed))
 
-    def _finish(self, writer: Writer) -> None:
-        self._reporter.finish()
-        # A source that failed before its first sample leaves no trace; a device's fault is worth one.
-        if self._front_end.position or self._commit.events or not self._ending.startswith("failed"):
-            self._commit.ending = self._ending
-            self._submit()
-        writer.flush()
+    def _add_all(self, events: Iterable[ScanEvent]) -> None:
+        for event in events:
+            self._add(event)
 
-    def _take_note_of(self, item: Item | None) -> None:
-        if isinstance(item, Gap):
-            self._commit.gaps.append((self._front_end.position, item.frames))
-        elif isinstance(item, Anchor):
-            self._anchor(item.frame, item.monotonic_ns)
-        elif isinstance(item, Notice):
-            self._announce(item.kind, item.message)
+    def _report(self, findings: Iterable[str | AlertChange]) -> None:
+        for finding in findings:
+            if isinstance(finding, str):
+                self._log.announce("warning", finding)
+                continue
+            self._log.announce("alert" if finding.raised else "alert cleared", finding.message)
+            self._commit.alerts.append(finding)
+            if finding.raised:
+                self._waveforms.reserve_next()
 
     def _anchor(self, frame: int, monotonic_ns: int) -> None:
         self._commit.anchors.append(anchor_at(frame, monotonic_ns, live=self._source.live))
         self._is_anchored = True
 
-    def _announce(self, kind: str, message: str) -> None:
-        note(message)
-        self._commit.events.append(Event(kind, message, self._front_end.position))
-
-    def _warn(self, message: str) -> None:
-        self._announce("warning", message)
-
-    def _add_alert(self, change: AlertChange) -> None:
-        self._announce("alert" if change.raised else "alert cleared", change.message)
-        self._commit.alerts.append(change)
-        if change.raised:
-            self._waveforms.reserve_next()
-
-    def _add_interval(self, interval: IntervalRow) -> None:
-        self._commit.intervals[interval.number] = interval
-        self._count_bytes(len(interval.statistics))
-
-    def _add_particles(self, particles: Particles) -> None:
-        # First, because a waveform may fill the commit, which must not part particles from their interval.
-        self._waveforms.keep_unknown(particles)
-        self._commit.batches.append(particles)
-        self._reporter.add(particles, self._thinning.one_in if self._thinning else 1)
-        self._particles += len(particles)
-        self._unknown += int(np.count_nonzero(particles.label == UNKNOWN))
-        self._count_bytes(particles.nbytes)
-
-    def _add_waveform(self, waveform: Waveform) -> None:
-        self._commit.waveforms.append(waveform)
-        self._count_bytes(waveform.counts.nbytes)
-
-    def _count_bytes(self, added: int) -> None:
-        self._commit_bytes += added
-        if self._commit_bytes >= COMMIT_BYTES:
-            self._submit()
-
     def _submit(self) -> None:
-        if self._writer is None:
-            return
-        commit, front_end = self._commit, self._front_end
-        commit.counters = Counters(front_end.frames_read, front_end.frames_lost, front_end.frames_blind)
-        if open_interval := self._reporter.open_row():
+        # The counters and the open interval must account for every pulse that was found.
+        self._add_all(self._scan.flush())
+        commit, front_end, totals = self._commit, self._front_end, self._front_end.totals()
+        commit.counters = Counters(totals.read, front_end.frames_lost, totals.blind)
+        if open_interval := self._intervals.open_row(front_end.position, totals):
             commit.intervals[open_interval.number] = open_interval
         if commit.intervals and not self._is_anchored:
             # A source's first anchor can trail its first samples, and no interval may be without a time.
             self._anchor(front_end.position, time.monotonic_ns())
-        commit.memory = self._vigil.take_news() | self._waveforms.take_news()
+        commit.events, self._log.pending = self._log.pending, []
+        commit.memory = self._quality.changed_state() | self._waveforms.changed_state()
         commit.health = self._source.health() | {
             "trigger_noise": front_end.noise,
-            "model_in_use": commit.model and commit.model.model_id,
+            "model_in_use": self._model_id,
         }
         self._commit, self._commit_bytes = Commit(commit.run, commit.model), 0
         self._writer.submit(commit)
 
-    def _follow_installed_model(self, must_load: bool) -> None:
-        changed, classifier = self._installed.poll(must_load, self._pipeline)
-        if not changed:
-            return
-        # Flushes first, so the block and the interval that end here hold all the old model's particles.
-        self._pipeline.use(classifier)
-        model = classifier.bundle if classifier else None
-        self._reporter.use(model)
-        self._vigil.use(model.model_id if model else None)
-        self._submit()
-        self._commit.model = model
-        self._waveforms.restart(labelling=model is not None)
+    def _load_state(self) -> None:
+        try:
+            self._waveforms.load_state(self._writer.memory())
+            self._report(self._quality.load_state(self._writer.memory()))
+        except (TypeError, ValueError, AttributeError):
+            message = "what the last run left is damaged, so the clean state and the alerts are learnt anew"
+            self._log.announce("warning", message)
+        self._quality.use(self._model_id)
+
+    @property
+    def _model_id(self) -> str | None:
+        return self._commit.model.model_id if self._commit.model else None
+
+    def _follow_installed_model(self) -> None:
+        changed, classifier = self._models.poll(False, cast(Any, self._scan))
+        if changed:
+            # No interval or commit holds the labels of two models.
+            self._add_all(self._scan.end_interval())
+            self._quality.use(classifier.bundle.model_id if classifier else None)
+            self._submit()
+            self._use(classifier)
+
+    def _use(self, classifier: Classifier | None) -> None:
+        self._scan.use(classifier)
+        self._commit.model = classifier.bundle if classifier else None
+        self._intervals.use(self._commit.model)
+        self._waveforms.start_capture(self._front_end, labelling=classifier is not None)
+
+
+def _peak_memory_mb() -> float | None:
+    found = _PROCESS_STATUS.exists() and re.search(rb"VmHWM:\s*(\d+) kB", _PROCESS_STATUS.read_bytes())
+    return round(int(found[1]) * 1024 / 1e6, 1) if found else None

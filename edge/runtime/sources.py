@@ -1,7 +1,8 @@
-"""Choosing where a node's samples come from."""
+"""Where a node's samples come from, and why they stop."""
 
 import sys
 from collections.abc import Generator, Iterator
+from enum import Enum
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,19 @@ import numpy as np
 from edge.acquire.source import Gap, Item, Source, Windows
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import SETTINGS_FILE, NodeSettings, read_node_instrument
+
+
+class StopReason(str, Enum):
+    """The values are stored in the records, and printed."""
+
+    SOURCE_ENDED = "source ended"
+    TIME_UP = "time was up"
+    CYCLE_ENDED = "cycle ended"
+    RECONFIGURED = "settings changed"
+    STOPPED = "stopped"
+
+    def __str__(self) -> str:
+        return self.value
 
 
 def open_source(node: Path, settings: NodeSettings, source: str | None) -> Source:

@@ -1,23 +1,19 @@
 """The two random samples of raw waveforms that a node keeps: of all particles, and of unknown ones."""
 
 import time
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from cython_ext.keeper import Holder
-from edge.contracts.particles import UNKNOWN, Particles
+from edge.contracts.particles import UNKNOWN
 from edge.contracts.settings import StorageSettings
-from edge.pulses.front_end import FrontEnd
+from edge.pulses.front_end import BaseFrontEnd, Counts
+from edge.pulses.scan import Batch
 from edge.records.commit import Sample, Waveform
 from edge.records.retention import RESERVED_AT_ALERT
 
 # Without labels the waveforms are all there is to train on.
 UNLABELLED_FACTOR = 100
-# A label is known after the samples have gone by, so this many pulses are held for each that may be kept.
+# A label is known after the samples have gone by, so this many pulses are captured for each that may be kept.
 CANDIDATE_FACTOR = 10
 CANDIDATE_BURST = 64
 BURST_MINUTES = 3
@@ -27,60 +23,56 @@ _RESERVE_MEMORY, _OWED_MEMORY = "reserve", "owed_to_reserve"
 
 
 class WaveformSampler:
-    def __init__(
-        self, front_end: FrontEnd, settings: StorageSettings, on_waveform: Callable[[Waveform], None]
-    ) -> None:
-        self._front_end, self._on_waveform = front_end, on_waveform
+    def __init__(self, settings: StorageSettings) -> None:
         self._per_s = settings.waveforms_per_minute / 60
-        self._holder: Holder | None = None
-        self._credit, self._credited_until_s = _burst(self._per_s), 0.0
-        # Remembered, as an alert may come in the last moment of a cycle.
-        self._to_reserve = self._remembered_owed = 0
-        # By sample: the stretch of the clock that was last served, and the same as it stands in the records.
-        self._served: dict[str, int] = {}
-        self._remembered: dict[str, int] = {}
-        self.restart(labelling=False)
+        # A token bucket for the unknown ones.
+        self._tokens, self._refilled_at_s = _burst(self._per_s), 0.0
+        # Saved, as an alert may come in the last moment of a cycle.
+        self._owed = 0
+        # By sample: the last stretch of the clock that gave one to the reserve.
+        self._reserved_in: dict[str, int] = {}
+        self._saved = self._state()
 
-    def recall(self, memory: Mapping[str, Any]) -> None:
-        self._served = self._remembered = dict(memory.get(_RESERVE_MEMORY, {}))
-        self._to_reserve = self._remembered_owed = int(memory.get(_OWED_MEMORY, 0))
+    def load_state(self, memory: Mapping[str, Any]) -> None:
+        self._reserved_in = dict(memory.get(_RESERVE_MEMORY, {}))
+        self._owed = int(memory.get(_OWED_MEMORY, 0))
+        self._saved = self._state()
 
-    def take_news(self) -> dict[str, Any]:
-        news: dict[str, Any] = {} if self._served == self._remembered else {_RESERVE_MEMORY: self._served}
-        if self._to_reserve != self._remembered_owed:
-            news[_OWED_MEMORY] = self._to_reserve
-        self._remembered, self._remembered_owed = self._served, self._to_reserve
-        return news
+    def changed_state(self) -> dict[str, Any]:
+        saved, self._saved = self._saved, self._state()
+        return {key: value for key, value in self._saved.items() if value != saved[key]}
 
     def reserve_next(self) -> None:
-        self._to_reserve = RESERVED_AT_ALERT
+        self._owed = RESERVED_AT_ALERT
 
-    def restart(self, labelling: bool) -> None:
-        """Call it between batches, when the model changes."""
+    def start_capture(self, front_end: BaseFrontEnd, labelling: bool) -> None:
+        """Call it between batches, whenever the model changes."""
         per_s = self._per_s * (1 if labelling else UNLABELLED_FACTOR)
-        self._front_end.keep_waveforms(partial(self._keep, "all"), per_s, _burst(per_s))
-        held_per_s = CANDIDATE_FACTOR * self._per_s if labelling else 0
-        self._holder = self._front_end.hold_waveforms(held_per_s, CANDIDATE_BURST if held_per_s else 0)
+        candidates_per_s = CANDIDATE_FACTOR * self._per_s if labelling else 0
+        candidates = (candidates_per_s, CANDIDATE_BURST if candidates_per_s else 0)
+        front_end.capture_sample((per_s, _burst(per_s)), candidates)
 
-    def keep_unknown(self, particles: Particles) -> None:
-        """Take the batch that the front end is passing on."""
-        if self._holder is None or not self._holder.count:
-            return
-        for index, row in self._holder.labelled(particles.label, UNKNOWN):
-            time_s = float(particles.position[row])
-            earned = (time_s - self._credited_until_s) * self._per_s
-            self._credit, self._credited_until_s = min(self._credit + earned, _burst(self._per_s)), time_s
-            if self._credit >= 1:
-                self._credit -= 1
-                self._keep("unknown", time_s, self._holder.samples(index))
+    def select(self, batch: Batch) -> Iterator[Waveform]:
+        for time_s, counts in batch.pulses.waveforms:
+            yield self._waveform("all", time_s, counts)
+        for row, counts in batch.pulses.candidates:
+            time_s = float(batch.particles.position[row])
+            if batch.particles.label[row] == UNKNOWN and self._take_token(time_s):
+                yield self._waveform("unknown", time_s, counts)
 
-    def _keep(self, sample: Sample, time_s: float, counts: NDArray[np.float32]) -> None:
+    def _state(self) -> dict[str, Any]:
+        return {_RESERVE_MEMORY: dict(self._reserved_in), _OWED_MEMORY: self._owed}
+
+    def _take_token(self, time_s: float) -> bool:
+        tokens = min(self._tokens + (time_s - self._refilled_at_s) * self._per_s, _burst(self._per_s))
+        self._tokens, self._refilled_at_s = tokens - (tokens >= 1), time_s
+        return tokens >= 1
+
+    def _waveform(self, sample: Sample, time_s: float, counts: Counts) -> Waveform:
         stretch = int(time.time() // RESERVE_EVERY_S)
-        is_first = self._served.get(sample) != stretch
-        if is_first:
-            self._served = self._served | {sample: stretch}
-        self._on_waveform(Waveform(sample, time_s, counts, is_first or self._to_reserve > 0))
-        self._to_reserve = max(self._to_reserve - 1, 0)
+        is_reserved = self._reserved_in.get(sample) != stretch or self._owed > 0
+        self._reserved_in[sample], self._owed = stretch, max(self._owed - 1, 0)
+        return Waveform(sample, time_s, counts, is_reserved)
 
 
 def _burst(per_s: float) -> float:

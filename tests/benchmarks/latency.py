@@ -1,6 +1,6 @@
 """From the end of a pulse to its label, in a live node on a simulated ADC.
 
-The node is the real `edge run`, in a child process whose `Pipeline` is wrapped to note when each batch of
+The node is the real `edge run`, in a child process whose `Scan` is wrapped to note when each batch of
 labels arrives. The pulses' ends come from the simulator's truth, on the same monotonic clock.
 """
 
@@ -27,15 +27,13 @@ def run_observed(node, seconds, out):
 
     batches = []
 
-    class Observed(run.Pipeline):
-        def __init__(self, source, on_particles, *others):
-            def observe(particles):
-                batches.append((time.monotonic_ns(), particles))
-                on_particles(particles)
+    class Observed(run.Scan):
+        def _batch(self, pulses):
+            batch = super()._batch(pulses)
+            batches.append((time.monotonic_ns(), batch.particles))
+            return batch
 
-            super().__init__(source, observe, *others)
-
-    run.Pipeline = Observed
+    run.Scan = Observed
     edge.app(["run", node, "--seconds", seconds], standalone_mode=False)
     labelled = [(each, now_ns) for now_ns, batch in batches for each in batch.position[batch.top_class >= 0]]
     np.save(out, labelled)

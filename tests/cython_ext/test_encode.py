@@ -14,7 +14,7 @@ FRAMING = Framing(window_s=110e-5, window_widths=0, windows_are_whole=True, wind
 
 def cut(stream, frames, instrument, framing):
     window = Windows(stream[6000 - frames // 2 : 6000 + frames // 2], np.array([0, frames]))
-    return Found(instrument, window, cut=True, framing=framing)
+    return Found(instrument, window, segmented=True, framing=framing)
 
 
 @pytest.mark.parametrize("polarity", ["auto", "negative"])

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cython_ext.encode import Encoder, quantise_summary
-from cython_ext.scanner import Scanner
+from cython_ext.pulse_finder import PulseFinder
 from cython_ext.windows import encode_windows
 from edge.acquire.source import Bridged, Gap, Windows
 from edge.contracts.errors import PolarpulseError
@@ -45,7 +45,7 @@ def reference_row(pulse, smoothing, start, length, bins, rate_hz):
 
 
 @given(seeds, channel_counts, sample_types, st.integers(20, 300), st.integers(1, 70))
-def test_cut_windows_match_the_reference(seed, channels, sample_type, frames, bins):
+def test_segmented_windows_match_the_reference(seed, channels, sample_type, frames, bins):
     rng = np.random.default_rng(seed)
     gains = rng.uniform(200, 5000, channels) * rng.choice([-1, 1], channels)
     pulse = np.rint(
@@ -57,7 +57,7 @@ def test_cut_windows_match_the_reference(seed, channels, sample_type, frames, bi
     found = Found(
         instrument,
         Windows(samples, np.array([0, frames])),
-        cut=True,
+        segmented=True,
         framing=Framing(bins=bins, windows_are_whole=True),
     )
     heights, areas, width_s, shape, summary = reference_row(
@@ -161,19 +161,19 @@ def test_a_sample_that_is_no_number_is_located(bad):
     with pytest.raises(PolarpulseError, match="test: sample 7000 of channel 'c1' is NaN"):
         Found(rig(48, 2), signal[:100], Gap(50), signal[100:])
     with pytest.raises(PolarpulseError, match="window 70, sample 0 of channel 'c1'"):
-        Found(rig(48, 2), Windows(signal, np.arange(91) * 100), cut=True)
+        Found(rig(48, 2), Windows(signal, np.arange(91) * 100), segmented=True)
 
 
 def test_the_kernels_refuse_what_would_overrun_their_buffers():
-    encoder = Encoder([1, 1], 1000, 1, (-9, 9), 4, lambda: None)
+    encoder = Encoder([1, 1], 1000, 1, (-9, 9), 4)
     with pytest.raises(ValueError, match="1 to 64 channels"):
-        Encoder([1] * 65, 1000, 1, (-9, 9), 4, lambda: None)
+        Encoder([1] * 65, 1000, 1, (-9, 9), 4)
     with pytest.raises(ValueError, match="at most 256 bins"):
         encoder.configure(257, 0, 3, 0.5, (0, 0), 1)
     with pytest.raises(ValueError, match="a pulse of 4"):
-        Scanner(encoder, 1000, 2, 0, 6, 2, 8, 0, None)
+        PulseFinder(encoder, 1000, 2, 0, 6, 2, 8, 0)
     with pytest.raises(ValueError, match="expected 2 channels"):
-        Scanner(encoder, 1000, 20, 0, 6, 2, 8, 0, None).feed(noise(5, 3))
+        PulseFinder(encoder, 1000, 20, 0, 6, 2, 8, 0).feed(noise(5, 3))
     with pytest.raises(ValueError, match="expected 2 channels"):
         encode_windows(encoder, noise(5, 3), np.array([0, 5]), 1, 1)
     with pytest.raises(ValueError, match="offsets must rise"):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from edge.contracts.instrument import Instrument
-from edge.pulses.front_end import FrontEnd
+from edge.pulses.scan import InMemory, scan
 
 FIELDS = ("centre_s", "width_s", "heights", "areas", "flags", "shape", "summary")
 
@@ -33,25 +33,13 @@ def noise(frames, channels=1, sigma=1.0, seed=0):
 
 
 class Found:
-    """Every pulse that a front end finds in these items, as columns."""
+    """Every pulse that a scan finds in these items, as columns."""
 
-    def __init__(self, instrument, *items, framing=None, cut=False):
-        batches = []
-        self.front_end = FrontEnd(
-            instrument,
-            "test",
-            cut,
-            lambda pulses: batches.append([getattr(pulses, f).copy() for f in FIELDS]),
-        )
-        self.front_end.frame_with(framing)
-        for item in items:
-            for each in item if hasattr(item, "__next__") else [item]:
-                self.front_end.push(each)
-        self.front_end.finish()
-        for index, field in enumerate(FIELDS):
-            setattr(
-                self, field, np.concatenate([batch[index] for batch in batches]) if batches else np.empty(0)
-            )
+    def __init__(self, instrument, *items, framing=None, segmented=False):
+        content = (each for item in items for each in (item if hasattr(item, "__next__") else [item]))
+        scanning = scan(InMemory(instrument, "test", content, segmented), framing=framing)
+        self.front_end = scanning.front_end
+        vars(self).update(scanning.pulses()._asdict())
         self.frames = self.centre_s * instrument.sample_rate_hz
 
     def __len__(self):

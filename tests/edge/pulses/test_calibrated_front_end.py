@@ -8,7 +8,7 @@ from cython_ext.encode import Encoder
 from edge.acquire.source import Windows
 from edge.contracts.manifest import Framing
 from edge.contracts.particles import Flag
-from edge.pulses.front_end import FrontEnd
+from edge.pulses.scan import InMemory, scan
 from tests.support.calibrations import with_correction
 from tests.support.signals import FIELDS, Found, gaussians, noise, rig
 
@@ -32,7 +32,7 @@ def mixing(*sizes):
 def test_it_is_the_same_as_calibrating_the_samples(arms):
     matrix, instrument = mixing(*arms), rig(channels=sum(arms))
     samples, offsets = stream(sum(arms))[100:], np.arange(0, FRAMES - 100, 400)
-    options = {"framing": Framing(), "cut": True}
+    options = {"framing": Framing(), "segmented": True}
     found = Found(with_correction(instrument, matrix / 2, scale=2), Windows(samples, offsets), **options)
     expected = Found(instrument, Windows(samples @ matrix.T, offsets), **options)
     assert len(found) == len(offsets) - 1
@@ -69,15 +69,12 @@ def test_clipping_is_judged_on_raw_counts(factor):
 
 def test_kept_waveforms_stay_raw():
     def kept(instrument):
-        waveforms = []
-        front_end = FrontEnd(instrument, "test", False, lambda _pulses: None)
-        front_end.keep_waveforms(lambda _time_s, samples: waveforms.append(samples), 0, 5)
-        front_end.push(stream(4))
-        return np.concatenate(waveforms)
+        pulses = scan(InMemory(instrument, "test", [stream(4)]), waveforms=5).pulses()
+        return np.concatenate([counts for _, counts in pulses.waveforms])
 
     assert np.array_equal(kept(with_correction(rig(channels=4), mixing(4))), kept(rig(channels=4)))
 
 
 def test_the_encoder_refuses_a_matrix_of_another_size():
     with pytest.raises(ValueError, match="2 by 2"):
-        Encoder([1, 1], 1, 1, (-1, 1), 1, print).calibrate(np.eye(3))
+        Encoder([1, 1], 1, 1, (-1, 1), 1).calibrate(np.eye(3))

@@ -1,4 +1,4 @@
-# Four channels at a time, in one SSE or NEON register. Other compilers get one channel at a time.
+# SIMD helpers: four channels at a time, in one SSE or NEON register. Other compilers get one.
 # A frame need not fill its last group: the spare lanes hold the next frame's samples and are ignored.
 
 cdef extern from * nogil:
@@ -8,7 +8,7 @@ cdef extern from * nogil:
     #if defined(__GNUC__) && (defined(__x86_64__) || defined(__aarch64__))
       #define LANES 4
       typedef float lanes __attribute__((vector_size(16), aligned(4), may_alias));
-      static inline lanes spread(float x) { return (lanes){x, x, x, x}; }
+      static inline lanes splat(float x) { return (lanes){x, x, x, x}; }
       static inline float lane_sum(lanes x) { return (x[0] + x[2]) + (x[1] + x[3]); }
       static inline lanes fold(lanes x, int period) {
         x += (lanes){x[2], x[3], x[0], x[1]};
@@ -22,7 +22,7 @@ cdef extern from * nogil:
         #include <emmintrin.h>
         #define larger _mm_max_ps
         #define smaller _mm_min_ps
-        static inline lanes magnitude(lanes x) { return _mm_andnot_ps(spread(-0.0f), x); }
+        static inline lanes magnitude(lanes x) { return _mm_andnot_ps(splat(-0.0f), x); }
         #define root _mm_sqrt_ps
         static inline void store_4_int8(signed char* at, lanes a, lanes b, lanes c, lanes d) {
           __m128i low = _mm_packs_epi32(_mm_cvtps_epi32(a), _mm_cvtps_epi32(b));
@@ -50,12 +50,12 @@ cdef extern from * nogil:
         return x[0] > x[1] ? x[0] : x[1];
       }
       static inline lanes signed_like(lanes x, lanes like) {
-        return (lanes)((lane_flags)x | ((lane_flags)like & (lane_flags)spread(-0.0f)));
+        return (lanes)((lane_flags)x | ((lane_flags)like & (lane_flags)splat(-0.0f)));
       }
     #else
       #define LANES 1
       typedef float lanes;
-      static inline lanes spread(float x) { return x; }
+      static inline lanes splat(float x) { return x; }
       static inline float lane_sum(lanes x) { return x; }
       static inline float lane_max(lanes x) { return x; }
       static inline lanes fold(lanes x, int period) { return x; }
@@ -79,7 +79,7 @@ cdef extern from * nogil:
     """
     enum: LANES
     ctypedef float lanes
-    lanes spread(float x)
+    lanes splat(float x)
     float lane_sum(lanes x)
     float lane_max(lanes x)
     # The sums of the lanes that are `period` apart, which is 1 or 2.

@@ -1,35 +1,35 @@
 from libc.stdint cimport int64_t
 
 from cython_ext.baseline cimport Baseline
-from cython_ext.history cimport History
-from cython_ext.lanes cimport MAX_CHANNELS
 from cython_ext.lowpass cimport LowPass
+from cython_ext.resolution cimport Resolution
+from cython_ext.sample_buffer cimport SampleBuffer
+from cython_ext.simd cimport MAX_CHANNELS
 from cython_ext.trigger cimport Trigger
 
 cdef enum:
-    SURVEY_WIDTHS = 32
-    SHORTEST_SURVEY_WIDTHS = 8
+    ESTIMATE_WIDTHS = 32
+    SHORTEST_ESTIMATE_WIDTHS = 8
 
 
-cdef class Background:
-    cdef History history
+cdef class BaselineTracker:
+    cdef SampleBuffer buffer
     cdef Baseline baseline
     cdef LowPass lowpass
     cdef Trigger trigger
+    cdef Resolution resolution
     cdef int64_t look_back_frames
-    # The first cell whose frames the history may still hold.
+    # The first cell whose frames the buffer may still hold.
     cdef int64_t first_held_cell
-    cdef int cells_unsure, tiles_until_opening
+    cdef int cells_since_update, tiles_until_opening
     cdef int64_t audited_cell
     # The noise when it last proved to be noise, and when it last came under suspicion.
     cdef float confirmed_sigma, suspect_sigma
-    # How far the trigger's signal has been moved at once, until the scanner takes it.
+    # How far the trigger's signal has been moved at once, until the pulse finder takes it.
     cdef float step
-    # False for sparse counts, which lie on a floor as a crowd of pulses does.
-    cdef bint may_crowd
     cdef float opening_level[MAX_CHANNELS]
 
-    cdef void survey_opening(self) noexcept nogil
+    cdef void estimate_opening(self, int64_t start, int64_t end, int64_t padded) noexcept nogil
     cdef void return_to_opening(self, int64_t frame) noexcept nogil
     cdef void move_origin(self, int channel, float moved) noexcept nogil
     cdef void follow(self) noexcept nogil

@@ -1,9 +1,9 @@
-"""The most recent frames, as float32 relative to an origin, so that an offset costs no precision."""
+"""A sliding buffer of the latest frames, as float32 relative to an origin, so that offsets cost no precision."""
 
 from libc.math cimport fabsf
 from libc.string cimport memchr, memmove, memset
 
-from cython_ext.lanes cimport groups_of, kernel, store
+from cython_ext.simd cimport groups_of, kernel, store
 
 import numpy as np
 
@@ -23,7 +23,7 @@ class NotFiniteError(ValueError):
     """A sample is NaN, infinite or absurdly large. The arguments are its frame and its channel."""
 
 
-cdef class History:
+cdef class SampleBuffer:
     def __init__(self, int channels, Py_ssize_t capacity):
         if not 1 <= channels <= MAX_CHANNELS:
             raise ValueError(f"expected 1 to {MAX_CHANNELS} channels, got {channels}")
@@ -100,36 +100,36 @@ cdef class History:
 
     cdef void mean(self, int64_t start, Py_ssize_t count, float* out) noexcept nogil:
         cdef const float* at = frame_at(self, start)
-        cdef lanes weight = spread(<float>1 / count)
+        cdef lanes weight = splat(<float>1 / count)
         cdef int group
         for group in range(groups_of(self.channels)):
             store(out + group * LANES, sum_frames(at + group * LANES, self.channels, count) * weight)
 
 
 cdef kernel convert(
-    History history, const void* frames, int kind, Py_ssize_t count, bint* is_finite
+    SampleBuffer buffer, const void* frames, int kind, Py_ssize_t count, bint* is_finite
 ) noexcept nogil:
     if kind == INT16:
-        is_finite[0] = convert_from(history, <const int16_t*>frames, count)
+        is_finite[0] = convert_from(buffer, <const int16_t*>frames, count)
     elif kind == INT32:
-        is_finite[0] = convert_from(history, <const int32_t*>frames, count)
+        is_finite[0] = convert_from(buffer, <const int32_t*>frames, count)
     elif kind == FLOAT32:
-        is_finite[0] = convert_from(history, <const float*>frames, count)
+        is_finite[0] = convert_from(buffer, <const float*>frames, count)
     else:
-        is_finite[0] = convert_from(history, <const double*>frames, count)
+        is_finite[0] = convert_from(buffer, <const double*>frames, count)
 
 
-cdef inline bint convert_from(History history, const sample* source, Py_ssize_t frames) noexcept nogil:
-    cdef int channels = history.channels, out_of_range = 0
-    cdef float* out = <float*>frame_at(history, history.end)
-    cdef float* origin = &history._origin_row[0]
+cdef inline bint convert_from(SampleBuffer buffer, const sample* source, Py_ssize_t frames) noexcept nogil:
+    cdef int channels = buffer.channels, out_of_range = 0
+    cdef float* out = <float*>frame_at(buffer, buffer.end)
+    cdef float* origin = &buffer._origin_row[0]
     cdef Py_ssize_t left = frames * channels, count, i
-    if not history.has_origin:
+    if not buffer.has_origin:
         for i in range(channels):
-            history.origin[i] = origin[i] = <float>source[i]
+            buffer.origin[i] = origin[i] = <float>source[i]
         for i in range(channels, ROW_FRAMES * channels):
             origin[i] = origin[i - channels]
-        history.has_origin = True
+        buffer.has_origin = True
     while left > 0:
         count = min(left, ROW_FRAMES * channels)
         for i in range(count):
@@ -145,18 +145,18 @@ cdef inline bint convert_from(History history, const sample* source, Py_ssize_t 
     return not out_of_range
 
 
-cdef int refuse_first_bad_sample(History history, Py_ssize_t frames) except -1 with gil:
+cdef int refuse_first_bad_sample(SampleBuffer buffer, Py_ssize_t frames) except -1 with gil:
     """The frames before it are kept."""
-    cdef float* samples = <float*>frame_at(history, history.end)
+    cdef float* samples = <float*>frame_at(buffer, buffer.end)
     cdef Py_ssize_t i = 0, good
     while fabsf(samples[i]) <= LIMIT:
         i += 1
     # Spare lanes read just past the end, and must find numbers there.
-    good = i // history.channels
-    memset(samples + good * history.channels, 0, (frames - good) * history.channels * sizeof(float))
-    history.end += good
-    raise NotFiniteError(history.end, i % history.channels)
+    good = i // buffer.channels
+    memset(samples + good * buffer.channels, 0, (frames - good) * buffer.channels * sizeof(float))
+    buffer.end += good
+    raise NotFiniteError(buffer.end, i % buffer.channels)
 
 
 cdef int refuse_overflow() except -1 with gil:
-    raise OverflowError("the frames do not fit the history")
+    raise OverflowError("the frames do not fit the buffer")

@@ -1,19 +1,20 @@
-"""Keeps the baseline and the noise up to date: from quiet tiles as a rule, else by a survey."""
+"""Decides when to update the baseline and the noise: from each quiet tile or, lacking those, by a robust estimate."""
 
 cimport cython
 from libc.math cimport sqrtf
 from libc.string cimport memcpy
 
 from cython_ext.baseline cimport predict
-from cython_ext.lanes cimport LANES, lanes, larger, load, smaller, spread, store
 from cython_ext.lowpass cimport MAX_TAPS, start_of
 from cython_ext.noise cimport NOISE_MEMORY_TILES, Noise, assume, observe, observe_skew
-from cython_ext.survey cimport Survey, sample_variance, take_survey
+from cython_ext.resolution cimport measure_resolution, resolution_floor
+from cython_ext.robust_baseline cimport RobustEstimate, sample_variance, estimate_robustly
+from cython_ext.simd cimport LANES, lanes, larger, load, smaller, splat, store
 from cython_ext.trigger cimport MAX_TILE_CELLS, RING_MASK
 
 cdef enum:
     FLAT_WIDTHS = 2
-    # Held beyond what a survey or a pulse needs, for the foot of the next pulse.
+    # Held beyond what a robust estimate or a pulse needs, for the foot of the next pulse.
     SPARE_WIDTHS = 4
     LARGEST_NOISE_STEP = 10
     OPENING_TILES = 6
@@ -24,39 +25,46 @@ cdef enum:
 
 
 @cython.final
-cdef class Background:
+cdef class BaselineTracker:
     def __init__(self, LowPass lowpass, Trigger trigger):
         self.lowpass, self.trigger = lowpass, trigger
-        self.history, self.baseline = lowpass.history, lowpass.baseline
-        self.look_back_frames = <int64_t>((SURVEY_WIDTHS + SPARE_WIDTHS) * lowpass.width * lowpass.cell_frames)
+        self.buffer, self.baseline = lowpass.buffer, lowpass.baseline
+        self.look_back_frames = <int64_t>((ESTIMATE_WIDTHS + SPARE_WIDTHS) * lowpass.width * lowpass.cell_frames)
 
-    cdef void survey_opening(self) noexcept nogil:
-        """A first background and noise, from all the cells held, about which nothing is known."""
-        cdef Survey found
+    cdef void estimate_opening(self, int64_t start, int64_t end, int64_t padded) noexcept nogil:
+        """A first resolution, baseline and noise, from all that is held. `padded` of its frames only fill gaps."""
+        cdef Noise* noise = &self.trigger.noise
+        cdef RobustEstimate found
         cdef float white
-        look_at(self, self.first_held_cell, &found)
+        measure_resolution(&self.resolution, self.buffer, self.lowpass.weights, start, end, padded)
+        noise.resolution_floor = resolution_floor(&self.resolution, 0, self.lowpass.smoothed_frames)
+        noise.skew_tiles, noise.largest_count = 0, 3e38
+        # A pulse of a few cells is as rough as a count, and must not be taken for one.
+        if self.resolution.is_counted or self.lowpass.taps <= 2:
+            noise.largest_count = max(self.resolution.step, self.resolution.least_step) / self.lowpass.cell_frames
+        estimate_since(self, self.first_held_cell, &found)
         if found.crowded:
             # Valleys differ by their neighbours' tails as well, so the samples' own scatter sets a limit.
             white = white_noise(self, &found)
-            assume(&self.trigger.noise, max(white, min(found.sigma, 3 * white)))
+            assume(noise, max(white, min(found.sigma, 3 * white)))
             self.trigger.polarity = found.crowded
         else:
-            assume(&self.trigger.noise, found.sigma)
-            self.baseline.doubt_tones()
+            assume(noise, found.sigma)
+            self.baseline.relearn_tones()
         shift_to(self, &found)
         memcpy(self.opening_level, self.baseline.state[0], sizeof(self.opening_level))
 
     cdef void return_to_opening(self, int64_t frame) noexcept nogil:
-        """Go back to the start of the stretch, keeping the hum and the noise that it has taught."""
+        """Go back to the start of the stretch, keeping the hum and the noise learnt from it."""
         self.baseline.set_level(frame, self.opening_level)
         self.first_held_cell = self.lowpass.cell
         self.tiles_until_opening = OPENING_TILES
-        self.cells_unsure = 0
+        self.cells_since_update = 0
         # The same tiles are about to be seen again, and must not pass for more evidence.
-        self.trigger.noise.skew_tiles = min(self.trigger.noise.skew_tiles, <float>SURVEY_WIDTHS)
+        self.trigger.noise.skew_tiles = min(self.trigger.noise.skew_tiles, <float>ESTIMATE_WIDTHS)
 
     cdef void move_origin(self, int channel, float moved) noexcept nogil:
-        """The history's samples of this channel have been lowered by so much."""
+        """The buffer's samples of this channel have been lowered by so much."""
         cdef float lowered = moved * self.lowpass.weights[channel]
         cdef float* level = self.baseline.state[0]
         cdef float* means = self.lowpass.means
@@ -72,21 +80,25 @@ cdef class Background:
     cdef void follow(self) noexcept nogil:
         """Call after each tile."""
         cdef int tile_cells = self.lowpass.tile_cells
-        self.cells_unsure = min(self.cells_unsure + tile_cells, RING_MASK)
+        if self.resolution.is_counted:
+            self.trigger.noise.resolution_floor = resolution_floor(
+                &self.resolution, self.lowpass.expected - self.resolution.zero, self.lowpass.smoothed_frames
+            )
+        self.cells_since_update = min(self.cells_since_update + tile_cells, RING_MASK)
         # The tile after a quiet one must be quiet too, or the first may hold the foot of a pulse.
         if self.trigger.cell - 1 - self.trigger.last_active >= 2 * tile_cells:
             learn_tile(self)
         elif self.trigger.settling and step_to_flat_signal(self):
             pass
-        elif self.cells_unsure >= SURVEY_WIDTHS * self.lowpass.width:
-            survey_again(self)
+        elif self.cells_since_update >= ESTIMATE_WIDTHS * self.lowpass.width:
+            estimate_again(self)
 
     cdef bint is_white(self) noexcept nogil:
-        """Whether the samples' own scatter bears out the noise."""
+        """Whether the samples' own scatter confirms the noise."""
         return sqrtf(self.trigger.noise.variance) < 2 * recent_white_noise(self)
 
     cdef bint is_suspect(self) noexcept nogil:
-        """Whether to start afresh. A threshold once pushed above a busy stream's pulses is held up by them."""
+        """Whether to warm up again. A threshold once pushed above a busy stream's pulses is held up by them."""
         cdef float sigma = self.trigger.noise.sigma
         if self.lowpass.cell - self.audited_cell < AUDIT_WIDTHS * self.lowpass.width:
             return False
@@ -100,7 +112,7 @@ cdef class Background:
         return True
 
     cdef void confirm_if_unchanged(self) noexcept nogil:
-        """Call after a fresh start. Noise that it finds again is real, however smooth."""
+        """Call after a warm-up. Noise that it finds again is real, however smooth."""
         cdef float sigma = self.trigger.noise.sigma
         cdef bint is_unchanged = sigma < 1.5 * self.suspect_sigma and self.suspect_sigma < 1.5 * sigma
         self.confirmed_sigma = sigma if is_unchanged else 0
@@ -108,8 +120,8 @@ cdef class Background:
         self.audited_cell = self.lowpass.cell
 
     cdef int64_t frames_needed(self) noexcept nogil:
-        """How far behind the filter the history must reach."""
-        cdef int64_t cell = self.lowpass.cell - self.cells_unsure, frames = 0
+        """How far behind the filter the buffer must reach."""
+        cdef int64_t cell = self.lowpass.cell - self.cells_since_update, frames = 0
         if self.trigger.sign != 0:
             cell = min(cell, self.trigger.earliest)
         cell = max(cell, self.first_held_cell)
@@ -119,9 +131,9 @@ cdef class Background:
         return min(frames, self.look_back_frames)
 
 
-cdef inline void learn_tile(Background self) noexcept nogil:
+cdef inline void learn_tile(BaselineTracker self) noexcept nogil:
     cdef float means[MAX_CHANNELS]
-    cdef int cells = self.lowpass.tile_cells, frames = cells * self.lowpass.cell_frames, i
+    cdef int cells = self.lowpass.tile_cells, frames = self.lowpass.tile_frames, i
     cdef int64_t start = self.lowpass.cursor - 2 * frames, first = self.trigger.cell - 2 * cells
     cdef Noise* noise = &self.trigger.noise
     cdef int sampled = max(cells, 4)
@@ -139,18 +151,18 @@ cdef inline void learn_tile(Background self) noexcept nogil:
     if self.lowpass.groups == self.baseline.groups:
         self.baseline.learn(start + frames // 2, self.lowpass.means_before)
     else:
-        self.history.mean(start, frames, means)
+        self.buffer.mean(start, frames, means)
         self.baseline.learn(start + frames // 2, means)
-    self.cells_unsure = 0
+    self.cells_since_update = 0
     if self.tiles_until_opening:
         self.tiles_until_opening -= 1
         if not self.tiles_until_opening:
             memcpy(self.opening_level, self.baseline.state[0], sizeof(self.opening_level))
 
 
-cdef bint step_to_flat_signal(Background self) noexcept nogil:
+cdef bint step_to_flat_signal(BaselineTracker self) noexcept nogil:
     """After too long a pulse, take a signal that has stopped moving for the new background."""
-    cdef Survey flat
+    cdef RobustEstimate flat
     cdef float low = 3e38, high = -3e38, value
     cdef int64_t cell
     flat.crowded = 0
@@ -167,59 +179,61 @@ cdef bint step_to_flat_signal(Background self) noexcept nogil:
     return True
 
 
-cdef void survey_again(Background self) noexcept nogil:
-    cdef Survey found
+cdef void estimate_again(BaselineTracker self) noexcept nogil:
+    cdef RobustEstimate found
     cdef float sigma = self.trigger.noise.sigma
     cdef int64_t now = self.lowpass.cell, oldest_frame = self.lowpass.cursor - self.look_back_frames
-    cdef int64_t first = max(now - <int64_t>(SURVEY_WIDTHS * self.lowpass.width), self.first_held_cell)
+    cdef int64_t first = max(now - <int64_t>(ESTIMATE_WIDTHS * self.lowpass.width), self.first_held_cell)
     while first < now and start_of(self.lowpass, first) < oldest_frame:
         first += 1
-    if now - first < SHORTEST_SURVEY_WIDTHS * self.lowpass.width:
+    if now - first < SHORTEST_ESTIMATE_WIDTHS * self.lowpass.width:
         return
-    look_at(self, first, &found)
-    self.cells_unsure = 0
+    estimate_since(self, first, &found)
+    self.cells_since_update = 0
     if not found.crowded and found.sigma > LARGEST_NOISE_STEP * max(sigma, recent_white_noise(self)):
         # Far more likely a bubble, after which the old background holds. Real noise will persist.
         assume(&self.trigger.noise, LARGEST_NOISE_STEP * sigma)
         return
     if not found.crowded and found.sigma > 1.5 * sigma:
         assume(&self.trigger.noise, found.sigma)
-        self.baseline.doubt_tones()
+        self.baseline.relearn_tones()
     shift_to(self, &found)
     if found.crowded:
-        # A crowd tends to last, and surveying all of it would cost as much as the trigger.
-        self.cells_unsure = -<int>(SURVEY_WIDTHS * self.lowpass.width)
+        # A crowd tends to last, and estimating from all of it would cost as much as the trigger.
+        self.cells_since_update = -<int>(ESTIMATE_WIDTHS * self.lowpass.width)
     if self.trigger.settling:
         self.trigger.settle()
 
 
-cdef inline void look_at(Background self, int64_t first, Survey* found) noexcept nogil:
+cdef inline void estimate_since(BaselineTracker self, int64_t first, RobustEstimate* found) noexcept nogil:
     cdef int cells = self.lowpass.cell - first
-    take_survey(self.trigger.residuals, first, cells, self.lowpass.width, self.trigger.polarity, self.may_crowd, found)
+    # Sparse counts lie on a floor as a crowd of pulses does.
+    cdef bint may_crowd = self.resolution.has_noise or not self.resolution.step
+    estimate_robustly(self.trigger.residuals, first, cells, self.lowpass.width, self.trigger.polarity, may_crowd, found)
 
 
-cdef void shift_to(Background self, const Survey* found) noexcept nogil:
+cdef void shift_to(BaselineTracker self, const RobustEstimate* found) noexcept nogil:
     cdef float offset[MAX_CHANNELS]
     cdef int channel
     if found.crowded:
         deepest_offset(self, found, offset)
     else:
         offset_over(self, found.span_start[0], found.span_cells, offset)
-    for channel in range(0 if found.crowded else self.history.channels):
+    for channel in range(0 if found.crowded else self.buffer.channels):
         self.step += offset[channel] * self.lowpass.weights[channel]
     self.baseline.shift(self.lowpass.cursor, offset)
     self.lowpass.refresh_background()
-    self.cells_unsure = 0
+    self.cells_since_update = 0
 
 
-cdef void deepest_offset(Background self, const Survey* found, float* offset) noexcept nogil:
+cdef void deepest_offset(BaselineTracker self, const RobustEstimate* found, float* offset) noexcept nogil:
     """Each channel's two deepest valleys. They hold the least of their neighbours' tails, in that channel."""
     cdef lanes lowest[MAX_CHANNELS]
     cdef lanes second[MAX_CHANNELS]
-    cdef lanes sign = spread(found.crowded), value
+    cdef lanes sign = splat(found.crowded), value
     cdef int span, group
     for group in range(self.baseline.groups):
-        lowest[group] = second[group] = spread(3e38)
+        lowest[group] = second[group] = splat(3e38)
     for span in range(found.spans):
         offset_over(self, found.span_start[span], 1, offset)
         for group in range(self.baseline.groups):
@@ -227,28 +241,28 @@ cdef void deepest_offset(Background self, const Survey* found, float* offset) no
             second[group] = smaller(second[group], larger(lowest[group], value))
             lowest[group] = smaller(lowest[group], value)
     for group in range(self.baseline.groups):
-        store(offset + group * LANES, (lowest[group] + second[group]) * sign * spread(0.5))
+        store(offset + group * LANES, (lowest[group] + second[group]) * sign * splat(0.5))
 
 
-cdef void offset_over(Background self, int64_t first, int cells, float* offset) noexcept nogil:
+cdef void offset_over(BaselineTracker self, int64_t first, int cells, float* offset) noexcept nogil:
     """How far each channel lies from its supposed background, on average over these cells."""
     cdef float means[MAX_CHANNELS]
     cdef float levels[MAX_CHANNELS]
     cdef int frames = self.lowpass.cell_frames, i, lane
-    cdef lanes weight = spread(<float>1 / cells)
+    cdef lanes weight = splat(<float>1 / cells)
     cdef int64_t cell, start
     for i in range(self.baseline.groups):
-        store(offset + i * LANES, spread(0))
+        store(offset + i * LANES, splat(0))
     for cell in range(first, first + cells):
         start = start_of(self.lowpass, cell)
-        self.history.mean(start, frames, means)
+        self.buffer.mean(start, frames, means)
         predict(self.baseline, start + frames // 2, self.baseline.groups, levels)
         for i in range(self.baseline.groups):
             lane = i * LANES
             store(offset + lane, load(offset + lane) + (load(means + lane) - load(levels + lane)) * weight)
 
 
-cdef float recent_white_noise(Background self) noexcept nogil:
+cdef float recent_white_noise(BaselineTracker self) noexcept nogil:
     """The filtered sigma that the samples imply, in the calmest of a few stretches of the last three widths."""
     cdef int64_t reach = <int64_t>(3 * self.lowpass.width) * self.lowpass.cell_frames, end = self.lowpass.cursor
     cdef int64_t earliest = max(end - reach, self.lowpass.first_frame), frames = min(end - earliest, 40), start
@@ -258,11 +272,11 @@ cdef float recent_white_noise(Background self) noexcept nogil:
         return self.trigger.noise.sigma
     for stretch in range(4):
         start = earliest + (end - frames - earliest) * stretch // 3
-        variance = min(variance, sample_variance(self.history, self.lowpass.weights, start, start + frames))
-    return sqrtf(variance / (self.lowpass.taps * self.lowpass.cell_frames))
+        variance = min(variance, sample_variance(self.buffer, self.lowpass.weights, start, start + frames))
+    return sqrtf(variance / self.lowpass.smoothed_frames)
 
 
-cdef float white_noise(Background self, const Survey* found) noexcept nogil:
+cdef float white_noise(BaselineTracker self, const RobustEstimate* found) noexcept nogil:
     """The filtered sigma that the samples in the deepest valleys imply."""
     cdef int frames = max(self.lowpass.cell_frames, 4) + 3, span, valleys = 0
     cdef int64_t start
@@ -272,6 +286,6 @@ cdef float white_noise(Background self, const Survey* found) noexcept nogil:
             continue
         valleys += 1
         start = min(start_of(self.lowpass, found.span_start[span]) - 2, self.lowpass.cursor - frames)
-        start = max(start, self.history.start)
-        variance += sample_variance(self.history, self.lowpass.weights, start, start + frames)
-    return sqrtf(variance / (valleys * self.lowpass.taps * self.lowpass.cell_frames))
+        start = max(start, self.buffer.start)
+        variance += sample_variance(self.buffer, self.lowpass.weights, start, start + frames)
+    return sqrtf(variance / (valleys * self.lowpass.smoothed_frames))

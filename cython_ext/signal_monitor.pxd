@@ -1,36 +1,36 @@
-# A look at the last few pulse widths of raw signal, taken a few times in each reporting interval.
+# Noise measurements for quality control, on the last few pulse widths of raw signal.
 # Noise and roughness use second differences, in which drift and hum cancel; white noise gives six variances.
 
 from libc.math cimport sqrt
 from libc.stdint cimport int64_t
 
-from cython_ext.history cimport History, frame_at
-from cython_ext.lanes cimport MAX_CHANNELS
+from cython_ext.sample_buffer cimport SampleBuffer, frame_at
+from cython_ext.simd cimport MAX_CHANNELS
 
 
-cdef inline double trigger_mean(History history, const float* weights, int64_t start, int frames) noexcept nogil:
+cdef inline double trigger_mean(SampleBuffer buffer, const float* weights, int64_t start, int frames) noexcept nogil:
     cdef float means[MAX_CHANNELS]
     cdef double total = 0
     cdef int channel
-    history.mean(start, frames, means)
-    for channel in range(history.channels):
+    buffer.mean(start, frames, means)
+    for channel in range(buffer.channels):
         total += means[channel] * weights[channel]
     return total
 
 
 cdef inline void measure_noise(
-    History history, const float* weights, int polarity, int64_t start, int64_t end, double* noise
+    SampleBuffer buffer, const float* weights, int polarity, int64_t start, int64_t end, double* noise
 ) noexcept nogil:
     """Each channel's deviation in the darkest third of [start, end), as a pulse brings its own shot noise."""
-    cdef int frames = (end - start) // 3, channels = history.channels, darkest = 0, third, channel, frame
+    cdef int frames = (end - start) // 3, channels = buffer.channels, darkest = 0, third, channel, frame
     cdef double light, least = 1e300, squares, bend
     cdef const float* at
     for third in range(3):
-        light = polarity * trigger_mean(history, weights, start + third * frames, frames)
+        light = polarity * trigger_mean(buffer, weights, start + third * frames, frames)
         if light < least:
             least, darkest = light, third
     for channel in range(channels):
-        at = frame_at(history, start + darkest * frames) + channel
+        at = frame_at(buffer, start + darkest * frames) + channel
         squares = 0
         for frame in range(frames - 2):
             bend = (at[0] - at[channels]) - (at[channels] - at[2 * channels])
@@ -40,13 +40,13 @@ cdef inline void measure_noise(
 
 
 cdef inline double roughness(
-    History history, const float* weights, int64_t start, int cells, int cell_frames
+    SampleBuffer buffer, const float* weights, int64_t start, int cells, int cell_frames
 ) noexcept nogil:
     """The deviation of the trigger signal from cell to cell. Noise is rough; a crowd of pulses is smooth."""
     cdef double before = 0, middle = 0, after, squares = 0
     cdef int cell
     for cell in range(cells):
-        after = trigger_mean(history, weights, start + cell * cell_frames, cell_frames)
+        after = trigger_mean(buffer, weights, start + cell * cell_frames, cell_frames)
         if cell >= 2:
             squares += (before - 2 * middle + after) * (before - 2 * middle + after)
         before, middle = middle, after

@@ -1,6 +1,6 @@
 from libc.stdint cimport int16_t, int32_t, int64_t
 
-from cython_ext.lanes cimport LANES, MAX_CHANNELS, fold, lanes, load, ramp, spread, where_below
+from cython_ext.simd cimport LANES, MAX_CHANNELS, fold, lanes, load, ramp, splat, where_below
 
 ctypedef fused sample:
     int16_t
@@ -9,7 +9,7 @@ ctypedef fused sample:
     double
 
 
-cdef class History:
+cdef class SampleBuffer:
     cdef readonly int channels
     cdef readonly int64_t start, end
     cdef Py_ssize_t capacity
@@ -59,15 +59,15 @@ cdef inline int kind_named(const char* format, Py_ssize_t sample_bytes) except -
     raise TypeError("expected samples of int16, int32, float32 or float64")
 
 
-cdef inline const float* frame_at(History history, int64_t frame) noexcept nogil:
-    return history.samples + (frame - history.start) * history.channels
+cdef inline const float* frame_at(SampleBuffer buffer, int64_t frame) noexcept nogil:
+    return buffer.samples + (frame - buffer.start) * buffer.channels
 
 
-cdef inline float trigger_sample(History history, const float* weights, int64_t frame) noexcept nogil:
-    cdef const float* at = frame_at(history, frame)
+cdef inline float trigger_sample(SampleBuffer buffer, const float* weights, int64_t frame) noexcept nogil:
+    cdef const float* at = frame_at(buffer, frame)
     cdef float total = 0
     cdef int channel
-    for channel in range(history.channels):
+    for channel in range(buffer.channels):
         total += at[channel] * weights[channel]
     return total
 
@@ -78,13 +78,13 @@ cdef inline lanes sum_frames(const float* at, int channels, Py_ssize_t count) no
     cdef lanes rest
     if 2 * channels > LANES:
         return sum_vectors(at, channels, count)
-    rest = where_below(load(at + whole * LANES), ramp(), spread(count * channels - whole * LANES))
+    rest = where_below(load(at + whole * LANES), ramp(), splat(count * channels - whole * LANES))
     return fold(sum_vectors(at, LANES, whole) + rest, channels)
 
 
 cdef inline lanes sum_vectors(const float* at, int stride, Py_ssize_t count) noexcept nogil:
     """Four running sums hide the adder's latency."""
-    cdef lanes a = spread(0), b = a, c = a, d = a
+    cdef lanes a = splat(0), b = a, c = a, d = a
     while count >= 4:
         a += load(at)
         b += load(at + stride)

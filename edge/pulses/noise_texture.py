@@ -1,4 +1,4 @@
-"""What the last hundred or so pulse widths of the trigger's signal say about its noise."""
+"""Periodogram and skewness tests that tell noise from interference and from a crowd of pulses."""
 
 import numpy as np
 from numpy.typing import NDArray

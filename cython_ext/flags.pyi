@@ -1,0 +1,8 @@
+SATURATED: int
+COINCIDENT: int
+TOO_LONG: int
+GAP: int
+BRIDGED: int
+WIDE: int
+GLITCH: int
+REPEATED: int

@@ -1,0 +1,109 @@
+"""Robust estimates, by medians and quantiles, of the baseline and noise of a stretch with any number of pulses.
+
+They start the trigger, and rescue it whenever it has seen no quiet tile for a long time. The stretch is divided
+into patches of one and a half pulse widths. Usually most patches are empty, and their medians give the answer.
+In a crowded stream none is: every patch spans far more than the patches' floors differ, and only those floors
+show the baseline.
+"""
+
+from cython_ext.sample_buffer cimport trigger_sample
+from cython_ext.simd cimport kernel
+from cython_ext.trigger cimport RING_MASK
+
+# The range of one patch of filtered Gaussian noise, and the scatter of its extreme, in sigmas.
+cdef float PATCH_RANGE = 3.0
+cdef float FLOOR_SCATTER = 0.6
+
+
+cdef void estimate_robustly(
+    const float* ring, int64_t start, int cells, float width, int polarity, bint may_crowd, RobustEstimate* found
+) noexcept nogil:
+    examine(ring, start, cells, width, polarity, may_crowd, found)
+
+
+cdef kernel examine(
+    const float* ring, int64_t start, int cells, float width, int polarity, bint may_crowd, RobustEstimate* found
+) noexcept nogil:
+    cdef int patch_cells = min(<int>(1.5 * width + 0.5), cells)
+    cdef int patches = min(cells // patch_cells, MAX_PATCHES)
+    cdef float means[MAX_PATCHES]
+    cdef float ranges[MAX_PATCHES]
+    # Row 0 is for positive pulses; row 1 is for negative ones, and is negated.
+    cdef float floors[2][MAX_PATCHES]
+    cdef float value, low, high, total, middle, lean, usual_range, scatter
+    cdef int patch, i, side, below = 0
+    for patch in range(patches):
+        low = high = total = ring[(start + patch * patch_cells) & RING_MASK]
+        for i in range(1, patch_cells):
+            value = ring[(start + patch * patch_cells + i) & RING_MASK]
+            low = min(low, value)
+            high = max(high, value)
+            total += value
+        means[patch] = total / patch_cells
+        ranges[patch] = high - low
+        floors[0][patch] = low
+        floors[1][patch] = -high
+
+    usual_range = quantile(ranges, patches, 0.5)
+    # Pulses keep a signal near its floor for most of the time. Interference is as much up as down.
+    middle = (quantile(floors[0], patches, 0.35) - quantile(floors[1], patches, 0.35)) / 2
+    for i in range(cells):
+        below += ring[(start + i) & RING_MASK] < middle
+    lean = <float>below / cells - <float>0.5
+    if polarity == 0:
+        polarity = 1 if lean > 0 else -1
+    side = polarity < 0
+    scatter = quantile(floors[side], patches, 0.4) - quantile(floors[side], patches, 0.1)
+    if may_crowd and patches >= 4 and usual_range > 12 * scatter and lean * polarity > 0.035:
+        found.crowded = polarity
+        found.sigma = scatter / FLOOR_SCATTER
+        find_valleys(ring, start, patch_cells, floors[side], patches, found)
+        return
+
+    found.crowded = 0
+    found.level = quantile(means, patches, 0.5)
+    scatter = polarity * (found.level - quantile(means, patches, 0.5 - 0.34 * polarity))
+    found.sigma = max(usual_range / PATCH_RANGE, scatter)
+    found.spans = 1
+    found.span_cells = patch_cells
+    for patch in range(patches):
+        if means[patch] == found.level:
+            found.span_start[0] = start + patch * patch_cells
+
+
+cdef void find_valleys(
+    const float* ring, int64_t start, int patch_cells, const float* floors, int patches, RobustEstimate* found
+) noexcept nogil:
+    cdef int64_t cell
+    cdef int patch
+    found.level = quantile(floors, patches, 0.1) * found.crowded
+    found.spans = patches
+    found.span_cells = 1
+    for patch in range(patches):
+        cell = start + patch * patch_cells
+        while ring[cell & RING_MASK] * found.crowded != floors[patch]:
+            cell += 1
+        found.span_start[patch] = cell
+
+
+cdef float quantile(const float* values, int count, float share) noexcept nogil:
+    """One of at most MAX_PATCHES values. Counting ranks has no branches, so for so few it beats sorting."""
+    cdef int rank = <int>(share * (count - 1) + 0.5), below, i, j
+    cdef float best = -3e38
+    for i in range(count):
+        below = 0
+        for j in range(count):
+            below += values[j] < values[i]
+        best = max(best, values[i] if below <= rank else best)
+    return best
+
+
+cdef float sample_variance(SampleBuffer buffer, const float* weights, int64_t start, int64_t end) noexcept nogil:
+    """Of the unfiltered trigger signal's noise, taken as white. Third differences remove a pulse's shape."""
+    cdef float squares = 0, outer, inner
+    cdef int64_t frame
+    for frame in range(start, end - 3):
+        outer = trigger_sample(buffer, weights, frame + 3) - trigger_sample(buffer, weights, frame)
+        inner = trigger_sample(buffer, weights, frame + 2) - trigger_sample(buffer, weights, frame + 1)
+        squares += (outer - 3 * inner) * (outer - 3 * inner)
+    return squares / (20 * (end - 3 - start))
