@@ -18,7 +18,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -61,13 +61,17 @@ class InMemory:
         return iter(self.content)
 
 
-class Batch(NamedTuple):
+@dataclass(slots=True)
+class Batch:
     """Consecutive pulses, row for row: as they were measured and encoded, and as they are recorded."""
 
     pulses: Pulses
     particles: Particles
     # A random one in so many was classified.
     one_in: int
+
+    def __iter__(self) -> Iterator[Any]:  # SHIM
+        return iter((self.pulses, self.particles))
 
 
 class Tick:
