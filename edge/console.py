@@ -35,8 +35,7 @@ class _Command(TyperCommand):
     """Refuses, before any work, an output that is one of the command's inputs or other outputs."""
 
     def invoke(self, ctx: Any) -> Any:
-        named = [each for each in self.params if each.type.name != "choice"]
-        given = [(each, path) for each in named for path in _paths(ctx.params.get(each.name))]
+        given = [(each, path) for each in self.params for path in _paths(ctx.params.get(each.name))]
         for output, out in given:
             if output.name not in _OUTPUTS or output.metavar in _SELF_CHECKED:
                 continue
