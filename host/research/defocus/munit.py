@@ -110,7 +110,7 @@ def _domain(width: int) -> _Domain:
     enlarge = layers.UpSampling2D(interpolation="bilinear")
     level, gain = (enlarge(layers.Conv2D(1, 3, padding="same")(decoded)) for _ in range(2))
     grain = image - enlarge(layers.AveragePooling2D(2)(image))
-    # The critic judges at two scales: grain and edges, then whole particles.
+    # The critic works at two scales: grain and edges, then whole particles.
     fine = convolve(convolve(image, width, 4, 2), width, 4, 2)
     coarse = convolve(convolve(fine, 2 * width, 4, 2), 2 * width)
     return _Domain(

@@ -46,13 +46,15 @@ def data(tmp_path):
     return write_segmented(tmp_path / "data")
 
 
-def test_the_aerosol_study_on_simulated_particles(tmp_path):
+def test_the_aerosol_study_on_simulated_particles(tmp_path, monkeypatch):
+    monkeypatch.setattr("host.research.papers.study._UNSEEN_PER_TYPE", 40)
     names = ["default", "cnn", "fc-segment", "fc-peak"]
     chosen = [word for name in names for word in ("--method", name)]
     out = tmp_path / "study.html"
     result = json.loads(host("aerosol", *chosen, "--held-out", 200, "--epochs", 3, "--out", out, "--json"))
     methods, tested = result["methods"], result["data"]["split"]["test"]
     assert (result["origin"], list(methods)) == ("simulated", names)
+    assert result["skipped"] == []
     assert 180 < tested < 260
     for method in methods.values():
         assert method["accuracy"] > 0.7
