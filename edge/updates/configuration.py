@@ -4,6 +4,7 @@ import hashlib
 import json
 import typing
 from collections.abc import Iterator, MutableMapping
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,15 +17,21 @@ from edge.contracts.settings import INSTRUMENT_FILE, SETTINGS_FILE, NodeSettings
 
 MAX_CHANGE_BYTES = 1 << 20
 FILES = (SETTINGS_FILE, INSTRUMENT_FILE)
-# What belongs to one unit. It outlives a new file that says nothing of it.
-_OWN_SETTINGS = (
+# What belongs to one unit. It is kept when a new file leaves it out.
+_UNIT_SETTINGS = (
     *("name", "adc", "wet_end", "links", "quality.serviced"),
     *(f"site.{key}" for key in Site.model_fields),
 )
-_OWN_OF_INSTRUMENT = ("calibration", "flow")
+_UNIT_INSTRUMENT_KEYS = ("calibration", "flow")
 
 D = TypeVar("D", bound=StrictModel)
 Table = MutableMapping[str, Any]
+
+
+class Truncation(Enum):
+    MID_LINE = auto()
+    # Only whole last lines are missing, as they also are after an edit.
+    AT_LINE_END = auto()
 
 
 class Configuration(NamedTuple):
@@ -48,12 +55,17 @@ class Configuration(NamedTuple):
     def parsed(self) -> tuple[NodeSettings, Instrument]:
         return self.node_settings(), _validated(Instrument, self.instrument, INSTRUMENT_FILE)
 
+    def truncations(self, original: "Configuration") -> Iterator[Truncation]:
+        """One for each file that is a proper prefix of the original's. Such a file may still be valid."""
+        for file, whole in zip(self, original, strict=True):
+            if file != whole and whole.startswith(file):
+                at_line_end = file and b"\n" in whole[len(file) - 1 : len(file) + 1]
+                yield Truncation.AT_LINE_END if at_line_end else Truncation.MID_LINE
+
     def with_links_of(self, other: "Configuration") -> "Configuration":
         """With its name too, which picks the topics."""
-        document, theirs = (
-            _parse(self.settings, SETTINGS_FILE),
-            _parse(other.settings, SETTINGS_FILE).unwrap(),
-        )
+        document = _parse(self.settings, SETTINGS_FILE)
+        theirs = _parse(other.settings, SETTINGS_FILE).unwrap()
         for key in ("name", "links"):
             if document.unwrap().get(key) != theirs.get(key):
                 _put(document, key, None)
@@ -61,8 +73,8 @@ class Configuration(NamedTuple):
         return self._replace(settings=document.as_string().encode())
 
 
-class Change(StrictModel):
-    """It is worked into the files on the node, since the host may not know what they hold."""
+class ConfigurationChange(StrictModel):
+    """It is applied to the files on the node, since the host may not know what they hold."""
 
     # Whole files.
     settings: str | None = None
@@ -76,7 +88,7 @@ class Change(StrictModel):
         return self.model_dump_json(exclude_defaults=True).encode()
 
     @classmethod
-    def unpack(cls, payload: bytes) -> "Change":
+    def unpack(cls, payload: bytes) -> "ConfigurationChange":
         if len(payload) > MAX_CHANGE_BYTES:
             raise PolarpulseError(f"the configuration: larger than the {MAX_CHANGE_BYTES >> 20} MB allowed")
         try:
@@ -88,8 +100,8 @@ class Change(StrictModel):
         of_instrument = {key: text for key, text in self.values.items() if _owner(key) is Instrument}
         of_settings = {key: text for key, text in self.values.items() if key not in of_instrument}
         return Configuration(
-            _edited(old.settings, self.settings, _OWN_SETTINGS, of_settings, SETTINGS_FILE),
-            _edited(old.instrument, self.instrument, _OWN_OF_INSTRUMENT, of_instrument, INSTRUMENT_FILE),
+            _edited(old.settings, self.settings, _UNIT_SETTINGS, of_settings, SETTINGS_FILE),
+            _edited(old.instrument, self.instrument, _UNIT_INSTRUMENT_KEYS, of_instrument, INSTRUMENT_FILE),
         )
 
     def sets(self, key: str) -> bool:
@@ -110,7 +122,7 @@ def _edited(
     try:
         before = _parse(old, name)
     except PolarpulseError:
-        # A whole file is how a damaged one is mended.
+        # A whole file is how a damaged one is repaired.
         if new is None:
             raise
         before = {}
@@ -186,3 +198,6 @@ def _alternatives(annotation: Any) -> Iterator[Any]:
     else:
         for each in typing.get_args(annotation):
             yield from _alternatives(each)
+
+
+Change = ConfigurationChange  # SHIM

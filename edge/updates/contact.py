@@ -2,7 +2,7 @@
 
 Settings that drop a working MQTT link keep the ones before them as a fallback, until a link of their own
 connects. Meanwhile the node changes between the two every hour, as either broker may be the one that is gone.
-A rollback that nobody asked for takes the working link along.
+An automatic rollback keeps the working link.
 """
 
 from collections.abc import Iterable
@@ -15,8 +15,22 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.links import LinkSettings
 from edge.contracts.settings import NodeSettings
 from edge.updates.configuration import Configuration
-from edge.updates.switch import fingerprint, lifelines, link_fingerprints, read_stored, store, switch
-from edge.updates.version_store import Ledger, Version, exclusively, peek_ledger, read_ledger, write_ledger
+from edge.updates.configuration_store import (
+    fingerprint,
+    link_fingerprints,
+    read_stored,
+    store,
+    switch,
+    update_links,
+)
+from edge.updates.version_store import (
+    Ledger,
+    StoredVersion,
+    locked_ledger,
+    peek_ledger,
+    read_ledger,
+    write_ledger,
+)
 
 # How long the node tries a link that has not connected, before it tries the fallback.
 LINK_PATIENCE_S = 3600.0
@@ -32,8 +46,8 @@ class OverTheAir(NamedTuple):
     to: str | None = None
 
 
-class Contact:
-    """How the node is reached, before a change that was asked for. Make it with the ledger locked."""
+class LinkGuard:
+    """How the node is reached, before a requested change. Create it with the ledger locked."""
 
     def __init__(self, node: Path, ledger: Ledger, air: OverTheAir | None) -> None:
         self._node, self._ledger, self._to = node, ledger, air.to if air else None
@@ -48,18 +62,18 @@ class Contact:
         if air and not self._working:
             self._working = before
 
-    def is_lost_under(self, settings: NodeSettings) -> bool:
+    def is_cut_off_by(self, settings: NodeSettings) -> bool:
         """Whether these settings leave no link at all, or none that takes updates where one did."""
         if self._working is None:
             return False
-        new = lifelines(self._node, settings, self._to)
-        old = lifelines(self._node, self._settings, self._to) if self._settings else None
+        new = update_links(self._node, settings, self._to)
+        old = update_links(self._node, self._settings, self._to) if self._settings else None
         if old == []:
             return False
         was_open = old is None or any(link.updates_mb_per_day for link in old)
         return not new or (was_open and not any(link.updates_mb_per_day for link in new))
 
-    def watch(self, settings: NodeSettings) -> None:
+    def keep_fallback(self, settings: NodeSettings) -> None:
         """Call it once the ledger's current version holds these settings."""
         ledger, current = self._ledger, self._ledger.configuration.versions[0]
         before = self._before.links if self._before else []
@@ -69,8 +83,8 @@ class Contact:
             ledger.fallback, ledger.link_waited_s = self._working if drops else None, 0.0
 
 
-def take_in_edits(node: Path, ledger: Ledger, files: Configuration) -> Version | None:
-    """Settings that were written by hand become the current version, if they are news and can be read."""
+def adopt_edits(node: Path, ledger: Ledger, files: Configuration) -> StoredVersion | None:
+    """Settings that were written by hand become the current version, if they are new and can be read."""
     history = ledger.configuration
     if files.id == history.current_id:
         return None
@@ -86,13 +100,15 @@ def take_in_edits(node: Path, ledger: Ledger, files: Configuration) -> Version |
     return version
 
 
-def go_back_in_contact(node: Path, ledger: Ledger, steps: int, reason: str) -> None:
+def roll_back_keeping_links(node: Path, ledger: Ledger, steps: int, reason: str) -> None:
     """Go back so many versions, or with 0 restore the current one, with the name and links that work."""
     history, files = ledger.configuration, Configuration.of(node)
     before = history.versions[0]
     known = [(each, read_stored(node, each)) for each in (before, ledger.fallback) if each]
     with suppress(PolarpulseError):
-        known.append((Version(id=files.id, links=link_fingerprints(node, files.node_settings())), files))
+        known.append(
+            (StoredVersion(id=files.id, links=link_fingerprints(node, files.node_settings())), files)
+        )
     working = _latest_to_connect(ledger, (version for version, stored in known if stored))
     if steps:
         history.go_back(steps, reason)
@@ -116,10 +132,10 @@ def carry_links(node: Path, ledger: Ledger, source: Configuration) -> None:
 
 
 def link_reached(node: Path, link: LinkSettings, name: str) -> None:
-    """Say that the broker has accepted a connection with these settings and name. Writes only news."""
+    """Say that the broker has accepted a connection with these settings and name. Writes only a change."""
     reached = fingerprint(link, name)
     if reached not in (ledger := read_ledger(node)).reached or ledger.awaits(reached):
-        with exclusively(node) as ledger:
+        with locked_ledger(node) as ledger:
             others = [each for each in ledger.reached if each != reached]
             ledger.reached = [reached, *others][:_LINKS_REMEMBERED]
             if ledger.awaits(reached):
@@ -128,8 +144,8 @@ def link_reached(node: Path, link: LinkSettings, name: str) -> None:
 
 
 def fall_back(node: Path, ledger: Ledger) -> bool:
-    """Change places with the fallback, if there is a sound one. Call it with the ledger locked."""
-    take_in_edits(node, ledger, Configuration.of(node))
+    """ConfigurationChange places with the fallback, if it is intact. Call it with the ledger locked."""
+    adopt_edits(node, ledger, Configuration.of(node))
     history, fallback = ledger.configuration, ledger.fallback
     if fallback is None or not read_stored(node, fallback):
         ledger.fallback = None
@@ -147,8 +163,8 @@ def fall_back(node: Path, ledger: Ledger) -> bool:
     return True
 
 
-class LinkWait:
-    """`edge link`'s own count of the wait, which goes on when `edge run` cannot start."""
+class LinkTimer:
+    """`edge link`'s own timing of the wait, which continues when `edge run` cannot start."""
 
     def __init__(self, node: Path) -> None:
         self._node, self._since = node, monotonic()
@@ -161,7 +177,7 @@ class LinkWait:
             self._since = now
         elif waited_s >= min(_SAVE_EVERY_S, LINK_PATIENCE_S):
             self._since = now
-            with suppress(OSError), exclusively(self._node) as ledger:
+            with suppress(OSError), locked_ledger(self._node) as ledger:
                 if any(map(ledger.awaits, tried)):
                     ledger.link_waited_s += waited_s
                     if ledger.link_waited_s >= LINK_PATIENCE_S:
@@ -170,6 +186,9 @@ class LinkWait:
         return False
 
 
-def _latest_to_connect(ledger: Ledger, versions: Iterable[Version | None]) -> Version | None:
+def _latest_to_connect(ledger: Ledger, versions: Iterable[StoredVersion | None]) -> StoredVersion | None:
     candidates = [version for version in versions if version]
     return next((each for link in ledger.reached for each in candidates if link in each.links), None)
+
+
+LinkWait = LinkTimer  # SHIM

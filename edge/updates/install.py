@@ -11,46 +11,59 @@ from typing import TYPE_CHECKING, Literal
 
 from edge.contracts.bundle import Bundle, unpack_bundle
 from edge.contracts.calibration import transfer_caveat
+from edge.contracts.documents import StrictModel
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import write_atomically
 from edge.contracts.instrument import Instrument
 from edge.contracts.settings import DATABASE_FILE, Alert, NodeSettings, read_node_instrument, require_node
 from edge.records.retention import Limits
-from edge.updates import yardsticks
-from edge.updates.configuration import Change, Configuration
-from edge.updates.contact import Contact, OverTheAir, carry_links, take_in_edits
-from edge.updates.models import commit_models, installed_model_id, model_path, read_installed_model
-from edge.updates.standing import Outcome, read_standing
-from edge.updates.switch import finish_switch, read_stored, steps_to_sound, store, switch
-from edge.updates.trial import reserve_trial
-from edge.updates.version_store import Ledger, Subject, Version, exclusively, read_ledger
-from edge.updates.watched import describe_lack, lacking_classes, require_watched_classes
-from edge.updates.workable import require_workable
+from edge.updates import baseline_metrics
+from edge.updates.configuration import Configuration, ConfigurationChange
+from edge.updates.configuration_store import finish_switch, read_stored, steps_to_intact, store, switch
+from edge.updates.contact import LinkGuard, OverTheAir, adopt_edits, carry_links
+from edge.updates.probation import UpdateStatus, read_update_status, reserve_progress_file
+from edge.updates.validation import (
+    describe_missing,
+    missing_classes,
+    require_watched_classes,
+    validate_settings,
+)
+from edge.updates.version_store import (
+    Ledger,
+    StoredVersion,
+    Subject,
+    commit_models,
+    locked_ledger,
+    model_path,
+    read_installed_model,
+    read_ledger,
+)
 
 if TYPE_CHECKING:
     from edge.pulses.classifier import Classifier
 
-__all__ = [
-    "RECEIVED_BUNDLE",
-    "Kind",
-    "apply_update",
-    "install_model",
-    "installed_model_id",
-    "read_installed_model",
-]
-
-Kind = Literal["model", "configuration", "rollback"]
+UpdateKind = Literal["model", "configuration", "rollback"]
 # What a refusal calls a bundle, whose file only the sender knows.
 RECEIVED_BUNDLE = "the bundle"
-_BY_HAND = "on request"
+_ON_REQUEST = "on request"
 
 
-def apply_update(node: Path, kind: Kind, payload: bytes, air: OverTheAir | None = None) -> Outcome:
-    """The payload is a bundle, a packed `Change`, or what to roll back: b"model" or b"configuration"."""
+class InstallResult(StrictModel):
+    """An update that took effect. A refused one raises PolarpulseError instead."""
+
+    standing: UpdateStatus
+    previous_id: str | None
+    warnings: tuple[str, ...] = ()
+
+
+def apply_update(
+    node: Path, kind: UpdateKind, payload: bytes, air: OverTheAir | None = None
+) -> InstallResult:
+    """The payload is a bundle, a packed `ConfigurationChange`, or the `Subject` to roll back."""
     if kind == "model":
         return install_model(node, unpack_bundle(payload, RECEIVED_BUNDLE))
     if kind == "configuration":
-        return _configure(node, Change.unpack(payload), air)
+        return _configure(node, ConfigurationChange.unpack(payload), air)
     if (kind, payload) == ("rollback", b"model"):
         return _roll_model_back(node)
     if (kind, payload) == ("rollback", b"configuration"):
@@ -58,7 +71,7 @@ def apply_update(node: Path, kind: Kind, payload: bytes, air: OverTheAir | None 
     raise PolarpulseError(f"{node}: knows no such update ({kind!r:.30}); upgrade polarpulse on the node")
 
 
-def install_model(node: Path, bundle: Bundle) -> Outcome:
+def install_model(node: Path, bundle: Bundle) -> InstallResult:
     from edge.pulses.classifier import Classifier
 
     require_node(node)
@@ -69,29 +82,29 @@ def install_model(node: Path, bundle: Bundle) -> Outcome:
     bundle.require_fit(read_node_instrument(node))
     # Outside the lock, so that a network that hangs holds up no other update.
     classifier = Classifier(bundle)
-    version = Version(id=bundle.model_id, named_before=yardsticks.named_share(node))
+    version = StoredVersion(id=bundle.model_id, named_before=baseline_metrics.classified_fraction(node))
     if before := read_ledger(node).model.current:
         with suppress(PolarpulseError):
-            version.relative_cost = yardsticks.relative_cost(classifier, _classifier(node, before))
+            version.relative_cost = baseline_metrics.relative_cost(classifier, _classifier(node, before))
     with _updating(node) as ledger:
         # Again, as new settings may have come meanwhile.
         instrument = read_node_instrument(node)
         bundle.require_fit(instrument)
         alerts, classes = _alerts(node), _classes(node, ledger)
         # What the model in use lacks too is no worse for this one.
-        excused = lacking_classes(alerts, classes) if classes else ()
+        excused = missing_classes(alerts, classes) if classes else ()
         if bundle.model_id != ledger.model.current_id:
             require_watched_classes(alerts, bundle.manifest.classes, excused)
         previous_id = ledger.model.current_id
-        reserve_trial(node, "model")
+        reserve_progress_file(node, "model")
         write_atomically(model_path(node, bundle.model_id), bundle.packed)
         ledger.model.install(version)
         commit_models(node, ledger)
         caveat = transfer_caveat(bundle.manifest.instrument.calibration, instrument.calibration)
-        return _outcome(node, "model", ledger, previous_id, caveat)
+        return _result(node, "model", ledger, previous_id, caveat)
 
 
-def _roll_model_back(node: Path) -> Outcome:
+def _roll_model_back(node: Path) -> InstallResult:
     with _updating(node) as ledger:
         history, obstacle = ledger.model, "it has had no other"
         previous_id = history.current_id
@@ -101,61 +114,65 @@ def _roll_model_back(node: Path) -> Outcome:
             except PolarpulseError as error:
                 obstacle = str(error)
                 continue
-            history.go_back(steps, _BY_HAND)
+            history.go_back(steps, _ON_REQUEST)
             commit_models(node, ledger)
-            return _outcome(node, "model", ledger, previous_id)
+            return _result(node, "model", ledger, previous_id)
     raise PolarpulseError(f"{node}: has no earlier model to go back to ({obstacle}); deploy one")
 
 
-def _configure(node: Path, change: Change, air: OverTheAir | None) -> Outcome:
+def _configure(node: Path, change: ConfigurationChange, air: OverTheAir | None) -> InstallResult:
     with _updating(node) as ledger:
         old = Configuration.of(node)
         new = change.applied_to(old)
         settings, instrument = new.parsed()
-        require_workable(settings, instrument)
+        validate_settings(settings, instrument)
         # An alert that is already there must not hold up a change to something else.
         had = _alerts(node)
         require_watched_classes((each for each in settings.alerts if each not in had), _classes(node, ledger))
         if not change.force:
             _require_room_for_records(node, old, settings)
-        caveat = _model_caveat(node, ledger, instrument, change.force) if new[1] != old[1] else None
+        caveat = (
+            _model_caveat(node, ledger, instrument, change.force)
+            if new.instrument != old.instrument
+            else None
+        )
         if new == old:
             caveat = "this changed nothing; if it should have, check the spelling of the keys"
-        take_in_edits(node, ledger, old)
-        contact = Contact(node, ledger, air)
-        if contact.is_lost_under(settings) and (air or not change.force):
-            raise _cut_off(node)
-        reserve_trial(node, "configuration")
+        adopt_edits(node, ledger, old)
+        guard = LinkGuard(node, ledger, air)
+        if guard.is_cut_off_by(settings) and (air or not change.force):
+            raise _unreachable_error(node)
+        reserve_progress_file(node, "configuration")
         version = store(node, new, settings)
-        version.run_before, version.per_s_before = yardsticks.latest_run(node)
+        version.run_before, version.per_s_before = baseline_metrics.latest_run(node)
         ledger.configuration.install(version)
-        contact.watch(settings)
+        guard.keep_fallback(settings)
         switch(node, ledger)
-        return _outcome(node, "configuration", ledger, old.id, caveat)
+        return _result(node, "configuration", ledger, old.id, caveat)
 
 
-def _roll_configuration_back(node: Path, air: OverTheAir | None) -> Outcome:
+def _roll_configuration_back(node: Path, air: OverTheAir | None) -> InstallResult:
     with _updating(node) as ledger:
         old, history = Configuration.of(node), ledger.configuration
-        take_in_edits(node, ledger, old)
-        steps = steps_to_sound(node, ledger, int(history.current_id == old.id))
+        adopt_edits(node, ledger, old)
+        steps = steps_to_intact(node, ledger, int(history.current_id == old.id))
         if steps is None or (files := read_stored(node, history.versions[steps])) is None:
             raise PolarpulseError(f"{node}: has no earlier settings to go back to; use `host configure`")
-        contact, kept = Contact(node, ledger, air), None
-        history.go_back(steps, _BY_HAND)
-        if contact.is_lost_under(files.node_settings()):
-            files = files.with_links_of(contact.files)
+        guard, kept = LinkGuard(node, ledger, air), None
+        history.go_back(steps, _ON_REQUEST)
+        if guard.is_cut_off_by(files.node_settings()):
+            files = files.with_links_of(guard.files)
             if history.rejected == old.id and files.parsed() == old.parsed():
-                raise _cut_off(node)
-            carry_links(node, ledger, contact.files)
+                raise _unreachable_error(node)
+            carry_links(node, ledger, guard.files)
             kept = "it keeps its name and links, as the earlier ones would cut it off"
-        contact.watch(files.node_settings())
+        guard.keep_fallback(files.node_settings())
         switch(node, ledger)
         caveat = _model_caveat(node, ledger, read_node_instrument(node), force=True)
-        return _outcome(node, "configuration", ledger, old.id, caveat, kept)
+        return _result(node, "configuration", ledger, old.id, caveat, kept)
 
 
-def _cut_off(node: Path) -> PolarpulseError:
+def _unreachable_error(node: Path) -> PolarpulseError:
     return PolarpulseError(
         f"{node}: this would remove its working MQTT link or close it to updates, so nothing could undo it "
         "over the air; if that is meant, use `host configure --force` by ssh:// or on the folder"
@@ -209,32 +226,36 @@ def _model_caveat(node: Path, ledger: Ledger, instrument: Instrument, force: boo
     return transfer_caveat(bundle.manifest.instrument.calibration, instrument.calibration)
 
 
-def _classifier(node: Path, version: Version) -> "Classifier":
+def _classifier(node: Path, version: StoredVersion) -> "Classifier":
     from edge.pulses.classifier import Classifier
 
     return Classifier(read_installed_model(node, version.id))
 
 
-def _outcome(
+def _result(
     node: Path, subject: Subject, ledger: Ledger, previous_id: str | None, *caveats: str | None
-) -> Outcome:
+) -> InstallResult:
     warnings, classes = [caveat for caveat in caveats if caveat], _classes(node, ledger)
-    for name in lacking_classes(_alerts(node), classes or ()):
+    for name in missing_classes(_alerts(node), classes or ()):
         warnings.append(
-            f"its model {describe_lack(name, classes)}, so that alert watches unknown particles"
+            f"its model {describe_missing(name, classes)}, so that alert watches unknown particles"
             if classes
             else f"it has no model, so the alert on '{name}' watches all particles until one has that class"
         )
-    standing = read_standing(node, subject, ledger)
-    return Outcome(standing=standing, previous_id=previous_id, warnings=tuple(warnings))
+    standing = read_update_status(node, subject, ledger)
+    return InstallResult(standing=standing, previous_id=previous_id, warnings=tuple(warnings))
 
 
 @contextmanager
 def _updating(node: Path) -> Iterator[Ledger]:
     require_node(node)
     try:
-        with exclusively(node) as ledger:
+        with locked_ledger(node) as ledger:
             finish_switch(node, ledger)
             yield ledger
     except OSError as error:
         raise PolarpulseError(f"{node}: cannot store the update: {error.strerror}") from None
+
+
+from edge.updates.version_store import installed_model_id as installed_model_id  # noqa  # SHIM
+from edge.updates.version_store import read_installed_model as read_installed_model  # noqa  # SHIM

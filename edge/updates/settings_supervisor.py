@@ -1,43 +1,96 @@
-"""Which settings a running node should be using, as configurations come and go."""
+"""Which settings a node uses as configurations come and go, and the policy for settings on probation.
 
-from collections.abc import Callable
+Files that were edited by hand have no probation: they are stored as proven once they have run as long as one.
+"""
+
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import NodeSettings, read_node_instrument, read_settings
-from edge.updates import trial, yardsticks
-from edge.updates.configuration import FILES, Configuration
-from edge.updates.contact import LINK_PATIENCE_S, fall_back, go_back_in_contact, take_in_edits
-from edge.updates.switch import commit_configurations, read_stored, settle, steps_to_sound, switch
+from edge.updates.baseline_metrics import MIN_PULSES, particles_after
+from edge.updates.configuration import FILES, Configuration, Truncation
+from edge.updates.configuration_store import (
+    commit_configurations,
+    read_stored,
+    recover_switch,
+    steps_to_intact,
+    switch,
+)
+from edge.updates.contact import LINK_PATIENCE_S, adopt_edits, fall_back, roll_back_keeping_links
+from edge.updates.probation import (
+    MAX_CRASHES,
+    PROBATION_S,
+    Announce,
+    Input,
+    Probation,
+    ProbationState,
+    describe_error,
+    has_crash_marker,
+)
 from edge.updates.version_store import (
     UPDATES_FOLDER,
     Ledger,
-    exclusively,
+    Subject,
+    locked_ledger,
     peek_ledger,
     read_ledger,
-    write_ledger,
 )
 
 DAMAGED_SUFFIX = ".damaged"
 
 
+class SettingsPolicy:
+    subject: Subject = "configuration"
+    noun = "settings"
+
+    def fault(self, probation: Probation) -> str | None:
+        progress, version = probation.progress, probation.version
+        if progress.crashes >= MAX_CRASHES:
+            return f"the node died {progress.crashes} times in a row under them"
+        expected = version.per_s_before * progress.signal_s
+        is_conclusive = probation.has_enough_signal and expected >= MIN_PULSES
+        if is_conclusive and particles_after(probation.node, version.run_before) == 0:
+            return f"they found no particle where those before would have found {expected:,.0f}"
+        return None
+
+    def observe(self, probation: Probation, ledger: Ledger) -> Iterator[Input]:
+        yield Input.LINK_PENDING if ledger.awaits_link else Input.LINK_CONNECTED
+        # Only `edge link` can tell that the fallback fails too, so any later change is left to it.
+        if probation.progress.awake_s >= LINK_PATIENCE_S and not ledger.configuration.rejected:
+            yield Input.LINK_TIMEOUT
+        if probation.has_enough_signal:
+            yield Input.COMPLETE
+
+    def roll_back(self, probation: Probation, ledger: Ledger) -> str | None:
+        node, history = probation.node, ledger.configuration
+        if probation.state is ProbationState.UNREACHABLE:
+            return f"settings {history.rejected}: {history.reason}" if fall_back(node, ledger) else None
+        if (steps := steps_to_intact(node, ledger, probation.steps)) is None:
+            return None
+        roll_back_keeping_links(node, ledger, steps, probation.reason)
+        return f"settings {probation.version.id}: {probation.reason}"
+
+
 class SettingsSupervisor:
-    def __init__(self, folder: Path, announce: Callable[[str, str], None]) -> None:
+    """The daemon's view of the ledger."""
+
+    def __init__(self, folder: Path, announce: Announce) -> None:
         self._folder, self._announce = folder, announce
         self._revision = 0
-        self._trial: trial.Trial | None = None
+        self._probation: Probation | None = None
         self._polled_at = monotonic()
-        # Files that were written by hand, and the signal that they have got through.
+        # Files that were edited by hand, and the signal that they have got through.
         self._edited: Configuration | None = None
         self._edited_s = 0.0
-        # The ledger before a rollback that no signal has borne out yet.
+        # The ledger before a rollback, until the earlier settings have produced signal.
         self._before_rollback: Ledger | None = None
 
     def load(self) -> NodeSettings:
         """Called before every run, with the folder locked."""
-        settle(self._folder)
+        recover_switch(self._folder)
         # Read first, so that `poll` notices an installation that comes while the files are being read.
         ledger = read_ledger(self._folder)
         self._revision, current = ledger.configuration.revision, ledger.configuration.current
@@ -45,7 +98,8 @@ class SettingsSupervisor:
         try:
             settings = read_settings(self._folder)
             read_node_instrument(self._folder)
-            self._require_whole(files, ledger)
+            if Truncation.MID_LINE in self._truncations(files, ledger):
+                raise PolarpulseError(f"{self._folder}: its settings were cut short")
         except PolarpulseError as error:
             if self._restore(files, str(error)):
                 return self.load()
@@ -58,16 +112,11 @@ class SettingsSupervisor:
         self._edited = None
         if current.proven:
             self.close()
-        elif self._trial is None or self._trial.version != current:
-            self._trial = trial.Trial(self._folder, "configuration", current)
-            model = ledger.model.current
-            if model and not model.proven and trial.died_exposed(self._folder, "model"):
-                self._trial.progress.crashes = 0
-                self._trial.save()
-            self._trial.expose(True)
-        if self._trial and (reason := self._fault(self._trial)) and self._roll_back(reason):
-            return self.load()
-        return settings
+            return settings
+        if self._probation is None or self._probation.version != current:
+            self._probation = self._start_probation(ledger)
+        self._probation.check_for_fault()
+        return self.load() if self._act_on_verdict(self._probation) else settings
 
     def poll(self, signal_s: float) -> bool:
         """Called four times a second, also between runs, with the seconds of signal read since the last call.
@@ -81,83 +130,61 @@ class SettingsSupervisor:
             return True
         if self._edited:
             self._edited_s += signal_s
-            if self._edited_s >= trial.PROBATION_S:
+            if self._edited_s >= PROBATION_S:
                 self._keep_as_proven(self._edited)
-        if self._trial is None:
+        if self._probation is None:
             return False
-        progress = self._trial.progress
-        progress.signal_s += signal_s
-        progress.awake_s += self._polled_at - polled_at
-        self._trial.save()
-        if reason := self._fault(self._trial):
-            return self._roll_back(reason)
-        if ledger.awaits_link:
-            # Only `edge link` can tell that the fallback fails too, so any later change is left to it.
-            is_due = progress.awake_s >= LINK_PATIENCE_S and not ledger.configuration.rejected
-            return is_due and self._fall_back()
-        if progress.signal_s >= trial.PROBATION_S:
-            self._pass()
-        return False
+        self._probation.advance(ledger, signal_s, self._polled_at - polled_at)
+        return self._act_on_verdict(self._probation)
 
     def failed(self, error: Exception) -> bool:
         """A run could not start, or died. True if the settings have changed, so that it is tried again."""
-        ledger = read_ledger(self._folder)
+        ledger, cause = read_ledger(self._folder), describe_error(error)
         if ledger.configuration.revision != self._revision:
             return True
-        cause = str(error) if isinstance(error, PolarpulseError) else repr(error)
-        if self._trial and self._roll_back(f"the node failed under them: {cause}"):
-            # Settings whose link is in doubt are not worth going forward to again.
-            self._before_rollback = self._before_rollback or (None if ledger.awaits_link else ledger)
-            return True
+        if self._probation:
+            self._probation.handle(Input.FAULT, f"the node failed under them: {cause}")
+            if self._act_on_verdict(self._probation):
+                # Settings whose link is in doubt are not worth reinstating.
+                self._before_rollback = self._before_rollback or (None if ledger.awaits_link else ledger)
+                return True
         if self._before_rollback:
             self._reinstate(self._before_rollback)
-        elif self._edited and self._is_cut_short(self._edited, ledger, at_line_ends=True):
+        elif self._edited and self._truncations(self._edited, ledger):
             return self._restore(self._edited, f"the settings were cut short, and {cause}")
         self.close()
         return False
 
     def close(self) -> None:
-        """The node is stopping in good order."""
-        if self._trial:
-            self._trial.expose(False)
-        self._trial = None
+        """The node is stopping in good order, or the settings are no longer on probation."""
+        if self._probation:
+            self._probation.set_crash_marker(False)
+        self._probation = None
 
-    def _fault(self, ongoing: trial.Trial) -> str | None:
-        progress, version = ongoing.progress, ongoing.version
-        if progress.crashes >= trial.MOST_CRASHES:
-            return f"the node died {progress.crashes} times in a row under them"
-        expected = version.per_s_before * progress.signal_s
-        is_telling = progress.signal_s >= trial.PROBATION_S and expected >= yardsticks.LEAST_PULSES
-        if is_telling and yardsticks.particles_after(self._folder, version.run_before) == 0:
-            return f"they found no particle where those before would have found {expected:,.0f}"
-        return None
+    def _start_probation(self, ledger: Ledger) -> Probation:
+        probation = Probation(self._folder, SettingsPolicy(), ledger, self._announce)
+        model = ledger.model.current
+        if model and not model.proven and has_crash_marker(self._folder, "model"):
+            # The last crash was in the model's network.
+            probation.progress.crashes = 0
+            probation.save()
+        probation.set_crash_marker(True)
+        return probation
 
-    def _roll_back(self, reason: str) -> bool:
-        with suppress(OSError), exclusively(self._folder) as ledger:
-            history = ledger.configuration
-            if history.revision != self._revision:
-                return True
-            if (steps := steps_to_sound(self._folder, ledger, 1)) is not None:
-                rejected = history.current_id
-                go_back_in_contact(self._folder, ledger, steps, reason)
-                self.close()
-                self._announce("settings rolled back", f"settings {rejected}: {reason}")
-                return True
-        return False
-
-    def _fall_back(self) -> bool:
-        with suppress(OSError), exclusively(self._folder) as ledger:
-            history = ledger.configuration
-            if history.revision == self._revision and fall_back(self._folder, ledger):
-                self.close()
-                self._announce("settings rolled back", f"settings {history.rejected}: {history.reason}")
-            return history.revision != self._revision
-        return False
+    def _act_on_verdict(self, probation: Probation) -> bool:
+        """True if the settings have changed."""
+        if not probation.has_verdict:
+            return False
+        # Only a rollback is worth holding up the run for.
+        probation.record_verdict(wait=probation.state is not ProbationState.PASSED)
+        if probation.state in (ProbationState.PROVEN, ProbationState.GONE):
+            self.close()
+        return peek_ledger(self._folder).configuration.revision != self._revision
 
     def _reinstate(self, before: Ledger) -> None:
-        """The old settings fail too, so the fault lies elsewhere, and the new ones keep their chance."""
+        """The old settings fail too, so the fault lies elsewhere, and the new ones return to probation."""
         self._before_rollback = None
-        with suppress(OSError), exclusively(self._folder) as ledger:
+        with suppress(OSError), locked_ledger(self._folder) as ledger:
             history = ledger.configuration
             if history.revision == self._revision:
                 for version in reversed(before.configuration.versions):
@@ -168,56 +195,37 @@ class SettingsSupervisor:
                 switch(self._folder, ledger)
                 self._announce("settings reinstated", "the earlier settings fail too, so the new ones stay")
 
-    def _pass(self) -> None:
-        with suppress(OSError), exclusively(self._folder, wait=False) as ledger:
-            if ledger.configuration.revision == self._revision and (current := ledger.configuration.current):
-                current.proven = True
-                write_ledger(self._folder, ledger)
-                self.close()
-                self._announce("settings proven", f"settings {current.id} have passed their probation")
-
     def _keep_as_proven(self, files: Configuration) -> None:
         self._edited_s = 0.0
-        with suppress(OSError), exclusively(self._folder, wait=False) as ledger:
+        with suppress(OSError), locked_ledger(self._folder, wait=False) as ledger:
             if ledger.configuration.revision == self._revision:
-                if version := take_in_edits(self._folder, ledger, files):
+                if version := adopt_edits(self._folder, ledger, files):
                     version.proven = True
                     commit_configurations(self._folder, ledger)
                 self._edited = None
 
-    def _require_whole(self, files: Configuration, ledger: Ledger) -> None:
-        if self._is_cut_short(files, ledger, at_line_ends=False):
-            raise PolarpulseError(f"{self._folder}: its settings were cut short")
-
-    def _is_cut_short(self, files: Configuration, ledger: Ledger, at_line_ends: bool) -> bool:
-        """What is left may well be valid. A cut at the end of a line may also be somebody's edit."""
+    def _truncations(self, files: Configuration, ledger: Ledger) -> set[Truncation]:
         current = ledger.configuration.current
-        if current is None or not (stored := read_stored(self._folder, current)):
-            return False
-        return any(
-            len(file) < len(whole)
-            and whole.startswith(file)
-            and (at_line_ends or not file or b"\n" not in whole[len(file) - 1 : len(file) + 1])
-            for file, whole in zip(files, stored, strict=True)
-        )
+        stored = read_stored(self._folder, current) if current else None
+        return set(files.truncations(stored)) if stored else set()
 
     def _restore(self, files: Configuration, cause: str) -> bool:
         """Put the latest stored files in place of damaged ones, which are kept."""
         if not (self._folder / UPDATES_FOLDER).exists():
             return False
-        with suppress(OSError), exclusively(self._folder) as ledger:
+        with suppress(OSError), locked_ledger(self._folder) as ledger:
             history = ledger.configuration
             if Configuration.of(self._folder) != files:
                 return True
             # Files that are as they were stored are not damaged, but an upgrade may no longer read them.
-            steps = steps_to_sound(self._folder, ledger, int(history.current_id == files.id))
+            steps = steps_to_intact(self._folder, ledger, int(history.current_id == files.id))
             if steps is None or (stored := read_stored(self._folder, history.versions[steps])) is None:
                 return False
             for name, file, whole in zip(FILES, files, stored, strict=True):
                 if file != whole:
                     with suppress(OSError):
                         (self._folder / f"{name}{DAMAGED_SUFFIX}").write_bytes(file)
-            go_back_in_contact(self._folder, ledger, steps, cause)
+            roll_back_keeping_links(self._folder, ledger, steps, cause)
             self._announce(
                 "settings restored",
                 f"{cause}; back on {history.current_id}, with what was there kept as *{DAMAGED_SUFFIX}",

@@ -1,6 +1,6 @@
-"""Which model and settings a node should run, and which it can go back to.
+"""The ledger of which model and settings a node runs and can go back to, and the stored bundles.
 
-The ledger is two files of fixed size that are overwritten in turn, as a boot loader keeps its environment.
+The ledger is two files of fixed size that are overwritten in turn, like U-Boot's redundant environment.
 A power cut can tear only one of them, and a full disk cannot refuse the write that rolls an update back.
 """
 
@@ -17,7 +17,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from edge.contracts.bundle import SUFFIX
+from edge.contracts.bundle import SUFFIX, Bundle, read_bundle
+from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import write_atomically
 from edge.contracts.settings import MODELS_FOLDER
 
@@ -32,18 +33,18 @@ _REASON_CHARACTERS = 300
 Subject = Literal["model", "configuration"]
 
 
-class State(BaseModel):
+class StoredState(BaseModel):
     model_config = ConfigDict(defer_build=True, protected_namespaces=())
 
 
-class Version(State):
+class StoredVersion(StoredState):
     id: str = Field(pattern=r"^\w+$")
-    # Tells one installation of it from another.
+    # Distinguishes two installations of the same id.
     serial: int = 0
     proven: bool = False
-    # A model: what a pulse costs it, over what it costs the model before it.
+    # A model: its CPU time per pulse, relative to the previous model's.
     relative_cost: float = 1.0
-    # A model: the share of pulses to which the one before it had lately given a class.
+    # A model: the fraction of recent pulses to which the previous model gave a class.
     named_before: float = 0.0
     # Settings: the last run before them, and the particles that it found in a second.
     run_before: int = 0
@@ -51,10 +52,14 @@ class Version(State):
     # Settings: a fingerprint of each MQTT link by which they can be undone.
     links: list[str] = Field(default_factory=list)
 
+    @property
+    def key(self) -> str:
+        return f"{self.id}/{self.serial}"
 
-class History(State):
+
+class VersionHistory(StoredState):
     # The one in use comes first.
-    versions: list[Version] = Field(default_factory=list)
+    versions: list[StoredVersion] = Field(default_factory=list)
     # Rises whenever a running node should look again.
     revision: int = 0
     # What was rolled back since the last installation, and why.
@@ -62,20 +67,20 @@ class History(State):
     reason: str | None = None
 
     @property
-    def current(self) -> Version | None:
+    def current(self) -> StoredVersion | None:
         return self.versions[0] if self.versions else None
 
     @property
     def current_id(self) -> str | None:
         return self.versions[0].id if self.versions else None
 
-    def push(self, version: Version) -> None:
+    def push(self, version: StoredVersion) -> None:
         """Keeps the one before, and the latest that passed its probation."""
         others = [each for each in self.versions if each.id != version.id]
         proven = next((each for each in others if each.proven), None)
         self.versions = [version, *(each for each in others if each is others[0] or each is proven)]
 
-    def install(self, version: Version) -> None:
+    def install(self, version: StoredVersion) -> None:
         self.revision += 1
         self.rejected = self.reason = None
         if version.id != self.current_id:
@@ -87,17 +92,17 @@ class History(State):
         del self.versions[:steps]
 
 
-class Ledger(State):
+class Ledger(StoredState):
     layout: int = 1
     generation: int = 0
-    model: History = Field(default_factory=History)
-    configuration: History = Field(default_factory=History)
+    model: VersionHistory = Field(default_factory=VersionHistory)
+    configuration: VersionHistory = Field(default_factory=VersionHistory)
     # node.toml and instrument.toml may not both be the current configuration's yet.
     switching: bool = False
     # Fingerprints of the MQTT links that have reached their broker, the latest first.
     reached: list[str] = Field(default_factory=list)
     # The settings to try next, for as long as the current ones have yet to reach a broker.
-    fallback: Version | None = None
+    fallback: StoredVersion | None = None
     link_waited_s: float = 0.0
 
     @property
@@ -113,12 +118,12 @@ class Ledger(State):
 def read_ledger(node: Path) -> Ledger:
     # A reader can meet each copy in turn just as it is being written.
     for _ in range(3):
-        if sound := [ledger for name in COPIES if (ledger := _read_copy(node / UPDATES_FOLDER / name))]:
-            return max(sound, key=lambda ledger: ledger.generation)
+        if intact := [ledger for name in COPIES if (ledger := _read_copy(node / UPDATES_FOLDER / name))]:
+            return max(intact, key=lambda ledger: ledger.generation)
     # A bundle that is rolled back is deleted, so the newest is the one in use.
     bundles = [path for path in (node / MODELS_FOLDER).glob(f"*{SUFFIX}") if STORED_NAME.match(path.name)]
     bundles.sort(key=lambda path: -path.stat().st_mtime_ns)
-    return Ledger(model=History(versions=[Version(id=path.stem) for path in bundles]))
+    return Ledger(model=VersionHistory(versions=[StoredVersion(id=path.stem) for path in bundles]))
 
 
 def peek_ledger(node: Path) -> Ledger:
@@ -140,7 +145,7 @@ def _content(path: str) -> bytes:
 
 
 def write_ledger(node: Path, ledger: Ledger) -> None:
-    """Call it within `exclusively`."""
+    """Call it within `locked_ledger`."""
     ledger.layout, ledger.generation = _LAYOUT, ledger.generation + 1
     text = ledger.model_dump_json(exclude_defaults=True).encode().ljust(_LEDGER_BYTES - 8)
     content = b"%08x" % zlib.crc32(text) + text
@@ -153,7 +158,7 @@ def write_ledger(node: Path, ledger: Ledger) -> None:
 
 
 @contextmanager
-def exclusively(node: Path, wait: bool = True) -> Iterator[Ledger]:
+def locked_ledger(node: Path, wait: bool = True) -> Iterator[Ledger]:
     """The ledger, while nothing else can change it. Without `wait`, raises BlockingIOError if it is busy."""
     (node / UPDATES_FOLDER).mkdir(exist_ok=True)
     with (node / UPDATES_FOLDER / "lock").open("a") as lock:
@@ -195,3 +200,29 @@ def _migrated(ledger: Ledger) -> Ledger:
 def _generation(path: Path) -> int:
     ledger = _read_copy(path)
     return ledger.generation if ledger else -1
+
+
+def model_path(node: Path, model_id: str) -> Path:
+    return node / MODELS_FOLDER / f"{model_id}{SUFFIX}"
+
+
+def installed_model_id(node: Path) -> str | None:
+    return read_ledger(node).model.current_id
+
+
+def read_installed_model(node: Path, model_id: str) -> Bundle:
+    bundle = read_bundle(model_path(node, model_id))
+    if bundle.model_id != model_id:
+        raise PolarpulseError(
+            f"{bundle.source}: holds model {bundle.model_id}, not this one; deploy it again"
+        )
+    return bundle
+
+
+def commit_models(node: Path, ledger: Ledger) -> None:
+    """Write the ledger, then delete the bundles that it does not name, and any half-written ones."""
+    write_ledger(node, ledger)
+    kept = {model_path(node, version.id) for version in ledger.model.versions}
+    for path in set((node / MODELS_FOLDER).glob(f"*{SUFFIX}")) - kept:
+        if STORED_NAME.match(path.name) or (path.name.startswith(".") and STORED_NAME.search(path.name)):
+            path.unlink(missing_ok=True)

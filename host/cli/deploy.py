@@ -1,7 +1,7 @@
 """`host deploy-model`, `host configure` and `host rollback`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,7 +10,7 @@ from edge.contracts.errors import PolarpulseError
 from host.cli.options import ModelArgument
 
 if TYPE_CHECKING:
-    from host.deploy.targets import Delivery
+    from host.deploy.targets import UpdateDelivery
 
 TargetsOption = Annotated[
     list[str],
@@ -34,7 +34,7 @@ def deploy_model(
 
     Example: host deploy-model algae.pulsemodel --to ssh://pi@north --to ssh://pi@south
     """
-    from host.deploy.blank import require_quiet_on_noise
+    from host.deploy.preflight import require_quiet_on_noise
     from host.deploy.targets import send_to_each
     from host.training.models import load_model
 
@@ -80,10 +80,10 @@ def configure(
 
     Example: host configure --to ssh://pi@buoy --set intervals.length_s=300 --set trigger.threshold_sigma=7
     """
-    from host.deploy.changes import describe_change, require_shareable
+    from host.deploy.preflight import change_from_options, require_shareable
     from host.deploy.targets import send_to_each
 
-    change = describe_change(settings, instrument, to_set or (), to_unset or (), force)
+    change = change_from_options(settings, instrument, to_set or (), to_unset or (), force)
     if len(set(targets)) > 1:
         require_shareable(change)
     _report(send_to_each(targets, "configuration", change.pack()), as_json)
@@ -105,12 +105,12 @@ def rollback(
     _report(send_to_each(targets, "rollback", b"configuration" if configuration else b"model"), as_json)
 
 
-def _report(deliveries: list["Delivery"], as_json: bool, **sent: Any) -> None:
+def _report(deliveries: list["UpdateDelivery"], as_json: bool, **sent: str) -> None:
     errors = [each.error for each in deliveries if each.error]
     if errors and len(deliveries) == 1:
         raise PolarpulseError(errors[0])
-    nodes = list(map(_plain, deliveries))
-    result = sent | (nodes[0] if len(nodes) == 1 else {}) | {"nodes": nodes}
+    nodes = list(map(_json_row, deliveries))
+    result = {**sent, **(nodes[0] if len(nodes) == 1 else {}), "nodes": nodes}
     for each in deliveries:
         for warning in each.outcome.warnings if each.outcome else ():
             note(f"{each.target}: {warning}")
@@ -120,19 +120,19 @@ def _report(deliveries: list["Delivery"], as_json: bool, **sent: Any) -> None:
         raise PolarpulseError(f"{len(errors)} of {len(deliveries)} nodes failed: {failed}")
 
 
-def _plain(delivery: "Delivery") -> dict[str, Any]:
-    plain = {"target": delivery.target, "error": delivery.error}
+def _json_row(delivery: "UpdateDelivery") -> dict[str, str | None]:
+    row = {"target": delivery.target, "error": delivery.error}
     if delivery.outcome is None:
-        return plain | {"state": "failed" if delivery.error else "queued"}
-    standing = delivery.outcome.standing
-    return plain | {
-        "state": standing.state,
-        f"{standing.subject}_id": standing.id,
-        f"previous_{standing.subject}_id": delivery.outcome.previous_id,
+        return row | {"state": "failed" if delivery.error else "queued"}
+    status = delivery.outcome.standing
+    return row | {
+        "state": status.state,
+        f"{status.subject}_id": status.id,
+        f"previous_{status.subject}_id": delivery.outcome.previous_id,
     }
 
 
-def _line(delivery: "Delivery") -> str:
+def _line(delivery: "UpdateDelivery") -> str:
     if delivery.outcome:
         return f"{delivery.target} now uses {delivery.outcome.standing.subject} {delivery.outcome.standing}."
     return delivery.error or f"{delivery.target}: queued until the node next connects."

@@ -12,7 +12,7 @@ from edge.console import JsonFlag, report
 from edge.contracts.errors import PolarpulseError
 
 if TYPE_CHECKING:
-    from host.flash.flashing import Flashed
+    from host.flash.flashing import FlashResult
 
 PASSPHRASE = "POLARPULSE_WIFI_PASSPHRASE"
 
@@ -66,32 +66,32 @@ def flash(
 
     Example: host flash north --image raspios-trixie-arm64-lite.img.xz --out north.img --clock ds3231
     """
-    from host.deploy.ssh import Address
-    from host.flash import flashing, node_files
-    from host.flash.folders import Card, Installer
-    from host.flash.image import Image
+    from host.deploy.ssh import SshAddress
+    from host.flash import flashing
+    from host.flash.media import DiskImage, InstallerFolder, MountedCard
+    from host.flash.template import from_bench, from_folder
 
     if system and not installer:
         raise PolarpulseError("--system goes with --installer; an image or a card says what it is")
-    target: Image | Card | Installer
+    target: DiskImage | MountedCard | InstallerFolder
     if image and out and not (card or installer):
-        target = Image(image, out)
+        target = DiskImage(image, out)
         next_step = f"Write {out} to a card with Raspberry Pi Imager, without customisation. Keep it private."
     elif card and not (image or out or installer):
-        target, next_step = Card(card), "Eject the card and boot it."
+        target, next_step = MountedCard(card), "Eject the card and boot it."
     elif installer and not (image or out or card):
-        target = Installer(installer)
+        target = InstallerFolder(installer)
         next_step = f"Copy {installer} to the board, and in it run `sudo python3 install.pyz`."
     else:
         raise PolarpulseError("give one of --image FILE with --out FILE.img, --card DIR, or --installer DIR")
-    address = Address.parse(bench) if bench else None
+    address = SshAddress.parse(bench) if bench else None
     if node:
-        template = node_files.from_folder(node, name, credentials)
+        template = from_folder(node, name, credentials)
     elif address:
-        template = node_files.from_bench(address, name, credentials)
+        template = from_bench(address, name, credentials)
     else:
         raise PolarpulseError("give NODE, a folder made by `edge init`, or --from ssh://BOARD")
-    choices = flashing.Choices(
+    options = flashing.FlashOptions(
         user=user,
         ssh_keys=ssh_key or (),
         wifi=wifi,
@@ -104,7 +104,7 @@ def flash(
         wheels=wheels,
         bench=address,
     )
-    done = flashing.flash(template, target, choices, dry_run)
+    done = flashing.flash(template, target, options, dry_run)
     report(asdict(done), _describe(done, next_step), as_json)
 
 
@@ -119,7 +119,7 @@ def _passphrase(ssid: str, dry_run: bool) -> str:
     )
 
 
-def _describe(done: "Flashed", next_step: str) -> str:
+def _describe(done: "FlashResult", next_step: str) -> str:
     lines = [f"{done.hostname}: {done.system}, model {done.model_id or 'none'}."]
     if done.written:
         lines += [

@@ -1,8 +1,13 @@
-"""Updates over the air: signed, and left at the broker until the node comes for them."""
+"""The host's connection to a broker, and signed updates that wait there as retained messages.
+
+The broker's secrets and certificate are in the user's configuration folder.
+"""
 
 import hashlib
+import os
 import re
 import secrets
+import threading
 import time
 from contextlib import suppress
 
@@ -10,33 +15,58 @@ from pydantic import ValidationError
 
 from edge.console import note
 from edge.contracts.errors import PolarpulseError
+from edge.contracts.files import write_atomically
+from edge.contracts.links import Broker, parse_broker
 from edge.contracts.settings import NODE_NAME
 from edge.links.mqtt.connection import Connection, LinkDown
 from edge.links.mqtt.messages import encode, topic
 from edge.links.mqtt.ota import PIECE_BYTES, UpdateReport
-from edge.updates.install import Kind
-from edge.updates.signing import MOST_UPDATE_BYTES, Offer, sign_offer
-from edge.updates.signing_keys import owner_private_key
-from edge.updates.standing import Outcome
-from host.deploy.keys import next_counter
-from host.deploy.mqtt_broker import broker_of, connect
+from edge.updates.install import InstallResult, UpdateKind
+from edge.updates.signing import (
+    MAX_UPDATE_BYTES,
+    SignedUpdate,
+    config_folder,
+    counter_now,
+    owner_private_key,
+    sign_update,
+)
 
+SHORE_USER = "shore"
 # How long a node that is online has to answer.
 ONLINE_WAIT_S = 300.0
 
 
-def send_update(target: str, kind: Kind, payload: bytes, wait_s: float | None = None) -> Outcome | None:
+def is_mqtt(address: str) -> bool:
+    return address.startswith(("mqtt://", "mqtts://"))
+
+
+def broker_of(address: str) -> tuple[Broker, str]:
+    """The broker, and what follows it in the address."""
+    try:
+        return parse_broker(address, os.environ.get("POLARPULSE_ALLOW_PLAIN_MQTT") == "1")
+    except ValueError as error:
+        raise PolarpulseError(str(error)) from None
+
+
+def connect(broker: Broker, session: str = "", stop: threading.Event | None = None) -> Connection:
+    """The broker holds the messages of a named session while it is away."""
+    return Connection(broker, config_folder(), SHORE_USER, session, keep_session=bool(session), stop=stop)
+
+
+def send_update(
+    target: str, kind: UpdateKind, payload: bytes, wait_s: float | None = None
+) -> InstallResult | None:
     """None if the node has not answered: in `wait_s`, or by default for as long as it is online."""
     broker, name = broker_of(target)
     if not re.fullmatch(NODE_NAME, name):
         raise PolarpulseError(f"{target}: end the address with one node's name, as in {broker}/north")
-    if len(payload) > MOST_UPDATE_BYTES:
-        raise PolarpulseError(f"{target}: at most {MOST_UPDATE_BYTES / 1e6:g} MB go over the air; use ssh://")
+    if len(payload) > MAX_UPDATE_BYTES:
+        raise PolarpulseError(f"{target}: at most {MAX_UPDATE_BYTES / 1e6:g} MB go over the air; use ssh://")
     key, update = owner_private_key(), secrets.token_hex(6)
     queued = False
     try:
         with connect(broker) as connection:
-            node = _Node(connection, name)
+            node = _RetainedState(connection, name)
             for number, start in enumerate(range(0, len(payload), PIECE_BYTES)):
                 piece = payload[start : start + PIECE_BYTES]
                 connection.publish(topic(name, "to", "piece", update, number), piece, retain=True)
@@ -46,7 +76,7 @@ def send_update(target: str, kind: Kind, payload: bytes, wait_s: float | None = 
             if node.report is None:
                 note(f"{target}: the broker has never heard of this node; unless it is new, check the name")
             known = node.report or UpdateReport()
-            offer = Offer(
+            signed = SignedUpdate(
                 node=name,
                 epoch=known.epoch,
                 counter=next_counter(known.counter),
@@ -54,7 +84,7 @@ def send_update(target: str, kind: Kind, payload: bytes, wait_s: float | None = 
                 size=len(payload),
                 sha256=hashlib.sha256(payload).hexdigest(),
             )
-            connection.publish(topic(name, "to", "offer", update), sign_offer(offer, key), retain=True)
+            connection.publish(topic(name, "to", "offer", update), sign_update(signed, key), retain=True)
             connection.settle()
             queued = True
             outcome = node.answer_to(update, wait_s)
@@ -69,8 +99,8 @@ def send_update(target: str, kind: Kind, payload: bytes, wait_s: float | None = 
     return outcome
 
 
-class _Node:
-    """As its retained messages show it."""
+class _RetainedState:
+    """A node, as its retained messages show it."""
 
     def __init__(self, connection: Connection, name: str) -> None:
         self.report: UpdateReport | None = None
@@ -86,7 +116,7 @@ class _Node:
                 with suppress(ValidationError):
                     self.report = UpdateReport.model_validate_json(message.payload)
 
-    def answer_to(self, update: str, wait_s: float | None) -> Outcome | None:
+    def answer_to(self, update: str, wait_s: float | None) -> InstallResult | None:
         deadline = time.monotonic() + (ONLINE_WAIT_S if wait_s is None else wait_s)
         while True:
             for answer in self.report.answers if self.report else ():
@@ -97,3 +127,13 @@ class _Node:
             if time.monotonic() >= deadline or (wait_s is None and not self._online):
                 return None
             self.listen(0.5)
+
+
+def next_counter(above: int) -> int:
+    """Higher than `above` and than any that this user has signed, whatever the clock says."""
+    path = config_folder() / "last-update"
+    with suppress(FileNotFoundError, ValueError):
+        above = max(above, int(path.read_bytes()))
+    counter = max(above, counter_now()) + 1
+    write_atomically(path, b"%d\n" % counter)
+    return counter

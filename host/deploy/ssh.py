@@ -2,20 +2,22 @@
 
 import re
 import shlex
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from subprocess import PIPE
 from typing import Any
 
 from edge.console import progress
 from edge.contracts.bundle import Bundle, unpack_bundle
 from edge.contracts.errors import PolarpulseError
-from edge.updates import rpc_framing as wire
+from edge.updates import rpc
 from edge.updates.configuration import Configuration
-from edge.updates.install import Kind
-from edge.updates.standing import Outcome, Standing
+from edge.updates.install import InstallResult, UpdateKind
+from edge.updates.probation import UpdateStatus
 from edge.updates.version_store import Subject
 
 SCHEME = "ssh://"
@@ -31,7 +33,7 @@ _ADDRESS = re.compile(
 
 
 @dataclass(frozen=True)
-class Address:
+class SshAddress:
     text: str
     user: str | None
     host: str
@@ -40,7 +42,7 @@ class Address:
     node: str
 
     @classmethod
-    def parse(cls, text: str) -> "Address":
+    def parse(cls, text: str) -> "SshAddress":
         found = _ADDRESS.fullmatch(text)
         if not found or not 0 < int(found["port"] or 22) < 1 << 16:
             raise PolarpulseError(f"{text}: write it as ssh://[USER@]HOST[:PORT][/FOLDER]")
@@ -50,7 +52,9 @@ class Address:
         return cls(text, found["user"], found["host"] or found["ipv6"], port, node)
 
     def command(self, words: Sequence[str]) -> list[str]:
-        """What runs these words there, each as it is."""
+        """The local command that runs these words there, unchanged by the remote shell."""
+        if not shutil.which("ssh"):
+            raise PolarpulseError(f"{self.text}: needs the `ssh` command; install OpenSSH's client")
         options = (f"ConnectTimeout={4 * PROBE_S}", f"ServerAliveInterval={PROBE_S}", "ServerAliveCountMax=4")
         return [
             *("ssh", "-T", "-C", *(f"-o{option}" for option in options)),
@@ -60,81 +64,63 @@ class Address:
         ]
 
 
-def run(address: Address, words: Sequence[str], stdin: bytes = b"") -> bytes:
+def run_remote(address: SshAddress, words: Sequence[str], stdin: bytes = b"") -> bytes:
     """The standard output of a command there, which must succeed."""
-    try:
-        done = subprocess.run(address.command(words), input=stdin, capture_output=True)
-    except FileNotFoundError:
-        raise _no_client(address) from None
+    done = subprocess.run(address.command(words), input=stdin, capture_output=True)
     if done.returncode:
         raise PolarpulseError(f"{address.text}: {_last_line(done.stderr) or f'{words[0]} failed'}")
     return done.stdout
 
 
-class Session:
+class SshSession:
     """One login, running `edge serve`. The folder's name travels as data and never meets a shell."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: SshAddress) -> None:
         self.address = address
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
-        pipe = subprocess.PIPE
-        try:
-            self._ssh = subprocess.Popen(
-                address.command(["edge", "serve"]), stdin=pipe, stdout=pipe, stderr=self._errors
-            )
-        except FileNotFoundError:
-            self._errors.close()
-            raise _no_client(address) from None
-        assert self._ssh.stdin
-        assert self._ssh.stdout
-        self._requests, self._replies = self._ssh.stdin, self._ssh.stdout
 
-    def __enter__(self) -> "Session":
-        try:
-            greeting = next((line for line in self._replies if line.startswith(wire.GREETING[:-2])), None)
+    def __enter__(self) -> "SshSession":
+        with ExitStack() as cleanup:
+            self._errors = cleanup.enter_context(tempfile.TemporaryFile())
+            command = self.address.command(["edge", "serve"])
+            self._ssh = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=self._errors)
+            assert self._ssh.stdin
+            assert self._ssh.stdout
+            self._requests, self._replies = self._ssh.stdin, self._ssh.stdout
+            cleanup.callback(self._hang_up)
+            greeting = next((line for line in self._replies if line.startswith(rpc.GREETING[:-2])), None)
             if greeting is None:
-                raise self._hung_up()
-            if greeting != wire.GREETING:
+                raise self._lost_connection_error()
+            if greeting != rpc.GREETING:
                 raise PolarpulseError(f"{self.address.text}: runs another version of polarpulse; match them")
-        except BaseException:
-            self.close()
-            raise
+            self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._ssh.terminate()
-        self._ssh.wait()
-        with suppress(OSError):
-            self._requests.close()
-        self._replies.close()
-        self._errors.close()
+        self._cleanup.close()
 
     def ask(
-        self, what: str, payload: bytes = b"", advance: wire.Advance = lambda _: None, **details: Any
-    ) -> tuple[wire.Header, bytes]:
+        self, what: str, payload: bytes = b"", advance: rpc.Advance = lambda _: None, **details: Any
+    ) -> tuple[rpc.Header, bytes]:
         # A node that refuses early stops reading, and its reason is still to be read.
         with suppress(OSError):
-            wire.send(self._requests, {"ask": what, "node": self.address.node, **details}, payload, advance)
+            rpc.send(self._requests, {"ask": what, "node": self.address.node, **details}, payload, advance)
         try:
-            reply, content = wire.receive(self._replies)
+            reply, content = rpc.receive(self._replies)
             if "error" in reply:
                 raise PolarpulseError(reply["error"])
         except EOFError:
             doubt = "; the node runs the old version or the new, whole: see `edge status` there"
-            raise self._hung_up(doubt if what == "update" else "") from None
+            raise self._lost_connection_error(doubt if what == "update" else "") from None
         except PolarpulseError as error:
             raise PolarpulseError(f"{self.address.text}: {error}") from None
         return reply, content
 
-    def update(self, kind: Kind, payload: bytes) -> Outcome:
+    def update(self, kind: UpdateKind, payload: bytes) -> InstallResult:
         with progress(f"Sending to {self.address.host}", len(payload)) as advance:
-            return Outcome.model_validate(self.ask("update", payload, advance, kind=kind)[0]["outcome"])
+            return InstallResult.model_validate(self.ask("update", payload, advance, kind=kind)[0]["outcome"])
 
-    def standing(self, subject: Subject) -> Standing:
-        return Standing.model_validate(self.ask("standing", subject=subject)[0]["standing"])
+    def update_status(self, subject: Subject) -> UpdateStatus:
+        return UpdateStatus.model_validate(self.ask("standing", subject=subject)[0]["standing"])
 
     def configuration(self) -> Configuration:
         """node.toml and instrument.toml. No request returns the node's secrets."""
@@ -145,7 +131,14 @@ class Session:
         packed = self.ask("model")[1]
         return unpack_bundle(packed, f"{self.address.text}: its model") if packed else None
 
-    def _hung_up(self, advice: str = "") -> PolarpulseError:
+    def _hang_up(self) -> None:
+        self._ssh.terminate()
+        self._ssh.wait()
+        with suppress(OSError):
+            self._requests.close()
+        self._replies.close()
+
+    def _lost_connection_error(self, advice: str = "") -> PolarpulseError:
         if self._ssh.wait() == _NOT_FOUND:
             return PolarpulseError(
                 f"{self.address.text}: has no `edge` on that user's PATH; install it there"
@@ -155,14 +148,5 @@ class Session:
         return PolarpulseError(f"{self.address.text}: {cause}{advice}")
 
 
-def send_update(target: str, kind: Kind, payload: bytes) -> Outcome:
-    with Session(Address.parse(target)) as session:
-        return session.update(kind, payload)
-
-
 def _last_line(errors: bytes) -> str:
     return errors.decode(errors="replace").strip().rpartition("\n")[2].rstrip(".")
-
-
-def _no_client(address: Address) -> PolarpulseError:
-    return PolarpulseError(f"{address.text}: needs the `ssh` command; install OpenSSH's client")

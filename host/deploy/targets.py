@@ -6,55 +6,55 @@ from pathlib import Path
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import require_own_node
-from edge.updates.install import RECEIVED_BUNDLE, Kind, apply_update
-from edge.updates.standing import Outcome
+from edge.updates.install import RECEIVED_BUNDLE, InstallResult, UpdateKind, apply_update
 from host.deploy import ssh
 
 _MQTT_SCHEMES = ("mqtt://", "mqtts://")
 
 
 @dataclass(frozen=True)
-class Delivery:
+class UpdateDelivery:
     target: str
     # Neither: the update waits at the broker for a node that is out of reach.
-    outcome: Outcome | None = None
+    outcome: InstallResult | None = None
     error: str | None = None
 
 
-def send_update(target: str | Path, kind: Kind, payload: bytes) -> Outcome | None:
+def send_update(target: str | Path, kind: UpdateKind, payload: bytes) -> InstallResult | None:
     if not isinstance(target, str) or "://" not in target:
         require_own_node(Path(target))
         return apply_update(Path(target), kind, payload)
-    _require_route(target)
+    _require_valid_target(target)
     if target.startswith(_MQTT_SCHEMES):
         from host.deploy import mqtt
 
         return mqtt.send_update(target, kind, payload)
-    return ssh.send_update(target, kind, payload)
+    with ssh.SshSession(ssh.SshAddress.parse(target)) as session:
+        return session.update(kind, payload)
 
 
 def send_to_each(
-    targets: Sequence[str], kind: Kind, payload: bytes, file: str = RECEIVED_BUNDLE
-) -> list[Delivery]:
+    targets: Sequence[str], kind: UpdateKind, payload: bytes, file: str = RECEIVED_BUNDLE
+) -> list[UpdateDelivery]:
     """One after another, since ssh may have to ask something. A node that fails stops none of the others."""
     for target in targets:
-        _require_route(target)
+        _require_valid_target(target)
     deliveries = []
     # A rollback that is sent twice goes back twice.
     for target in dict.fromkeys(targets):
         try:
-            deliveries.append(Delivery(target, send_update(target, kind, payload)))
+            deliveries.append(UpdateDelivery(target, send_update(target, kind, payload)))
         except PolarpulseError as error:
             cause = str(error).replace(f"{RECEIVED_BUNDLE}: ", f"{file}: ", 1)
             is_clear = cause.startswith(target) or (len(targets) == 1 and cause.startswith(file))
             named = cause if is_clear else f"{target}: {cause}"
-            deliveries.append(Delivery(target, error=named))
+            deliveries.append(UpdateDelivery(target, error=named))
     return deliveries
 
 
-def _require_route(target: str) -> None:
+def _require_valid_target(target: str) -> None:
     if target.startswith(ssh.SCHEME):
-        ssh.Address.parse(target)
+        ssh.SshAddress.parse(target)
     elif "://" in target and not target.startswith(_MQTT_SCHEMES):
         raise PolarpulseError(
             f"{target}: a target is a node folder, or an ssh://, mqtt:// or mqtts:// address"

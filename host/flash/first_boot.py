@@ -9,10 +9,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from edge.contracts.errors import PolarpulseError
-from host.flash.boot_settings import with_arguments, with_config
-from host.flash.machine import BOOT
-from host.flash.manifest import FOLDER, INSTALLER, Manifest
-from host.flash.systems import BOOKWORM, TRIXIE, System
+from host.flash.payload import FOLDER, INSTALLER, PayloadManifest
+from host.flash.target_system import BOOT, with_arguments, with_config
+from host.flash.wheels import BOOKWORM, TRIXIE, OperatingSystem
 
 STOCK_CMDLINE = "cmdline.stock"
 _INSTALLER = f"/{BOOT}/{FOLDER}/{INSTALLER}"
@@ -46,13 +45,13 @@ _META_DATA = "dsmode: local\ninstance-id: polarpulse\n"
 
 @dataclass(frozen=True)
 class BootFiles:
-    system: System
+    system: OperatingSystem
     cloud_init: bool
     config: str
     cmdline: str
     stock_cmdline: str
 
-    def changed(self, manifest: Manifest) -> dict[str, bytes]:
+    def changed(self, manifest: PayloadManifest) -> dict[str, bytes]:
         """In the order to write them: cmdline.txt is last, because it sets the rest going."""
         add = [*manifest.add_arguments, _CONSOLE, *(() if self.cloud_init else _SYSTEMD_HOOK)]
         files = {

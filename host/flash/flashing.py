@@ -1,4 +1,4 @@
-"""From a node's settings to an image, a card or an installer. All is checked before anything is built."""
+"""From a node's settings to an image, a card or an installer. The checks come before any building."""
 
 import re
 import uuid
@@ -10,31 +10,33 @@ from pathlib import Path
 from edge.console import progress
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.links import SECRETS_FILE
-from edge.updates.watched import require_watched_classes
-from edge.updates.workable import require_workable
-from host.deploy.keys import owner_public_key
-from host.deploy.ssh import Address
-from host.flash import network, ssh_keys
-from host.flash.bench import build_on
-from host.flash.building import built_wheels, cross_build, is_built, require_cross_tools
-from host.flash.clocks import clock_named
-from host.flash.folders import Card, Installer
-from host.flash.image import Image
-from host.flash.lacks import lacks
-from host.flash.machine import ACCOUNT
-from host.flash.manifest import Manifest
-from host.flash.node_files import Template, trust_files
-from host.flash.payload import pack
-from host.flash.pins import PiSettings, pi_settings
-from host.flash.system_files import system_files
-from host.flash.systems import System, system_named
-from host.flash.wheels import choose_wheels
+from edge.updates.signing import owner_public_key, trust_files
+from edge.updates.validation import require_watched_classes, validate_settings
+from host.deploy.ssh import SshAddress
+from host.flash.media import DiskImage, InstallerFolder, MountedCard
+from host.flash.payload import PayloadManifest, pack
+from host.flash.pi_hardware import CLOCKS, PiSettings, pi_settings
+from host.flash.system_files import (
+    CONNECTIONS,
+    HOST_KEY,
+    HOST_KEY_FILES,
+    RADIO_FILES,
+    new_host_key,
+    read_connection,
+    read_public_keys,
+    system_files,
+    wifi_connection,
+)
+from host.flash.target_system import ACCOUNT
+from host.flash.template import NodeTemplate, readiness_warnings
+from host.flash.wheel_build import build_on, built_wheels, cross_build, is_built, require_cross_tools
+from host.flash.wheels import OperatingSystem, choose_wheels, system_named
 
 KNOWN_HOSTS = "known_hosts"
 
 
 @dataclass(frozen=True)
-class Choices:
+class FlashOptions:
     user: str
     ssh_keys: Sequence[Path] = ()
     wifi: str | None = None
@@ -45,11 +47,11 @@ class Choices:
     daq: str | None = None
     system: str | None = None
     wheels: Path | None = None
-    bench: Address | None = None
+    bench: SshAddress | None = None
 
 
 @dataclass(frozen=True)
-class Flashed:
+class FlashResult:
     """It names secrets, and holds none."""
 
     written: bool
@@ -67,28 +69,33 @@ class Flashed:
     lacks: list[str]
 
 
-def flash(node: Template, target: Image | Card | Installer, choices: Choices, dry_run: bool) -> Flashed:
-    if choices.daq and node.settings.adc:
+def flash(
+    node: NodeTemplate,
+    target: DiskImage | MountedCard | InstallerFolder,
+    options: FlashOptions,
+    dry_run: bool,
+) -> FlashResult:
+    if options.daq and node.settings.adc:
         raise PolarpulseError("--daq: node.toml has an [adc], and a node reads one source; remove either")
-    require_workable(node.settings, node.instrument, piped=bool(choices.daq))
+    validate_settings(node.settings, node.instrument, piped=bool(options.daq))
     require_watched_classes(node.settings.alerts, node.model.manifest.classes if node.model else None)
     boot = target.boot_files()
-    system = boot.system if boot else system_named(choices.system)
-    manifest = _manifest(node, system, choices, on_card=boot is not None)
-    settings, private, connections = _system_files(choices)
+    system = boot.system if boot else system_named(options.system)
+    manifest = _manifest(node, system, options, on_card=boot is not None)
+    settings, private, connections = _system_files(options)
     known_hosts = None
     # A machine that is running has a host key that its owner knows.
     if boot:
-        private[ssh_keys.HOST_KEY], known_hosts = ssh_keys.new_host_key(node.hostname)
-        settings |= ssh_keys.HOST_KEY_FILES
+        private[HOST_KEY], known_hosts = new_host_key(node.hostname)
+        settings |= HOST_KEY_FILES
     public = {f"system/{name}": text.encode() for name, text in settings.items()}
     public |= {f"node/{name}": content for name, content in node.public_files().items()}
     secret = {f"system/{name}": content for name, content in private.items()}
     if node.secrets is not None:
         secret[f"node/{SECRETS_FILE}"] = node.secrets
-    if choices.wheels or not dry_run:
-        public |= {f"wheels/{wheel.name}": wheel.read_bytes() for wheel in _wheels(system, choices)}
-    elif not (choices.bench or is_built(system)):
+    if options.wheels or not dry_run:
+        public |= {f"wheels/{wheel.name}": wheel.read_bytes() for wheel in _wheels(system, options)}
+    elif not (options.bench or is_built(system)):
         require_cross_tools(system)
     boot_files = boot.changed(manifest) if boot else {}
     if not dry_run:
@@ -96,10 +103,10 @@ def flash(node: Template, target: Image | Card | Installer, choices: Choices, dr
         if known_hosts:
             public[KNOWN_HOSTS] = f"{known_hosts}\n".encode()
         target.write(pack(manifest, public, secret), boot_files)
-    return Flashed(
+    return FlashResult(
         written=not dry_run,
         hostname=node.hostname,
-        user=choices.user,
+        user=options.user,
         system=system.name,
         first_boot=None if boot is None else "cloud-init" if boot.cloud_init else "systemd",
         model_id=node.model.model_id if node.model else None,
@@ -108,28 +115,31 @@ def flash(node: Template, target: Image | Card | Installer, choices: Choices, dr
         files=sorted(public),
         secrets=sorted(secret),
         known_hosts=None if dry_run else known_hosts,
-        lacks=list(lacks(node, choices.clocks, connections, bool(choices.daq))),
+        lacks=list(readiness_warnings(node, options.clocks, connections, bool(options.daq))),
     )
 
 
-def _manifest(node: Template, system: System, choices: Choices, on_card: bool) -> Manifest:
-    if not re.fullmatch("[a-z][a-z0-9_-]{0,30}", choices.user) or choices.user in ("root", ACCOUNT):
+def _manifest(
+    node: NodeTemplate, system: OperatingSystem, options: FlashOptions, on_card: bool
+) -> PayloadManifest:
+    if not re.fullmatch("[a-z][a-z0-9_-]{0,30}", options.user) or options.user in ("root", ACCOUNT):
         raise PolarpulseError(
-            f"--user {choices.user}: give a login name in lower case, not root or {ACCOUNT}"
+            f"--user {options.user}: give a login name in lower case, not root or {ACCOUNT}"
         )
-    if choices.country is not None and not re.fullmatch("[A-Za-z]{2}", choices.country):
-        raise PolarpulseError(f"--country {choices.country}: give two letters, such as NO or US")
-    for name in choices.clocks:
-        clock_named(name)
-    if system.extra != "pi" and choices.clocks:
+    if options.country is not None and not re.fullmatch("[A-Za-z]{2}", options.country):
+        raise PolarpulseError(f"--country {options.country}: give two letters, such as NO or US")
+    for name in options.clocks:
+        if name not in CLOCKS:
+            raise PolarpulseError(f"--clock {name}: not one of {', '.join(CLOCKS)}")
+    if system.extra != "pi" and options.clocks:
         raise PolarpulseError("--clock sets up a Pi; leave it out, and set a Jetson's clock source there")
-    pi = pi_settings(node.settings, choices.clocks) if system.extra == "pi" else PiSettings([], [])
-    radio = [f"cfg80211.ieee80211_regdom={choices.country.upper()}"] if choices.country else []
-    return Manifest(
+    pi = pi_settings(node.settings, options.clocks) if system.extra == "pi" else PiSettings([], [])
+    radio = [f"cfg80211.ieee80211_regdom={options.country.upper()}"] if options.country else []
+    return PayloadManifest(
         id=uuid.uuid4().hex,
         hostname=node.hostname,
-        user=choices.user,
-        ssh_keys=ssh_keys.read_public_keys(choices.ssh_keys),
+        user=options.user,
+        ssh_keys=read_public_keys(options.ssh_keys),
         python=system.python,
         on_card=on_card,
         config_lines=pi.config_lines,
@@ -140,28 +150,28 @@ def _manifest(node: Template, system: System, choices: Choices, on_card: bool) -
     )
 
 
-def _system_files(choices: Choices) -> tuple[dict[str, str], dict[str, bytes], list[str]]:
+def _system_files(options: FlashOptions) -> tuple[dict[str, str], dict[str, bytes], list[str]]:
     """Those that anyone may read, those that are secret, and the type of each network connection."""
-    public = system_files(choices.daq)
-    for name in choices.clocks:
-        public |= clock_named(name).files
-    connections = [network.read_connection(path) for path in choices.connections]
-    if choices.wifi is not None:
-        connections.append(("wifi", network.wifi_connection(choices.wifi, choices.wifi_passphrase)))
+    public = system_files(options.daq)
+    for name in options.clocks:
+        public |= CLOCKS[name].files
+    connections = [read_connection(path) for path in options.connections]
+    if options.wifi is not None:
+        connections.append(("wifi", wifi_connection(options.wifi, options.wifi_passphrase)))
     kinds = [kind for kind, _ in connections]
     if {"wifi", "802-11-wireless"} & set(kinds):
-        if choices.country is None:
+        if options.country is None:
             raise PolarpulseError("Wi-Fi needs --country, such as NO or US, for the channels that it may use")
-        public |= network.RADIO_FILES
+        public |= RADIO_FILES
     private = {
-        f"{network.CONNECTIONS}/polarpulse-{number}.nmconnection": content
+        f"{CONNECTIONS}/polarpulse-{number}.nmconnection": content
         for number, (_, content) in enumerate(connections, 1)
     }
     return public, private, kinds
 
 
-def _wheels(system: System, choices: Choices) -> list[Path]:
-    if choices.wheels:
-        return choose_wheels(choices.wheels, system)
+def _wheels(system: OperatingSystem, options: FlashOptions) -> list[Path]:
+    if options.wheels:
+        return choose_wheels(options.wheels, system)
     with progress(f"Building the wheels for {system.name}", None):
-        return built_wheels(system, partial(build_on, choices.bench) if choices.bench else cross_build)
+        return built_wheels(system, partial(build_on, options.bench) if options.bench else cross_build)

@@ -1,36 +1,58 @@
 """The installer: a payload's install.pyz, run on the board with the system's Python and no network.
 
-Every step can be taken twice, and on a card it is started at every boot until it has finished once. So a
+Every step is idempotent, and on a card the installer starts at every boot until it has finished once. So a
 power cut costs only time.
 """
 
 import argparse
 import io
+import itertools
 import os
 import re
+import shutil
 import signal
 import sys
 import tempfile
+import venv
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from installer import install
+from installer.destinations import SchemeDictionaryDestination
+from installer.sources import WheelFile
+
 from edge.contracts.errors import PolarpulseError
-from host.flash.access import open_access
-from host.flash.boot_settings import with_arguments, with_config
-from host.flash.machine import ACCOUNT, BOOT, DATA, NODE, SERVICES, Machine, run, shred, write_file
-from host.flash.manifest import SECRETS, STATUS, Manifest, Payload, damaged
-from host.flash.partition import keep_records_apart, protect_boot_partition
-from host.flash.software import check_wheels, switch_to, unpack_wheels
+from host.flash.partition import mount_records_partition, protect_boot_partition
+from host.flash.payload import SECRETS, STATUS, Payload, PayloadManifest, damaged_error, digest
+from host.flash.target_system import (
+    ACCOUNT,
+    BOOT,
+    DATA,
+    NODE,
+    SERVICES,
+    SOFTWARE,
+    WIFI_UNIT,
+    TargetSystem,
+    run,
+    shred,
+    with_arguments,
+    with_config,
+    write_file,
+)
 
 _STATE = "var/lib/polarpulse-setup"
+_DEVICE_GROUPS = ("spi", "gpio", "dialout")
+# The dialogue that asks for a first user, swap on the card, and downloads that nobody asked for.
+_MASKED_UNITS = ("userconfig.service", "dphys-swapfile.service", "apt-daily.timer", "apt-daily-upgrade.timer")
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Make this machine a polarpulse node. Records are kept.")
     parser.add_argument("--root", type=Path, default="/", help="a system that is mounted here instead")
-    machine, folder = Machine(parser.parse_args().root.resolve()), Path(sys.argv[0]).resolve().parent
+    machine, folder = TargetSystem(parser.parse_args().root.resolve()), Path(sys.argv[0]).resolve().parent
     if os.geteuid():
         sys.exit("error: the installer changes the system; run it with sudo")
     os.umask(0o022)
@@ -43,8 +65,8 @@ def main() -> None:
         sys.exit(f"error: {error}")
 
 
-def set_up_running_system(machine: Machine, payload: Payload) -> str:
-    # Someone is there to put a fault right, so nothing changes unless all is sound.
+def set_up_running_system(machine: TargetSystem, payload: Payload) -> str:
+    # Someone is there to put a fault right, so nothing changes unless the whole payload is intact.
     if re.search("overlayroot=(?!disabled)", machine.read("proc/cmdline")):
         raise PolarpulseError(
             "the root is read-only and would forget this; take overlayroot= out of cmdline.txt, and reboot"
@@ -53,11 +75,11 @@ def set_up_running_system(machine: Machine, payload: Payload) -> str:
     payload.verified("node")
     outcome = _install(machine, payload, _read_secrets(payload.folder / SECRETS))
     _set_boot_files(machine, payload.manifest)
-    machine.tell_systemd("--no-block", "restart", *SERVICES)
+    machine.systemctl("--no-block", "restart", *SERVICES)
     return f"{outcome}\nReboot for the name, SPI, network and watchdog, and delete {payload.folder}."
 
 
-def set_up_card(machine: Machine, payload: Payload) -> str:
+def set_up_card(machine: TargetSystem, payload: Payload) -> str:
     done = f"{_STATE}/installed"
     if machine.read(done) == payload.manifest.id:
         return "polarpulse is installed."
@@ -74,55 +96,55 @@ def set_up_card(machine: Machine, payload: Payload) -> str:
         protect_boot_partition(machine)
         outcome = _install(machine, payload, _read_secrets(kept))
     except Exception as error:
-        _leave_status(machine, payload, f"Not installed; each boot tries again. {error}")
+        _write_status(machine, payload, f"Not installed; each boot tries again. {error}")
         raise
-    _leave_status(machine, payload, outcome)
+    _write_status(machine, payload, outcome)
     machine.write(done, payload.manifest.id)
     for secrets in kept.parent.glob("*.zip"):
         shred(secrets)
-    machine.tell_systemd("--no-block", "reboot")
+    machine.systemctl("--no-block", "reboot")
     return outcome
 
 
-def _install(machine: Machine, payload: Payload, secrets: dict[str, bytes]) -> str:
+def _install(machine: TargetSystem, payload: Payload, secrets: dict[str, bytes]) -> str:
     def part(name: str) -> dict[str, bytes]:
         public = {within: path.read_bytes() for within, path in payload.verified(name).items()}
         own = {key.partition("/")[2]: value for key, value in secrets.items() if key.startswith(f"{name}/")}
         return own | public
 
     manifest = payload.manifest
-    open_access(machine, manifest, part("system"))
+    set_up_access(machine, manifest, part("system"))
     # A machine that is running already keeps its partitions as they are.
-    shared = manifest.on_card and not keep_records_apart(machine)
+    shared = manifest.on_card and not mount_records_partition(machine)
     environment = unpack_wheels(machine, payload)
-    seed = (environment / "bin/python", "-I", "-m", "host.flash.seed")
+    provision = (environment / "bin/python", "-I", "-m", "host.flash.provision")
     with tempfile.TemporaryDirectory(dir=machine.root / "run") as scratch:
         for name, content in part("node").items():
             write_file(Path(scratch, name), content, 0o600)
-        proof = run(*seed, "prove", scratch).strip()
+        self_test = run(*provision, "self-test", scratch).strip()
         with _services_stopped(machine):
             (machine.root / DATA).mkdir(parents=True, exist_ok=True)
             (machine.root / DATA).chmod(0o750)
             try:
-                run(*seed, "card" if manifest.on_card else "update", scratch, machine.root / NODE)
+                run(*provision, "card" if manifest.on_card else "update", scratch, machine.root / NODE)
             finally:
-                machine.give(machine.root / DATA, ACCOUNT)
+                machine.chown(machine.root / DATA, ACCOUNT)
             machine.flush(DATA)
             switch_to(machine, environment)
     machine.set_units("enable", *SERVICES)
     machine.flush()
     caveat = " The records share the root, as they could not be given a partition." if shared else ""
-    return f"Installed {manifest.hostname}. {proof}{caveat}"
+    return f"Installed {manifest.hostname}. {self_test}{caveat}"
 
 
 @contextmanager
-def _services_stopped(machine: Machine) -> Iterator[None]:
-    machine.tell_systemd("stop", *SERVICES)
+def _services_stopped(machine: TargetSystem) -> Iterator[None]:
+    machine.systemctl("stop", *SERVICES)
     try:
         yield
     except (Exception, KeyboardInterrupt):
         # The old software goes on counting.
-        machine.tell_systemd("--no-block", "start", *SERVICES)
+        machine.systemctl("--no-block", "start", *SERVICES)
         raise
 
 
@@ -131,10 +153,10 @@ def _read_secrets(path: Path) -> dict[str, bytes]:
         with zipfile.ZipFile(io.BytesIO(path.read_bytes())) as archive:
             return {name: archive.read(name) for name in archive.namelist()}
     except (OSError, zipfile.BadZipFile):
-        raise damaged(path) from None
+        raise damaged_error(path) from None
 
 
-def _set_boot_files(machine: Machine, manifest: Manifest) -> None:
+def _set_boot_files(machine: TargetSystem, manifest: PayloadManifest) -> None:
     """On a Pi that is running. A card's were set by `host flash`, and a Jetson has none."""
     config, cmdline = f"{BOOT}/config.txt", f"{BOOT}/cmdline.txt"
     if machine.read(config) and machine.read(cmdline):
@@ -144,7 +166,7 @@ def _set_boot_files(machine: Machine, manifest: Manifest) -> None:
             machine.write(cmdline, arguments)
 
 
-def _leave_status(machine: Machine, payload: Payload, text: str) -> None:
+def _write_status(machine: TargetSystem, payload: Payload, text: str) -> None:
     """Any laptop can read this from the card of a board that never came up."""
     path, content = payload.folder / STATUS, f"{text}\n".encode()
     if not path.exists() or path.read_bytes() != content:
@@ -153,7 +175,7 @@ def _leave_status(machine: Machine, payload: Payload, text: str) -> None:
 
 
 @contextmanager
-def _writable_boot(machine: Machine) -> Iterator[None]:
+def _writable_boot(machine: TargetSystem) -> Iterator[None]:
     boot = machine.root / BOOT
     protected = machine.booted and os.statvfs(boot).f_flag & os.ST_RDONLY
     if protected:
@@ -164,3 +186,107 @@ def _writable_boot(machine: Machine) -> Iterator[None]:
         machine.flush(BOOT)
         if protected:
             run("mount", "-o", "remount,ro", boot)
+
+
+def set_up_access(machine: TargetSystem, manifest: PayloadManifest, files: Mapping[str, bytes]) -> None:
+    """Accounts, name, SSH and network come first, so that any later fault can be looked into."""
+    _add_accounts(machine, manifest.user)
+    # The key goes in before passwords are refused.
+    _authorise(machine, manifest.user, manifest.ssh_keys)
+    for name, content in files.items():
+        write_file(machine.root / name, content, _mode(name))
+    _set_hostname(machine, manifest.hostname)
+    if manifest.on_card:
+        machine.set_units("mask", *_MASKED_UNITS)
+        (machine.root / "etc/ssh/sshd_config.d/rename_user.conf").unlink(missing_ok=True)
+    units = ["ssh.service", *([WIFI_UNIT] if f"etc/systemd/system/{WIFI_UNIT}" in files else [])]
+    machine.set_units("enable", *units)
+    machine.flush()
+    machine.systemctl("daemon-reload")
+    machine.systemctl("--no-block", "reload-or-restart", *units)
+
+
+def _mode(name: str) -> int:
+    if name.startswith((SOFTWARE, "usr/local/bin")):
+        return 0o755
+    if name.startswith("etc/sudoers.d"):
+        return 0o440
+    return 0o600 if name.endswith(("_key", ".nmconnection")) else 0o644
+
+
+def _add_accounts(machine: TargetSystem, user: str) -> None:
+    lines = [f'u {ACCOUNT} - "polarpulse node" /{DATA}']
+    if machine.entry("passwd", user) is None:
+        taken = set(re.findall(r":(\d+):", machine.read("etc/passwd") + machine.read("etc/group")))
+        number = next(number for number in itertools.count(1000) if str(number) not in taken)
+        lines.append(f'u {user} {number} "Owner" /home/{user} /bin/bash')
+    lines += [f"m {ACCOUNT} {group}" for group in _DEVICE_GROUPS]
+    lines += [f"m {user} {group}" for group in (ACCOUNT, "systemd-journal")]
+    run("systemd-sysusers", f"--root={machine.root}", "--inline", *lines)
+    shadow = machine.entry("shadow", user)
+    if shadow is None or shadow[1].startswith(("!", "*")):
+        # With no password to give sudo, nobody could ever administer this machine.
+        machine.write("etc/sudoers.d/polarpulse-owner", f"{user} ALL=(ALL) NOPASSWD: ALL\n", 0o440)
+    if (account := machine.entry("passwd", user)) and account[6].endswith("nologin"):
+        # The stock image's own first user is like this until it is given a password.
+        run("usermod", "--prefix", machine.root, "--shell", "/bin/bash", user)
+
+
+def _authorise(machine: TargetSystem, user: str, keys: list[str]) -> None:
+    account = machine.entry("passwd", user)
+    assert account is not None
+    home = Path(account[5]).relative_to("/")
+    folder = machine.root / home / ".ssh"
+    folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+    folder.mkdir(0o700, exist_ok=True)
+    name = f"{home}/.ssh/authorized_keys"
+    lines = dict.fromkeys([*machine.read(name).splitlines(), *keys])
+    machine.write(name, "".join(f"{line}\n" for line in lines), 0o600)
+    machine.chown(folder.parent if folder.parent.stat().st_uid == 0 else folder, user)
+
+
+def _set_hostname(machine: TargetSystem, hostname: str) -> None:
+    machine.write("etc/hostname", f"{hostname}\n")
+    others = [line for line in machine.read("etc/hosts").splitlines() if line.split()[:1] != ["127.0.1.1"]]
+    machine.write("etc/hosts", "\n".join([*others, f"127.0.1.1\t{hostname}", ""]))
+
+
+def check_wheels(payload: Payload) -> list[Path]:
+    if payload.manifest.python != _PYTHON:
+        raise PolarpulseError(
+            f"{payload.folder}: is for Python {payload.manifest.python}, but this system has {_PYTHON}; "
+            "run `host flash` with this machine's --system"
+        )
+    return list(payload.verified("wheels").values())
+
+
+def unpack_wheels(machine: TargetSystem, payload: Payload) -> Path:
+    """Make a virtual environment. The one in use stays until the new one has passed its self-test."""
+    wheels = check_wheels(payload)
+    contents = "".join(payload.manifest.sha256[f"wheels/{wheel.name}"] for wheel in wheels)
+    folder = machine.root / SOFTWARE / f"env-{digest(contents.encode())[:12]}"
+    if folder.resolve() == (machine.root / SOFTWARE / "current").resolve():
+        return folder
+    # Whatever is there was left by an attempt that did not finish.
+    venv.create(folder, clear=True, symlinks=True)
+    site = folder / f"lib/python{_PYTHON}/site-packages"
+    places = {"purelib": site, "platlib": site, "scripts": folder / "bin", "headers": folder, "data": folder}
+    destination = SchemeDictionaryDestination(
+        {name: str(place) for name, place in places.items()}, str(folder / "bin/python"), "posix"
+    )
+    for wheel in wheels:
+        with WheelFile.open(wheel) as source:
+            install(source, destination, {})
+    return folder
+
+
+def switch_to(machine: TargetSystem, environment: Path) -> None:
+    link = environment.with_name("next")
+    link.unlink(missing_ok=True)
+    link.symlink_to(environment.name)
+    machine.flush()
+    link.replace(environment.with_name("current"))
+    machine.flush()
+    for other in environment.parent.glob("env-*"):
+        if other != environment:
+            shutil.rmtree(other)

@@ -8,13 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from edge.contracts.errors import PolarpulseError
-from host.flash.machine import BOOT, DATA, Machine, run
+from host.flash.target_system import BOOT, DATA, TargetSystem, run
 
 LABEL = "polarpulse"
 _GIB_SECTORS = 1 << 21
 # Always the same place, so that records which outlast a rewriting of the card are found again.
 RECORDS_START = 8 * _GIB_SECTORS
-_LEAST_RECORDS = 2 * _GIB_SECTORS
+_MIN_RECORDS_SECTORS = 2 * _GIB_SECTORS
 # With nofail, a buoy whose records cannot be mounted still boots and can be logged in to. A file system that
 # meets an error would stay read-only for months; a panic reboots the board, which repairs it.
 _RECORDS_OPTIONS = "noatime,nodev,nosuid,errors=panic,nofail,x-systemd.device-timeout=60"
@@ -23,7 +23,7 @@ _FSTAB_LINE = f"LABEL={LABEL} /{DATA} ext4 {_RECORDS_OPTIONS} 0 2\n"
 _BOOT_OPTIONS = ("ro", "nofail", "x-systemd.before=local-fs.target")
 
 
-def keep_records_apart(machine: Machine) -> bool:
+def mount_records_partition(machine: TargetSystem) -> bool:
     """Mount the records' partition, making it if need be. False if they have to share the root."""
     data = machine.root / DATA
     if _FSTAB_LINE not in machine.read("etc/fstab"):
@@ -42,8 +42,8 @@ def keep_records_apart(machine: Machine) -> bool:
             return False
         machine.write("etc/fstab", machine.read("etc/fstab").rstrip("\n") + "\n" + _FSTAB_LINE)
     data.mkdir(parents=True, exist_ok=True)
-    machine.tell_systemd("daemon-reload")
-    machine.tell_systemd("start", f"{DATA.replace('/', '-')}.mount")
+    machine.systemctl("daemon-reload")
+    machine.systemctl("start", f"{DATA.replace('/', '-')}.mount")
     return True
 
 
@@ -57,7 +57,7 @@ def extend_table(disk: Path) -> bool:
         sectors = min(device.seek(0, os.SEEK_END) // 512, 2**32 - 1)
     root_end = root["start"] + root["size"]
     start = max(RECORDS_START, -(-root_end // _GIB_SECTORS) * _GIB_SECTORS)
-    has_room = sectors - start >= _LEAST_RECORDS
+    has_room = sectors - start >= _MIN_RECORDS_SECTORS
     rows = [
         f"{boot['start']},{boot['size']},{boot['type']}{',*' if boot.get('bootable') else ''}",
         f"{root['start']},{(start if has_room else sectors) - root['start']},83",
@@ -87,7 +87,7 @@ def format_if_blank(partition: Path) -> bool:
     return True
 
 
-def protect_boot_partition(machine: Machine) -> None:
+def protect_boot_partition(machine: TargetSystem) -> None:
     """From the next boot on: FAT does not survive a power cut while it is being written."""
     lines = machine.read("etc/fstab").splitlines()
     for index, fields in enumerate(line.split() for line in lines):

@@ -1,25 +1,79 @@
-"""Packing the folder that the installer runs from."""
+"""The folder that the installer runs from, as `host flash` packs it and the installer reads it."""
 
+import hashlib
 import io
+import json
 import zipfile
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import installer
 
-from host.flash.manifest import INSTALLER, MANIFEST, SECRETS, Manifest, digest
+from edge.contracts.errors import PolarpulseError
 
+FOLDER = "polarpulse"
+MANIFEST = "manifest.json"
+INSTALLER = "install.pyz"
+STATUS = "status.txt"
+# It has no digest in the manifest, which stays on the card and would let a guessed password be checked.
+SECRETS = "secrets.zip"
 # All that install.py imports, beside the standard library and `installer`.
 _MODULES = (
     *("edge/__init__", "edge/contracts/__init__", "edge/contracts/errors", "edge/contracts/files"),
-    *("host/__init__", "host/flash/__init__", "host/flash/access", "host/flash/boot_settings"),
-    *("host/flash/install", "host/flash/machine", "host/flash/manifest", "host/flash/partition"),
-    "host/flash/software",
+    *("host/__init__", "host/flash/__init__"),
+    *("host/flash/install", "host/flash/partition", "host/flash/payload", "host/flash/target_system"),
 )
 
 
-def pack(manifest: Manifest, public: Mapping[str, bytes], secret: Mapping[str, bytes]) -> dict[str, bytes]:
+@dataclass(frozen=True)
+class PayloadManifest:
+    id: str
+    hostname: str
+    user: str
+    ssh_keys: list[str]
+    python: str
+    # True on a card's boot partition, where the installer is started at every boot.
+    on_card: bool
+    config_lines: list[str]
+    add_arguments: list[str]
+    drop_arguments: list[str]
+    sha256: dict[str, str]
+
+    def packed(self) -> bytes:
+        return json.dumps(asdict(self), indent=2).encode()
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def damaged_error(path: Path) -> PolarpulseError:
+    return PolarpulseError(f"{path}: missing or damaged; run `host flash` again")
+
+
+class Payload:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            self.manifest = PayloadManifest(**json.loads((folder / MANIFEST).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            raise damaged_error(folder / MANIFEST) from None
+
+    def verified(self, part: str) -> dict[str, Path]:
+        """The files in one sub-folder, by their names within it."""
+        files = {}
+        for name, expected in self.manifest.sha256.items():
+            if name.startswith(f"{part}/"):
+                path = files[name.removeprefix(f"{part}/")] = self.folder / name
+                if not path.is_file() or digest(path.read_bytes()) != expected:
+                    raise damaged_error(path)
+        return files
+
+
+def pack(
+    manifest: PayloadManifest, public: Mapping[str, bytes], secret: Mapping[str, bytes]
+) -> dict[str, bytes]:
     """The files by name, in the order to write them."""
     listed = replace(manifest, sha256={name: digest(content) for name, content in public.items()})
     return {INSTALLER: _program(), **public, SECRETS: _zipped(secret), MANIFEST: listed.packed()}

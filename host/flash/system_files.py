@@ -1,6 +1,18 @@
-"""The files that make a Linux system a node, by their paths from its root."""
+"""The files that make a Linux system a node, by their paths from its root: services, network and SSH."""
 
-from host.flash.machine import ACCOUNT, DATA, NODE, SERVICES, SOFTWARE
+import configparser
+import hashlib
+import re
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from edge.contracts.errors import PolarpulseError
+from host.flash.target_system import ACCOUNT, DATA, NODE, SERVICES, SOFTWARE, WIFI_UNIT
 
 _EDGE = f"/{SOFTWARE}/edge"
 _DAQ = f"{SOFTWARE}/daq"
@@ -128,6 +140,29 @@ _COMMON_FILES = {
         'SUBSYSTEM=="gpio", KERNEL=="gpiochip*", GROUP="gpio", MODE="0660"\n'
     ),
 }
+# NetworkManager's. Ethernet with DHCP needs no connection.
+CONNECTIONS = "etc/NetworkManager/system-connections"
+# Raspberry Pi OS blocks the radio until it is told the country, which cmdline.txt does.
+RADIO_FILES = {
+    f"etc/systemd/system/{WIFI_UNIT}": """\
+[Unit]
+Description=Switch Wi-Fi on
+Wants=NetworkManager.service
+After=NetworkManager.service systemd-rfkill.service
+
+[Service]
+Type=oneshot
+ExecStart=-/usr/sbin/rfkill unblock wifi
+ExecStart=-/usr/bin/nmcli connection reload
+ExecStart=-/usr/bin/nmcli radio wifi on
+
+[Install]
+WantedBy=multi-user.target
+"""
+}
+# Raspberry Pi OS and cloud-init both delete /etc/ssh/ssh_host_* at first boot, so it has another name.
+HOST_KEY = "etc/ssh/polarpulse_host_key"
+HOST_KEY_FILES = {"etc/ssh/sshd_config.d/00-polarpulse-host-key.conf": f"HostKey /{HOST_KEY}\n"}
 
 
 def system_files(daq: str | None) -> dict[str, str]:
@@ -135,3 +170,75 @@ def system_files(daq: str | None) -> dict[str, str]:
     unit = _NODE_UNIT.format(source=_FROM_DAQ if daq else _FROM_ADC)
     script = {_DAQ: f"#!/bin/sh\n{daq}\n"} if daq else {}
     return {f"etc/systemd/system/{SERVICES[0]}": unit, **_COMMON_FILES, **script}
+
+
+def wifi_connection(ssid: str, passphrase: str) -> bytes:
+    """For WPA2, or for an open network if there is no passphrase."""
+    name = ssid.encode()
+    if not 1 <= len(name) <= 32:
+        raise PolarpulseError(f"--wifi: a network's name has 1 to 32 bytes, and this has {len(name)}")
+    lines = [
+        *("[connection]", "id=polarpulse-wifi", f"uuid={uuid.uuid4()}", "type=wifi"),
+        # 0 is for ever.
+        *("autoconnect-retries=0", "auth-retries=0"),
+        # As a list of bytes, a name needs no escapes. 2 is off: a radio that saves power can stop answering.
+        *("[wifi]", "ssid=" + "".join(f"{byte};" for byte in name), "powersave=2"),
+    ]
+    if passphrase:
+        lines += ["[wifi-security]", "key-mgmt=wpa-psk", f"psk={_wpa_key(name, passphrase)}"]
+    return "\n".join([*lines, ""]).encode()
+
+
+def _wpa_key(name: bytes, passphrase: str) -> str:
+    if re.fullmatch("[0-9a-fA-F]{64}", passphrase):
+        return passphrase
+    if not 8 <= len(passphrase.encode()) <= 63:
+        raise PolarpulseError("--wifi: a passphrase has 8 to 63 characters")
+    # IEEE 802.11i. The board never holds the passphrase itself.
+    return hashlib.pbkdf2_hmac("sha1", passphrase.encode(), name, 4096, 32).hex()
+
+
+def read_connection(path: Path) -> tuple[str, bytes]:
+    """The type and content of a connection that the user wrote. Errors quote none of it."""
+    parser = configparser.ConfigParser(interpolation=None, strict=False)
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        parser.read_string(text)
+        return parser["connection"]["type"], text.encode()
+    except (configparser.Error, KeyError, UnicodeDecodeError):
+        raise PolarpulseError(
+            f"{path}: not a NetworkManager keyfile, which is UTF-8 and has a type under [connection]"
+        ) from None
+
+
+def read_public_keys(paths: Sequence[Path]) -> list[str]:
+    paths = paths or sorted((Path.home() / ".ssh").glob("id_*.pub"))
+    keys = [key for path in paths for key in _keys_in(path)]
+    if not keys:
+        raise PolarpulseError(
+            "there is no SSH key, and a node takes no password; run ssh-keygen, or give --ssh-key"
+        )
+    return keys
+
+
+def _keys_in(path: Path) -> list[str]:
+    try:
+        lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
+        keys = [line for line in lines if line and not line.startswith("#")]
+        for key in keys:
+            serialization.load_ssh_public_identity(key.encode())
+    except (ValueError, UnsupportedAlgorithm):
+        raise PolarpulseError(
+            f"{path}: not an SSH public key in UTF-8; give the file that ends in .pub"
+        ) from None
+    return keys
+
+
+def new_host_key(hostname: str) -> tuple[bytes, str]:
+    """The private key, and its line for known_hosts, which the owner thus has before the first boot."""
+    key = Ed25519PrivateKey.generate()
+    private = key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption()
+    )
+    public = key.public_key().public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH)
+    return private, f"{hostname},{hostname}.local {public.decode()}"

@@ -1,8 +1,9 @@
-"""Choosing from a folder exactly the wheels that a node needs, as its own Python would judge them."""
+"""The systems that a node can run on, and the wheels that it needs there, as its own Python would choose."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from email.parser import BytesHeaderParser
 from pathlib import Path
 
@@ -14,12 +15,44 @@ from packaging.version import Version
 from edge import __version__
 from edge.contracts.archives import unzip
 from edge.contracts.errors import PolarpulseError
-from host.flash.systems import System
 
-_MOST_BYTES = 256 << 20
+_MAX_BYTES = 256 << 20
 
 
-def choose_wheels(folder: Path, system: System) -> list[Path]:
+@dataclass(frozen=True)
+class OperatingSystem:
+    name: str
+    python: str
+    # The second part of glibc's version.
+    glibc: int
+    # polarpulse's extra for this board.
+    extra: str
+
+    @property
+    def platforms(self) -> list[str]:
+        """The wheel tags that run here, best first."""
+        versioned = [f"manylinux_2_{minor}_aarch64" for minor in range(self.glibc, 16, -1)]
+        return [*versioned, "manylinux2014_aarch64", "linux_aarch64"]
+
+
+BOOKWORM = OperatingSystem("bookworm", "3.11", 36, "pi")
+TRIXIE = OperatingSystem("trixie", "3.13", 41, "pi")
+SYSTEMS = (
+    BOOKWORM,
+    TRIXIE,
+    OperatingSystem("jetpack6", "3.10", 35, "jetson"),
+    OperatingSystem("jetpack7", "3.12", 39, "jetson"),
+)
+
+
+def system_named(name: str | None) -> OperatingSystem:
+    for system in SYSTEMS:
+        if system.name == name:
+            return system
+    raise PolarpulseError(f"--installer needs --system, one of {', '.join(each.name for each in SYSTEMS)}")
+
+
+def choose_wheels(folder: Path, system: OperatingSystem) -> list[Path]:
     if not folder.is_dir():
         raise PolarpulseError(f"{folder}: no such folder of wheels")
     chosen, missing = resolve(folder, system)
@@ -37,7 +70,7 @@ def choose_wheels(folder: Path, system: System) -> list[Path]:
     return chosen
 
 
-def resolve(folder: Path, system: System) -> tuple[list[Path], list[str]]:
+def resolve(folder: Path, system: OperatingSystem) -> tuple[list[Path], list[str]]:
     """The wheels to install, and the requirements that none of them meets."""
     offered = _runnable(folder, system)
     board = {
@@ -70,7 +103,7 @@ def resolve(folder: Path, system: System) -> tuple[list[Path], list[str]]:
     return sorted(path for _, path in chosen.values()), sorted(missing)
 
 
-def _runnable(folder: Path, system: System) -> dict[str, list[tuple[Version, Path]]]:
+def _runnable(folder: Path, system: OperatingSystem) -> dict[str, list[tuple[Version, Path]]]:
     python = tuple(map(int, system.python.split(".")))
     interpreter = f"cp{python[0]}{python[1]}"
     supported = {
@@ -94,13 +127,13 @@ def _runnable(folder: Path, system: System) -> dict[str, list[tuple[Version, Pat
 def _newest_glibc(wheel: Path) -> int:
     """Of a wheel whose tag does not say. A library names the versions that it needs in plain text."""
     with _reading(wheel):
-        libraries = b"".join(unzip(wheel.read_bytes(), _MOST_BYTES, r".*\.so").values())
+        libraries = b"".join(unzip(wheel.read_bytes(), _MAX_BYTES, r".*\.so").values())
     return max(map(int, re.findall(rb"\0GLIBC_2\.(\d+)", libraries)), default=0)
 
 
 def _requirements(wheel: Path) -> list[Requirement]:
     with _reading(wheel):
-        (metadata,) = unzip(wheel.read_bytes(), _MOST_BYTES, r"[^/]+\.dist-info/METADATA").values()
+        (metadata,) = unzip(wheel.read_bytes(), _MAX_BYTES, r"[^/]+\.dist-info/METADATA").values()
         return [
             Requirement(line)
             for line in BytesHeaderParser().parsebytes(metadata).get_all("Requires-Dist", [])

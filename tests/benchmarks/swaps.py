@@ -15,11 +15,11 @@ from edge.console import format_table
 from edge.contracts.bundle import pack_bundle, unpack_bundle
 from edge.records.reader import Records
 from edge.updates.install import install_model
-from host.deploy.ssh import Address, Session
+from host.deploy.ssh import SshAddress, SshSession
 from host.training.models import load_model
 from hw_sim.devices.board import Board
 from tests.edge.attached import wait_until, wired_node
-from tests.edge.updates.bench import configure
+from tests.edge.updates.harness import configure
 from tests.support.commands import command
 from tests.support.sshd import running_sshd
 
@@ -64,7 +64,7 @@ def main():
         with (
             Board(node, rate_per_s=100) as board,
             subprocess.Popen(command("edge", "run", node), env=board.environment) as running,
-            Session(Address.parse(sshd.address(node))) as session,
+            SshSession(SshAddress.parse(sshd.address(node))) as session,
         ):
 
             def idle(_):

@@ -1,6 +1,7 @@
 """Installing settings, and their probation."""
 
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -10,17 +11,14 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import instrument_file, load_instrument
 from edge.contracts.settings import read_node_instrument, read_settings
 from edge.runtime.folder import create_node
-from edge.updates import settings_supervisor as configured
-from edge.updates import trial
+from edge.updates import probation, settings_supervisor
 from edge.updates.configuration import MAX_CHANGE_BYTES, Configuration
 from edge.updates.contact import link_reached
 from edge.updates.install import apply_update, install_model
-from edge.updates.settings_supervisor import SettingsSupervisor
-from edge.updates.standing import read_standing
-from tests.edge.updates.bench import SECOND, Run, configure
+from edge.updates.probation import read_update_status
+from tests.edge.updates.harness import configure
 from tests.support.bundles import variant
 from tests.support.calibrations import with_correction
-from tests.support.simulated_water import run_node
 
 LONGER = {"intervals.length_s": "300"}
 PLATES = (
@@ -33,15 +31,8 @@ def link(port):
     return {"links": f'[{{to = "mqtt://127.0.0.1:{port}"}}]'}
 
 
-def started(node):
-    events = []
-    process = SettingsSupervisor(node, lambda kind, _: events.append(kind))
-    process.load()
-    return process, events
-
-
 def state(node):
-    return read_standing(node, "configuration").state
+    return read_update_status(node, "configuration").state
 
 
 def test_values_go_to_their_file_and_text_stays_text(node):
@@ -147,10 +138,10 @@ def test_an_alert_that_came_before_any_model_is_checked_against_the_first(node):
     assert "has no model" in configure(node, watching("karenia")).warnings[0]
     with pytest.raises(PolarpulseError, match="no class 'karenia'"):
         install_model(node, variant())
-    assert read_standing(node, "model").id is None
+    assert read_update_status(node, "model").id is None
 
 
-def test_a_model_may_not_drop_a_watched_class_but_a_rollback_may(node):
+def test_a_model_may_not_drop_a_watched_class_but_a_rollback_may(node, start):
     install_model(node, first := variant())
     install_model(node, variant(classes=("karenia", *first.manifest.classes[1:])))
     configure(node, watching("karenia"))
@@ -160,12 +151,12 @@ def test_a_model_may_not_drop_a_watched_class_but_a_rollback_may(node):
     # From here on, as on a node whose alert was written by hand.
     assert "no class 'karenia'" in configure(node, LONGER).warnings[0]
     assert "no class 'karenia'" in install_model(node, variant(name="newer")).warnings[0]
-    assert started(node)[0].load().alerts[0].watch == "karenia"
+    assert start(node).settings.alerts[0].watch == "karenia"
     with pytest.raises(PolarpulseError, match="no class 'karenia'"):
         configure(node, watching("karenia", 6))
 
 
-def test_a_whole_file_mends_a_broken_one(node):
+def test_a_whole_file_repairs_a_broken_one(node):
     (node / "instrument.toml").write_text("[")
     with pytest.raises(PolarpulseError, match="not valid TOML"):
         configure(node, {"trigger.threshold_sigma": "7"})
@@ -187,72 +178,74 @@ def test_rolling_back_returns_to_edits_made_by_hand(node):
     assert len(list((node / "updates" / "configurations").iterdir())) <= 4
 
 
-def test_new_settings_end_the_run_and_are_proven_by_signal_across_restarts(node):
-    process, _ = started(node)
-    assert not process.poll(1)
+def test_new_settings_end_the_run_and_are_proven_by_signal_across_restarts(node, start, monkeypatch):
+    monkeypatch.setattr(probation, "PROBATION_S", 3)
+    run = start(node).sample(1)
+    assert run.runs == 1
     configure(node, LONGER)
-    assert process.poll(1)
-    assert process.load().intervals.length_s == 300
-    assert not process.poll(trial.PROBATION_S - 1)
-    process.close()
-    process, events = started(node)
-    assert (process.poll(0), state(node)) == (False, "probation")
-    assert (process.poll(1), state(node), events) == (False, "proven", ["settings proven"])
-    assert not process.failed(PolarpulseError("the ADC died"))
+    assert (run.sample(1).runs, run.settings.intervals.length_s) == (2, 300)
+    assert run.sample(2).runs == 2
+    run = start(node)
+    assert (run.poll().runs, state(node)) == (1, "probation")
+    assert (run.sample(1).runs, state(node), run.kinds) == (1, "proven", ["settings proven"])
+    assert str(run.fail(PolarpulseError("the ADC died")).error) == "the ADC died"
 
 
-def test_settings_under_which_the_node_fails_are_rolled_back(node):
+def test_settings_under_which_the_node_fails_are_rolled_back(node, start):
     before = Configuration.of(node)
     configure(node, LONGER | {"sample_rate_hz": "400000"})
-    process, events = started(node)
-    assert process.failed(PolarpulseError("too fast"))
-    process.load()
-    process.poll(1)
-    assert not process.failed(PolarpulseError("something else, later"))
-    assert (Configuration.of(node), events) == (before, ["settings rolled back"])
-    assert "too fast" in read_standing(node, "configuration").reason
+    run = start(node).fail(PolarpulseError("too fast"))
+    assert run.sample(1).is_running
+    assert not run.fail(PolarpulseError("something else, later")).is_running
+    assert (Configuration.of(node), run.kinds) == (before, ["settings rolled back"])
+    assert "too fast" in read_update_status(node, "configuration").reason
 
 
-def test_a_failure_that_the_old_settings_share_is_not_blamed_on_the_new(node):
+def test_a_failure_that_the_old_settings_share_is_not_blamed_on_the_new(node, start):
     configure(node, LONGER)
-    process, events = started(node)
-    assert process.failed(PolarpulseError("no ADC"))
-    assert process.load().intervals.length_s == 60
-    assert not process.failed(PolarpulseError("no ADC"))
+    run = start(node).sample(1).fail(PolarpulseError("no ADC"))
+    assert run.poll().settings.intervals.length_s == 60
+    assert not run.fail(PolarpulseError("no ADC")).is_running
     assert (read_settings(node).intervals.length_s, state(node)) == (300, "probation")
-    assert events == ["settings rolled back", "settings reinstated"]
+    assert run.kinds == ["settings rolled back", "settings reinstated"]
+
+
+def test_settings_with_no_intact_predecessor_stay_on_probation(node, start):
+    before = Configuration.of(node)
+    configure(node, LONGER)
+    shutil.rmtree(node / "updates" / "configurations" / before.id)
+    assert not start(node).fail(PolarpulseError("no ADC")).is_running
+    assert (read_settings(node).intervals.length_s, state(node)) == (300, "probation")
 
 
 @pytest.mark.parametrize("ending", ["crash", "power cut", "stop", "the model's crash"])
-def test_only_crashes_count_against_settings(node, monkeypatch, ending):
+def test_only_crashes_count_against_settings(node, start, monkeypatch, ending):
     install_model(node, variant())
     configure(node, LONGER)
     for life in range(4):
         assert read_settings(node).intervals.length_s == 300
-        monkeypatch.setattr(trial, "_THIS_PROCESS", str(life))
-        monkeypatch.setattr(trial, "boot_id", lambda life=life: str(life * (ending == "power cut")))
-        process, _ = started(node)
-        if ending == "stop":
-            process.close()
-        if ending == "the model's crash":
-            Run(node).pipeline.supervisor.classifying()
+        monkeypatch.setattr(probation, "_THIS_PROCESS", str(life))
+        monkeypatch.setattr(probation, "boot_id", lambda life=life: str(life * (ending == "power cut")))
+        run = start(node)
+        if ending != "stop":
+            run.crash(in_network=ending == "the model's crash")
     assert read_settings(node).intervals.length_s == (60 if ending == "crash" else 300)
 
 
 @pytest.mark.parametrize(("threshold", "outcome"), [("7", None), ("10000", "found no particle")])
-def test_settings_that_end_all_detections_are_rolled_back(node, threshold, outcome):
-    run_node(node, [SECOND], read_node_instrument(node))
+def test_settings_that_end_all_detections_are_rolled_back(node, start, monkeypatch, threshold, outcome):
+    monkeypatch.setattr(probation, "PROBATION_S", 3)
+    start(node).sample(1).stop()
     configure(node, {"trigger.threshold_sigma": threshold})
-    process, _ = started(node)
-    run_node(node, [SECOND], read_node_instrument(node))
-    assert process.poll(trial.PROBATION_S) == bool(outcome)
-    assert not outcome or outcome in read_standing(node, "configuration").reason
+    assert start(node).sample(3).kinds == ["settings rolled back" if outcome else "settings proven"]
+    assert not outcome or outcome in read_update_status(node, "configuration").reason
 
 
 @pytest.mark.parametrize("connects", [True, False])
-def test_a_changed_link_must_reach_its_broker(node, monkeypatch, connects):
+def test_a_changed_link_must_reach_its_broker(node, start, monkeypatch, connects):
     now = [0.0]
-    monkeypatch.setattr(configured, "monotonic", lambda: now[0])
+    monkeypatch.setattr(settings_supervisor, "monotonic", lambda: now[0])
+    monkeypatch.setattr(probation, "PROBATION_S", 1)
     assert not configure(node, link(1)).standing.awaits_link
     (working,) = read_settings(node).links
     link_reached(node, working, node.name)
@@ -261,32 +254,33 @@ def test_a_changed_link_must_reach_its_broker(node, monkeypatch, connects):
     assert configure(node, {"name": "renamed"}).standing.awaits_link
     assert not configure(node, {"name": None, **LONGER}).standing.awaits_link
     assert configure(node, link(2)).standing.awaits_link
-    process, _ = started(node)
+    run = start(node)
     # The old connection may still be up.
     link_reached(node, working, node.name)
-    assert (process.poll(2 * trial.PROBATION_S), state(node)) == (False, "probation")
+    assert (run.sample(2).runs, state(node)) == (1, "probation")
     if connects:
         link_reached(node, read_settings(node).links[0], node.name)
-    now[0] += configured.LINK_PATIENCE_S
-    assert process.poll(0) != connects
+    now[0] += settings_supervisor.LINK_PATIENCE_S
+    assert run.poll().runs == (1 if connects else 2)
     assert state(node) == "proven" if connects else read_settings(node).links == (working,)
 
 
-def test_a_typing_mistake_is_refused_until_there_are_settings_that_have_worked(node):
-    good = Configuration.of(node)
-    process, _ = started(node)
-    (node / "node.toml").write_text("nmae = 'x'")
-    with pytest.raises(PolarpulseError, match="unknown key"):
-        started(node)
-    assert not process.poll(trial.PROBATION_S)
-    assert (started(node)[1], Configuration.of(node)) == (["settings restored"], good)
-    assert (node / "node.toml.damaged").read_text() == "nmae = 'x'"
-
-
-def test_a_file_that_lost_whole_lines_is_an_edit_unless_the_node_then_fails(node):
+def test_a_file_that_lost_whole_lines_is_an_edit_unless_the_node_then_fails(node, start):
     configure(node, settings="name = 'a'\n[intervals]\nlength_s = 300\n")
     (node / "node.toml").write_text("name = 'a'\n")
-    process, events = started(node)
-    assert events == []
-    assert process.failed(PolarpulseError("has no [adc]"))
-    assert process.load().intervals.length_s == 300
+    run = start(node).sample(1)
+    assert run.kinds == []
+    assert run.fail(PolarpulseError("has no [adc]")).poll().settings.intervals.length_s == 300
+
+
+def test_a_typing_mistake_is_refused_until_there_are_settings_that_have_worked(node, start, monkeypatch):
+    monkeypatch.setattr(settings_supervisor, "PROBATION_S", 1)
+    good = Configuration.of(node)
+    (node / "node.toml").write_text("nmae = 'x'")
+    assert "unknown key" in str(start(node).error)
+    (node / "node.toml").write_bytes(good.settings)
+    run = start(node)
+    (node / "node.toml").write_text("nmae = 'x'")
+    assert run.sample(1).runs == 1
+    assert (start(node).sample(1).kinds, Configuration.of(node)) == (["settings restored"], good)
+    assert (node / "node.toml.damaged").read_text() == "nmae = 'x'"

@@ -7,14 +7,14 @@ import pytest
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import read_settings
-from edge.updates import contact, trial
-from edge.updates.configuration import Change, Configuration
-from edge.updates.contact import LINK_PATIENCE_S, LinkWait, OverTheAir, link_reached
+from edge.updates import contact, probation
+from edge.updates.configuration import Configuration, ConfigurationChange
+from edge.updates.contact import LINK_PATIENCE_S, LinkTimer, OverTheAir, link_reached
 from edge.updates.install import apply_update
+from edge.updates.probation import read_update_status
 from edge.updates.settings_supervisor import SettingsSupervisor
-from edge.updates.standing import read_standing
 from edge.updates.version_store import COPIES, read_ledger
-from tests.edge.updates.bench import configure
+from tests.edge.updates.harness import configure
 
 LONGER = {"intervals.length_s": "300"}
 
@@ -41,18 +41,20 @@ def moved_to(node, *to, **more):
 def prove(node):
     process = SettingsSupervisor(node, lambda *_: None)
     process.load()
-    process.poll(trial.PROBATION_S)
-    return read_standing(node, "configuration").state == "proven"
+    process.poll(probation.PROBATION_S)
+    return read_update_status(node, "configuration").state == "proven"
 
 
 def try_in_vain(node, seconds=LINK_PATIENCE_S, to=None):
     """As an `edge link` that has just started, with no `edge run`."""
     settings = read_settings(node)
-    return LinkWait(node).count(settings.name_in(node), settings.links_for(to), seconds)
+    return LinkTimer(node).count(settings.name_in(node), settings.links_for(to), seconds)
 
 
 def over_the_air(node, values, to=None, **change):
-    return apply_update(node, "configuration", Change(values=values, **change).pack(), OverTheAir(to))
+    return apply_update(
+        node, "configuration", ConfigurationChange(values=values, **change).pack(), OverTheAir(to)
+    )
 
 
 def roll_back(node):
@@ -211,7 +213,7 @@ def test_the_wait_ends_if_the_links_are_edited_or_the_fallback_is_lost(node, obs
     else:
         shutil.rmtree(node / "updates" / "configurations" / read_ledger(node).fallback.id)
     before = Configuration.of(node)
-    assert not LinkWait(node).count(name, tried, LINK_PATIENCE_S)
+    assert not LinkTimer(node).count(name, tried, LINK_PATIENCE_S)
     assert (Configuration.of(node), read_ledger(node).awaits_link) == (before, False)
 
 
@@ -219,7 +221,7 @@ def test_a_running_link_counts_only_the_time_for_which_it_is_awaited(node, monke
     now = [0.0]
     monkeypatch.setattr(contact, "monotonic", lambda: now[0])
     moved_to(node, 1)
-    wait, outcomes = LinkWait(node), []
+    wait, outcomes = LinkTimer(node), []
     for values in (LONGER, links(2), LONGER):
         configure(node, values)
         now[0] += 0.6 * LINK_PATIENCE_S

@@ -11,16 +11,15 @@ from pathlib import Path
 import pytest
 
 from edge.contracts.errors import PolarpulseError
-from edge.updates import rpc_framing as wire
+from edge.updates import rpc
 from edge.updates import version_store as ledger
 from edge.updates.configuration import Configuration
-from edge.updates.install import apply_update, install_model, installed_model_id
-from edge.updates.models import model_path
-from edge.updates.rpc_server import serve_requests
+from edge.updates.install import apply_update, install_model
+from edge.updates.probation import read_update_status
+from edge.updates.rpc import serve_requests
 from edge.updates.settings_supervisor import SettingsSupervisor
-from edge.updates.standing import read_standing
-from edge.updates.version_store import COPIES, read_ledger
-from tests.edge.updates.bench import Run, configure
+from edge.updates.version_store import COPIES, installed_model_id, model_path, read_ledger
+from tests.edge.updates.harness import LiveNode, configure
 from tests.support.bundles import variant
 from tests.support.programs import need
 
@@ -32,9 +31,9 @@ class PowerCut(BaseException):
     pass
 
 
-def start(node):
-    SettingsSupervisor(node, lambda *_: None).load()
-    return Configuration.of(node), Run(node).model_id
+def versions_after_start(node):
+    run = LiveNode(node).stop()
+    return Configuration.of(node), run.model_id
 
 
 @pytest.mark.parametrize(
@@ -51,7 +50,7 @@ def test_an_update_cut_at_any_step_is_made_whole_or_not_at_all(node, tmp_path, m
     install_model(node, OLD)
     install_model(node, NEW)
     configure(node, BOTH_FILES)
-    before, found = start(node), []
+    before, found = versions_after_start(node), []
     for steps in itertools.count():
         copy, left = Path(shutil.copytree(node, tmp_path / str(steps))), iter(range(steps))
 
@@ -67,10 +66,10 @@ def test_an_update_cut_at_any_step_is_made_whole_or_not_at_all(node, tmp_path, m
                 patch.setattr(os, "fsync", sync_or_cut)
                 update(copy)
         except PowerCut:
-            found.append(start(copy))
+            found.append(versions_after_start(copy))
         else:
             break
-    after = start(copy)
+    after = versions_after_start(copy)
     assert before != after
     assert found == sorted(found, key=[before, after].index)
     assert (found[0], found[-1]) == (before, after)
@@ -93,22 +92,22 @@ def test_without_a_ledger_the_newest_bundle_is_used(node):
     install_model(node, NEW)
     configure(node, BOTH_FILES)
     os.utime(model_path(node, OLD.model_id), (0, 0))
-    before = start(node)
+    before = versions_after_start(node)
     for name in COPIES:
         os.truncate(node / "updates" / name, 100)
-    assert start(node) == before
+    assert versions_after_start(node) == before
     assert apply_update(node, "rollback", b"model").standing.id == OLD.model_id
 
 
-def test_a_trial_cut_at_every_byte_at_worst_begins_again(node):
+def test_a_progress_file_cut_at_every_byte_at_worst_begins_again(node, start):
     install_model(node, OLD)
-    Run(node).sample(1)
+    start(node).sample(1).stop()
     path = node / "updates" / "model.trial"
     for size in reversed(range(path.stat().st_size)):
         os.truncate(path, size)
-        assert read_standing(node, "model").signal_s in (0, 1)
-    assert Run(node).sample(2).model_id == OLD.model_id
-    assert read_standing(node, "model").signal_s == 2
+        assert read_update_status(node, "model").signal_s in (0, 1)
+    assert start(node).sample(2).model_id == OLD.model_id
+    assert read_update_status(node, "model").signal_s == 2
 
 
 @pytest.mark.parametrize("name", ["node.toml", "instrument.toml"])
@@ -136,13 +135,13 @@ def test_settings_damaged_together_with_their_stored_copy_give_way_to_the_previo
     configure(node, BOTH_FILES)
     for folder in (node / "updates" / "configurations" / Configuration.of(node).id, node):
         (folder / "instrument.toml").write_bytes(bytes(100))
-    assert start(node)[0] == before
+    assert versions_after_start(node)[0] == before
 
 
 def test_a_transfer_cut_at_any_byte_changes_nothing(node):
     install_model(node, OLD)
-    wire.send(request := io.BytesIO(), {"ask": "update", "kind": "model", "node": str(node)}, NEW.packed)
-    whole, greeting = request.getvalue(), b"\n" + wire.GREETING
+    rpc.send(request := io.BytesIO(), {"ask": "update", "kind": "model", "node": str(node)}, NEW.packed)
+    whole, greeting = request.getvalue(), b"\n" + rpc.GREETING
 
     def reply_to(sent):
         serve_requests(io.BytesIO(sent), replies := io.BytesIO(), lambda _: None)
@@ -161,10 +160,10 @@ def fill_and_roll_back(disk):
 
     create_node(node := disk / "node", "seawater")
     install_model(node, OLD)
-    before = start(node)
+    before = versions_after_start(node)
     install_model(node, NEW)
     configure(node, BOTH_FILES)
-    updated = start(node)
+    updated = versions_after_start(node)
 
     def fill():
         with pytest.raises(OSError, match="No space"), (disk / "ballast").open("ab", buffering=0) as file:  # noqa: PT012
@@ -175,14 +174,14 @@ def fill_and_roll_back(disk):
     for update in (lambda: install_model(node, variant()), lambda: configure(node, {"name": "newer"})):
         with pytest.raises(PolarpulseError, match="cannot store the update: No space"):
             update()
-    assert start(node) == updated
+    assert versions_after_start(node) == updated
     process = SettingsSupervisor(node, lambda *_: None)
     process.load()
     assert process.failed(PolarpulseError("bad settings"))
     fill()
     apply_update(node, "rollback", b"model")
     fill()
-    assert start(node) == before
+    assert versions_after_start(node) == before
     assert not ledger.read_ledger(node).switching
 
 

@@ -13,8 +13,8 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Trigger, load_instrument
 from edge.contracts.optics import Optics
 from edge.pulses.classifier import pack_self_test
-from edge.updates.install import apply_update, install_model, installed_model_id, read_installed_model
-from edge.updates.version_store import read_ledger
+from edge.updates.install import apply_update, install_model
+from edge.updates.version_store import installed_model_id, read_installed_model, read_ledger
 from tests.support.bundles import SEAWATER_MODEL, variant
 
 STORED = read_bundle(SEAWATER_MODEL)

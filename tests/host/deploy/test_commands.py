@@ -10,9 +10,9 @@ from edge.contracts.settings import read_settings
 from edge.pulses.classifier import Classifier
 from edge.runtime.folder import create_node
 from edge.runtime.status import node_status
-from edge.updates.install import installed_model_id
+from edge.updates.version_store import installed_model_id
 from host.cli.main import app
-from host.deploy.blank import sure_of_noise
+from host.deploy.preflight import false_positive_rate
 from host.training.models import load_model
 from tests.support.bundles import variant
 from tests.support.calibrations import with_correction
@@ -51,7 +51,7 @@ def refusal_of(*arguments):
 
 
 def test_a_model_that_is_sure_of_noise_is_not_sent(tmp_path, monkeypatch):
-    assert [sure_of_noise(load_model(name)) for name in ("seawater", "aerosol")] == [0, 0]
+    assert [false_positive_rate(load_model(name)) for name in ("seawater", "aerosol")] == [0, 0]
     create_node(tmp_path, "seawater")
     (tmp_path / "model").write_bytes(variant().packed)
     deploying = ["deploy-model", str(tmp_path / "model"), "--to", str(tmp_path)]

@@ -25,13 +25,14 @@ from edge.contracts.settings import read_settings
 from edge.records.reader import Records
 from edge.records.schema import create_database
 from edge.runtime.folder import create_node
-from edge.updates import rpc_framing as wire
-from edge.updates.configuration import Change, Configuration
-from edge.updates.install import installed_model_id
+from edge.updates import rpc
+from edge.updates.configuration import Configuration, ConfigurationChange
+from edge.updates.version_store import installed_model_id
 from host.cli.main import app
 from host.deploy import ssh
-from host.deploy.copies import node_folder
-from host.deploy.ssh import Address, Session
+from host.deploy.mirror import node_folder
+from host.deploy.ssh import SshAddress, SshSession
+from host.deploy.targets import send_update
 from tests.support.bundles import variant
 from tests.support.signals import seawater_counts
 from tests.support.simulated_water import new_node, run_node
@@ -81,8 +82,8 @@ def under_load(node, runs=1):
     """Yields a function that waits for a condition. Samples flow all the while, and all must be recorded."""
     # However long a test takes, no probation ends during it.
     script = (
-        "from edge.runtime import run; run.POLL_S = 0.01; from edge.updates import trial;"
-        "trial.PROBATION_S = 1e9; from edge.cli.main import main; main()"
+        "from edge.runtime import run; run.POLL_S = 0.01; from edge.updates import probation;"
+        "probation.PROBATION_S = 1e9; from edge.cli.main import main; main()"
     )
     command = [sys.executable, "-c", script, "run", node, "--source", "-"]
     environment = os.environ | {"POLARPULSE_ORIGIN": "simulated"}
@@ -122,7 +123,7 @@ def labelling(node):
 
 def test_a_hundred_swaps_under_load_lose_no_sample_and_every_particle_names_its_model(sshd, node):
     expected = [OLD.model_id]
-    with under_load(node) as wait_for, Session(Address.parse(sshd.address(node))) as session:
+    with under_load(node) as wait_for, SshSession(SshAddress.parse(sshd.address(node))) as session:
         for swap in range(100):
             update = ("rollback", b"model") if swap % 4 == 3 else ("model", variant(name=str(swap)).packed)
             expected.append(session.update(*update).standing.id)
@@ -157,14 +158,14 @@ def test_the_node_itself_refuses_bad_bundles_and_labels_on(sshd, node, tmp_path)
         (variant({"model.tflite": b"no network"}).packed, "does not run"),
         (bytes(MAX_BUNDLE_BYTES + 1), "larger than"),
     ]
-    address = Address.parse(sshd.address(node))
-    wire.send(request := io.BytesIO(), {"ask": "update", "kind": "model", "node": str(node)}, NEW.packed)
+    address = SshAddress.parse(sshd.address(node))
+    rpc.send(request := io.BytesIO(), {"ask": "update", "kind": "model", "node": str(node)}, NEW.packed)
     with under_load(node):
-        with Session(address) as session:
+        with SshSession(address) as session:
             for payload, cause in refused:
                 with pytest.raises(PolarpulseError, match=f"^ssh://.*{cause}"):
                     session.update("model", payload)
-        ssh.run(address, ["edge", "serve"], request.getvalue()[:-1])
+        ssh.run_remote(address, ["edge", "serve"], request.getvalue()[:-1])
     assert labelling(node) == installed_model_id(node) == OLD.model_id
     assert [path.stem for path in (node / "models").iterdir()] == [OLD.model_id]
     assert not list(tmp_path.rglob("escaped"))
@@ -190,16 +191,16 @@ def test_a_running_node_takes_new_settings_and_gives_up_those_that_stop_it(sshd,
         latest = totals(node)["last_run"]
         return latest["id"] == run and latest["particles"]
 
-    with under_load(node, runs=3) as wait_for, Session(Address.parse(address)) as session:
+    with under_load(node, runs=3) as wait_for, SshSession(SshAddress.parse(address)) as session:
         assert host_json("configure", "--to", address, "--set", "name=north")["state"] == "probation"
         wait_for(lambda: is_counting_in(2))
-        session.update("configuration", Change(values={"trigger": None}, force=True).pack())
+        session.update("configuration", ConfigurationChange(values={"trigger": None}, force=True).pack())
         wait_for(lambda: is_counting_in(3))
-        assert "needs a trigger" in session.standing("configuration").reason
+        assert "needs a trigger" in session.update_status("configuration").reason
         assert read_settings(node).name == "north"
         assert session.configuration() == Configuration.of(node)
         assert session.model().packed == OLD.packed
-        assert session.standing("configuration").id == Configuration.of(node).id
+        assert session.update_status("configuration").id == Configuration.of(node).id
     assert host_json("rollback", "--configuration", "--to", address)["configuration_id"] == before.id
     assert Configuration.of(node) == before
 
@@ -231,16 +232,16 @@ def test_an_address_reads_like_the_folder_and_brings_no_secret(sshd, node, tmp_p
 
 
 def test_words_reach_the_far_side_as_they_are(sshd):
-    address, word = Address.parse(sshd.address("")), "a b; $(echo c) 'd' *"
-    assert ssh.run(address, ["printf", "%s", word]) == word.encode()
+    address, word = SshAddress.parse(sshd.address("")), "a b; $(echo c) 'd' *"
+    assert ssh.run_remote(address, ["printf", "%s", word]) == word.encode()
     with pytest.raises(PolarpulseError, match="false failed"):
-        ssh.run(address, ["false"])
+        ssh.run_remote(address, ["false"])
 
 
 def test_a_server_that_never_answers_is_given_up(sshd, monkeypatch):
     monkeypatch.setattr(ssh, "PROBE_S", 1)
     with socket.create_server(("127.0.0.1", 0)) as mute, pytest.raises(PolarpulseError, match="timed out"):
-        ssh.send_update(f"ssh://buoy:{mute.getsockname()[1]}", "rollback", b"model")
+        send_update(f"ssh://buoy:{mute.getsockname()[1]}", "rollback", b"model")
 
 
 @pytest.mark.parametrize(
@@ -258,7 +259,7 @@ def test_a_broken_far_side_is_explained(tmp_path, monkeypatch, script, cause):
         (tmp_path / "ssh").write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / "ssh").chmod(0o755)
     with pytest.raises(PolarpulseError, match=cause):
-        ssh.send_update("ssh://buoy", "model", NEW.packed)
+        send_update("ssh://buoy", "model", NEW.packed)
 
 
 def test_a_node_whose_host_has_vanished_stops_waiting():
@@ -276,7 +277,7 @@ def test_a_node_whose_host_has_vanished_stops_waiting():
     ],
 )
 def test_addresses(text, parts):
-    assert Address.parse(text) == Address(text, *parts)
+    assert SshAddress.parse(text) == SshAddress(text, *parts)
 
 
 @pytest.mark.parametrize(
@@ -284,4 +285,4 @@ def test_addresses(text, parts):
 )
 def test_what_is_no_address_never_reaches_ssh(rest):
     with pytest.raises(PolarpulseError, match="write it as ssh://"):
-        Address.parse(f"ssh://{rest}")
+        SshAddress.parse(f"ssh://{rest}")

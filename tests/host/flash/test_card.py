@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from edge.contracts.settings import read_settings
-from host.flash.manifest import Payload
+from host.flash.payload import Payload
 from tests.host.flash import stock
 from tests.host.flash.laptop import BROKER_PASSWORD, WIFI, WIFI_KEY, contents
 

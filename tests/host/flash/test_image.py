@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from host.flash.manifest import Payload
+from host.flash.payload import Payload
 from tests.host.flash import small_wheels, stock
 from tests.host.flash.laptop import BROKER_PASSWORD
 from tests.support.programs import need

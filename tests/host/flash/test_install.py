@@ -14,11 +14,11 @@ import pytest
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import read_settings
-from edge.updates.install import installed_model_id
-from host.flash import flashing, install, seed
-from host.flash.machine import SERVICES, Machine
-from host.flash.manifest import Payload
-from host.flash.systems import SYSTEMS
+from edge.updates.version_store import installed_model_id
+from host.flash import flashing, install, provision
+from host.flash.payload import Payload
+from host.flash.target_system import SERVICES, TargetSystem
+from host.flash.wheels import SYSTEMS
 from tests.host.flash import small_wheels, stock
 from tests.host.flash.laptop import BROKER_PASSWORD, WIFI, WIFI_KEY, contents
 from tests.support.programs import need
@@ -54,7 +54,7 @@ def board(card, monkeypatch):
     monkeypatch.setattr(
         flashing, "_manifest", lambda *a, **k: replace(manifest(*a, **k), python=SYSTEM.python)
     )
-    machine = Machine(card.parents[1])
+    machine = TargetSystem(card.parents[1])
     for name, text in STOCK_ROOT.items():
         machine.write(name, text)
     return machine
@@ -67,13 +67,13 @@ def in_process(monkeypatch):
     def run(*words):
         with redirect_stdout(io.StringIO()) as said:
             try:
-                seed.main(*map(str, words[4:]))
+                provision.main(*map(str, words[4:]))
             except SystemExit as failure:
                 raise PolarpulseError(str(failure)) from None
         return said.getvalue()
 
     monkeypatch.setattr(install, "run", run)
-    monkeypatch.setattr(Machine, "flush", lambda *_: None)
+    monkeypatch.setattr(TargetSystem, "flush", lambda *_: None)
     monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
@@ -158,7 +158,7 @@ def test_a_first_boot_that_is_cut_again_and_again_still_finishes(
             raise PowerCut
 
     monkeypatch.setattr(os, "fsync", step)
-    monkeypatch.setattr(Machine, "flush", step)
+    monkeypatch.setattr(TargetSystem, "flush", step)
     for cuts in itertools.count():
         steps_left[0] = cuts
         try:
@@ -243,8 +243,8 @@ def test_a_running_pi_keeps_its_software_unless_the_new_one_works(
     assert current.resolve() == old
     with monkeypatch.context() as broken:
         told = []
-        broken.setattr(Machine, "tell_systemd", lambda _, *words: told.append(words))
-        broken.setattr(seed, "settle", lambda node: (node / "missing").read_bytes())
+        broken.setattr(TargetSystem, "systemctl", lambda _, *words: told.append(words))
+        broken.setattr(provision, "recover_switch", lambda node: (node / "missing").read_bytes())
         with pytest.raises(PolarpulseError, match="No such file"):
             update()
     assert told[-2:] == [("stop", *SERVICES), ("--no-block", "start", *SERVICES)]

@@ -8,7 +8,7 @@ import pytest
 
 from edge.contracts.errors import PolarpulseError
 from host.flash import partition
-from host.flash.machine import Machine
+from host.flash.target_system import TargetSystem
 from tests.host.flash.stock import tool
 from tests.support.programs import need
 
@@ -59,7 +59,7 @@ def test_records_that_outlast_a_rewritten_card_are_found_again(tmp_path, label, 
 
 
 def test_systemd_waits_for_the_boot_partition_but_boots_without_it(tmp_path):
-    machine, units = Machine(tmp_path), tmp_path / "units"
+    machine, units = TargetSystem(tmp_path), tmp_path / "units"
     machine.write("etc/fstab", "PARTUUID=5eed1234-01  /boot/firmware  vfat  defaults  0  0\n")
     for _ in range(2):
         partition.protect_boot_partition(machine)
@@ -97,7 +97,7 @@ def test_the_partition_is_mounted_only_where_that_is_safe(
     tmp_path, monkeypatch, root, card_gib, has_records, apart
 ):
     """Files stand for the devices, and what would go to the kernel is only noted."""
-    disk, machine, noted = write_card(tmp_path / "card", card_gib), Machine(tmp_path / "root"), []
+    disk, machine, noted = write_card(tmp_path / "card", card_gib), TargetSystem(tmp_path / "root"), []
     (tmp_path / "cardp3").write_bytes(bytes(4 << 20))
     machine.write("etc/fstab", "proc /proc proc defaults 0 0")
     if has_records:
@@ -115,11 +115,11 @@ def test_the_partition_is_mounted_only_where_that_is_safe(
 
     monkeypatch.setattr(partition, "run", run)
     monkeypatch.setattr(partition, "time", SimpleNamespace(sleep=lambda _: None))
-    monkeypatch.setattr(Machine, "booted", True)
-    monkeypatch.setattr(Machine, "tell_systemd", lambda _, *words: noted.append(words[-1]))
-    assert partition.keep_records_apart(machine) == apart
+    monkeypatch.setattr(TargetSystem, "booted", True)
+    monkeypatch.setattr(TargetSystem, "systemctl", lambda _, *words: noted.append(words[-1]))
+    assert partition.mount_records_partition(machine) == apart
     # Once it has held records, not even a damaged partition is formatted.
     (tmp_path / "cardp3").write_bytes(bytes(4 << 20))
-    assert partition.keep_records_apart(machine) == apart
+    assert partition.mount_records_partition(machine) == apart
     assert noted.count("mkfs.ext4") == machine.read("etc/fstab").count("\nLABEL=polarpulse ") == apart
     assert ("var-lib-polarpulse.mount" in noted) == apart

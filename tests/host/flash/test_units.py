@@ -5,9 +5,8 @@ import subprocess
 
 import pytest
 
-from host.flash.machine import SERVICES
-from host.flash.network import RADIO_FILES
-from host.flash.system_files import system_files
+from host.flash.system_files import RADIO_FILES, system_files
+from host.flash.target_system import SERVICES
 from tests.support.programs import need
 
 SYSTEM_FILES = system_files(None)

@@ -6,10 +6,9 @@ import pytest
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import read_settings
-from host.deploy.ssh import Address
-from host.flash import bench, building
-from host.flash.systems import BOOKWORM, TRIXIE, system_named
-from host.flash.wheels import choose_wheels
+from host.deploy.ssh import SshAddress
+from host.flash import wheel_build
+from host.flash.wheels import BOOKWORM, TRIXIE, choose_wheels, system_named
 from tests.host.flash.laptop import contents
 from tests.host.flash.small_wheels import wheel, wheelhouse
 from tests.support.sshd import running_sshd
@@ -59,15 +58,15 @@ def test_wheels_that_could_not_install_are_refused_ashore(tmp_path, spoil, cause
 
 def test_a_build_is_kept_until_the_source_changes_and_a_failed_one_is_not(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    source = building.source_files(building.source_folder())
+    source = wheel_build.source_files(wheel_build.source_folder())
     assert {"setup.py", "cython_ext/ring.pyx", "edge/records/schema.sql"} <= source.keys()
     assert not any(name.endswith(".so") for name in source)
     source, builds = {"setup.py": b"1"}, []
-    monkeypatch.setattr(building, "source_files", lambda _: source)
+    monkeypatch.setattr(wheel_build, "source_files", lambda _: source)
     with pytest.raises(PolarpulseError, match="no aarch64 wheel"):
-        building.built_wheels(TRIXIE, lambda *_: None)
+        wheel_build.built_wheels(TRIXIE, lambda *_: None)
     for source["setup.py"] in (b"1", b"1", b"2"):
-        assert building.built_wheels(TRIXIE, lambda _, __, folder: builds.append(wheelhouse(folder)))
+        assert wheel_build.built_wheels(TRIXIE, lambda _, __, folder: builds.append(wheelhouse(folder)))
     assert len(builds) == 2
     assert len(list(tmp_path.glob("polarpulse/wheels/*"))) == 1
 
@@ -77,11 +76,11 @@ def test_where_nothing_can_be_cross_built_the_other_ways_are_named(laptop, tmp_p
     assert "cannot be cross-built; give --from" in laptop.refusal(*folder, "jetpack6")
     monkeypatch.setenv("PATH", "")
     assert "gcc-aarch64-linux-gnu" in laptop.refusal(*folder, "trixie")
-    monkeypatch.setattr(building, "__file__", str(tmp_path / "site-packages/host/flash/building.py"))
+    monkeypatch.setattr(wheel_build, "__file__", str(tmp_path / "site-packages/host/flash/wheel_build.py"))
     # Installed from a clone, it finds the clone by pip's note.
     note = f'{{"url": "{Path(__file__).parents[3].as_uri()}"}}'
-    monkeypatch.setattr(building, "distribution", lambda _: SimpleNamespace(read_text=lambda _: note))
-    assert building.source_folder() == Path(__file__).parents[3]
+    monkeypatch.setattr(wheel_build, "distribution", lambda _: SimpleNamespace(read_text=lambda _: note))
+    assert wheel_build.source_folder() == Path(__file__).parents[3]
     note = None
     assert "source is not here" in laptop.refusal(*folder, "trixie")
 
@@ -104,16 +103,18 @@ def test_a_bench_node_gives_its_settings_and_model_and_builds_the_wheels(
     (tmp_path / "bin/python3").write_text(BOARD_PYTHON.format(wheels=laptop.wheels))
     (tmp_path / "bin/python3").chmod(0o755)
     laptop.add_settings("latitude = 60\nlongitude = 5")
-    run = bench.run
+    run = wheel_build.run_remote
     with running_sshd(tmp_path / "sshd") as sshd:
         monkeypatch.setenv("PATH", sshd.environment["PATH"])
         address, elsewhere = sshd.address(laptop.node), replace(laptop, node=None, wheels=None)
         with pytest.raises(PolarpulseError, match="but other needs aarch64"):
-            bench.build_on(
-                Address.parse(address), {}, replace(BOOKWORM, name="other", python="2.7"), tmp_path
+            wheel_build.build_on(
+                SshAddress.parse(address), {}, replace(BOOKWORM, name="other", python="2.7"), tmp_path
             )
         path = f"PATH={tmp_path}/bin:/usr/bin:/bin"
-        monkeypatch.setattr(bench, "run", lambda to, words, *fed: run(to, ["env", path, *words], *fed))
+        monkeypatch.setattr(
+            wheel_build, "run_remote", lambda to, words, *fed: run(to, ["env", path, *words], *fed)
+        )
         assert "give --name" in elsewhere.refusal("--card", card, "--from", address)
         done = elsewhere.flash("--card", card, "--from", address, "--name", "south")
     assert done["model_id"] == model.model_id
@@ -124,6 +125,6 @@ def test_a_bench_node_gives_its_settings_and_model_and_builds_the_wheels(
 
 
 def test_wheels_that_come_back_damaged_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(bench, "run", lambda *_: b"Welcome aboard\naarch64 3.11\n")
+    monkeypatch.setattr(wheel_build, "run_remote", lambda *_: b"Welcome aboard\naarch64 3.11\n")
     with pytest.raises(PolarpulseError, match="came back damaged"):
-        bench.build_on(Address.parse("ssh://bench.invalid"), {}, BOOKWORM, tmp_path)
+        wheel_build.build_on(SshAddress.parse("ssh://bench.invalid"), {}, BOOKWORM, tmp_path)

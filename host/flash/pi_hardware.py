@@ -1,16 +1,51 @@
-"""What a node's wiring asks of a Pi's firmware and kernel."""
+"""What a node's wiring and clock sources need of a Pi's firmware and kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import NodeSettings
-from edge.updates.workable import require_spi_lines_free
-from host.flash.clocks import CLOCKS, HEADER_UART
+from edge.updates.validation import header_lines, require_spi_lines_free
 
+HEADER_UART = "/dev/serial0"
+_UNDISCIPLINED = (
+    "A disciplined clock while offline: an RTC keeps the time roughly right, but records are marked "
+    "unsynchronised until NTP or GPS is reached."
+)
 _UART_NAMES = (HEADER_UART, "/dev/ttyS0", "/dev/ttyAMA0")
 _UART_LINES = (14, 15)
 _I2C_LINES = (2, 3)
+
+
+@dataclass(frozen=True)
+class ClockSource:
+    warning: str
+    config_lines: tuple[str, ...] = ()
+    files: Mapping[str, str] = field(default_factory=dict)
+
+
+CLOCKS = {
+    # It needs no setting. Charging stays off, since it is unsafe for a cell that is not rechargeable.
+    "pi5": ClockSource(_UNDISCIPLINED),
+    # The kernel reads and sets only the first RTC, which on a Pi 5 would be the board's own.
+    "ds3231": ClockSource(
+        _UNDISCIPLINED,
+        ("[pi5]", "dtparam=rtc=off", "[all]", "dtparam=i2c_arm=on", "dtoverlay=i2c-rtc,ds3231"),
+    ),
+    "gps": ClockSource(
+        "gpsd and chrony, without which there is no GPS time. A stock image has neither: with a network, run "
+        "`sudo apt install gpsd chrony` on the board once. Their settings are in place.",
+        files={
+            "etc/chrony/conf.d/polarpulse.conf": "refclock SHM 0 refid GPS delay 0.5\n",
+            "etc/systemd/system/chrony.service.d/polarpulse.conf": "[Unit]\nWants=gpsd.service\n",
+            # -n reads the receiver without waiting for a client.
+            "etc/systemd/system/gpsd.service.d/polarpulse.conf": (
+                f"[Service]\nExecStart=\nExecStart=/usr/sbin/gpsd -n {HEADER_UART}\n"
+            ),
+        },
+    ),
+}
 
 
 class PiSettings(NamedTuple):
@@ -28,10 +63,9 @@ def pi_settings(settings: NodeSettings, clocks: Sequence[str]) -> PiSettings:
             f"{on_uart[0]} and {on_uart[1]} both need the header's UART; put the link on USB"
         )
     require_spi_lines_free(settings)
+    wired = header_lines(settings)
     outputs = settings.wet_end.outputs if settings.wet_end else {}
-    wired = outputs | (settings.wet_end.inputs if settings.wet_end else {})
-    if settings.adc:
-        wired |= settings.adc.gpio.model_dump(include={"reset", "convst", "busy", "drdy"})
+    outputs = {role: line for role, line in outputs.items() if role in wired}
     taken = {line: user for user in on_uart for line in _UART_LINES}
     taken |= {line: "--clock ds3231" for line in _I2C_LINES if "ds3231" in clocks}
     for role, line in wired.items():

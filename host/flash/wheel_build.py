@@ -1,32 +1,47 @@
-"""Building the node's aarch64 wheels from this installation's source, and keeping them for the next buoy."""
+"""Building the node's aarch64 wheels from this source, by cross-compiling or on a board, and caching them."""
 
 import hashlib
+import io
 import json
 import os
 import shutil
 import sys
+import tarfile
 import tempfile
 from collections.abc import Callable
 from importlib.metadata import distribution
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
 from edge.contracts.errors import PolarpulseError
-from host.flash.machine import run
-from host.flash.systems import BOOKWORM, System
-from host.flash.wheels import choose_wheels, resolve
+from host.deploy.ssh import SshAddress, run_remote
+from host.flash.target_system import run
+from host.flash.wheels import BOOKWORM, OperatingSystem, choose_wheels, resolve
 
 # Given the source's files and an empty folder, it leaves wheels there.
-Builder = Callable[[dict[str, bytes], System, Path], None]
+Builder = Callable[[dict[str, bytes], OperatingSystem, Path], None]
 
 _COMPILER = "aarch64-linux-gnu-gcc"
 _MIRROR = "http://deb.debian.org/debian"
 _PACKAGES = ("cython_ext", "edge", "host", "hw_sim", "models")
 _BUILD_PRODUCTS = (".so", ".pyd", ".pyc", ".c")
+_DESCRIBE = "import platform, sys; print(platform.machine(), '%d.%d' % sys.version_info[:2])"
+# /var/tmp, as /tmp may be in memory. $1 is the extra.
+_BUILD = """\
+set -e
+work=$(mktemp -d -p /var/tmp)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+mkdir source
+tar -xC source
+python3 -m venv build >&2
+build/bin/python -m pip wheel --quiet --wheel-dir wheels "./source[$1]" >&2
+tar -c wheels
+"""
 
 
-def built_wheels(system: System, builder: Builder) -> list[Path]:
+def built_wheels(system: OperatingSystem, builder: Builder) -> list[Path]:
     """Until the source changes, every buoy of a fleet gets the same releases of everything."""
     source = source_files(source_folder())
     folder = _cached(system, source)
@@ -44,11 +59,11 @@ def built_wheels(system: System, builder: Builder) -> list[Path]:
     return choose_wheels(folder, system)
 
 
-def is_built(system: System) -> bool:
+def is_built(system: OperatingSystem) -> bool:
     return _cached(system, source_files(source_folder())).is_dir()
 
 
-def _cached(system: System, source: dict[str, bytes]) -> Path:
+def _cached(system: OperatingSystem, source: dict[str, bytes]) -> Path:
     fingerprint = hashlib.sha256(repr(source).encode()).hexdigest()[:12]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "polarpulse", "wheels")
     return cache / f"{system.name}-{fingerprint}"
@@ -75,7 +90,7 @@ def source_files(folder: Path) -> dict[str, bytes]:
     }
 
 
-def require_cross_tools(system: System) -> None:
+def require_cross_tools(system: OperatingSystem) -> None:
     otherwise = "give --from ssh://BOARD or --wheels DIR"
     if system.extra != "pi":
         raise PolarpulseError(f"wheels for {system.name} cannot be cross-built; {otherwise}")
@@ -86,9 +101,10 @@ def require_cross_tools(system: System) -> None:
         )
 
 
-def cross_build(source: dict[str, bytes], system: System, wheels: Path) -> None:
+def cross_build(source: dict[str, bytes], system: OperatingSystem, wheels: Path) -> None:
     require_cross_tools(system)
     pip, tag = (sys.executable, "-m", "pip"), "cp" + system.python.replace(".", "")
+    mirror = os.environ.get("POLARPULSE_DEBIAN_MIRROR", _MIRROR)
     with tempfile.TemporaryDirectory() as scratch:
         # From a copy, so that nothing built for one processor is taken for the other.
         tree, root = Path(scratch, "source"), Path(scratch, "root")
@@ -98,11 +114,7 @@ def cross_build(source: dict[str, bytes], system: System, wheels: Path) -> None:
         run(
             *("mmdebstrap", "--quiet", "--mode=chrootless", "--variant=extract", "--arch=arm64"),
             f"--include=libpython{system.python}-dev,libc6-dev",
-            *(
-                system.name,
-                root,
-                f"deb {os.environ.get('POLARPULSE_DEBIAN_MIRROR', _MIRROR)} {system.name} main",
-            ),
+            *(system.name, root, f"deb {mirror} {system.name} main"),
         )
         include = root / "usr/include"
         # The C headers of a newer laptop would have spidev ask for the scanf of glibc 2.38.
@@ -120,19 +132,37 @@ def cross_build(source: dict[str, bytes], system: System, wheels: Path) -> None:
         run(*build, "--no-binary", "spidev", "spidev", env=compiler | suffix)
     (spidev,) = wheels.glob("spidev-*.whl")
     run(sys.executable, "-m", "wheel", "tags", "--remove", "--python-tag", tag, "--abi-tag", tag, spidev)
-    download = (
-        *pip,
-        "download",
-        "--only-binary",
-        ":all:",
-        "--python-version",
-        system.python,
-        "--dest",
-        wheels,
-    )
+    download = (*pip, "download", "--only-binary=:all:", f"--python-version={system.python}")
     platforms = [f"--platform={platform}" for platform in system.platforms]
     # pip judges markers by this machine, so it can miss what only the board needs.
     asked: list[str] = []
     while (missing := resolve(wheels, system)[1]) and missing != asked:
-        run(*download, *platforms, *missing)
+        run(*download, *platforms, "--dest", wheels, *missing)
         asked = missing
+
+
+def build_on(bench: SshAddress, source: dict[str, bytes], system: OperatingSystem, wheels: Path) -> None:
+    """On a board that has a network, so that the laptop needs no compiler."""
+    found = " ".join(run_remote(bench, ["python3", "-c", _DESCRIBE]).decode(errors="replace").split()[-2:])
+    if found != f"aarch64 {system.python}":
+        raise PolarpulseError(
+            f"{bench.text}: builds for {found}, but {system.name} needs aarch64 with Python {system.python}; "
+            "use the same system on both, or give --wheels"
+        )
+    sent = io.BytesIO()
+    with tarfile.open(fileobj=sent, mode="w") as archive:
+        for name, content in source.items():
+            member = tarfile.TarInfo(name)
+            # 1980 is as early as a wheel can date a file.
+            member.size, member.mtime = len(content), 315_619_200
+            archive.addfile(member, io.BytesIO(content))
+    received = run_remote(bench, ["sh", "-c", _BUILD, "sh", system.extra], sent.getvalue())
+    try:
+        with tarfile.open(fileobj=io.BytesIO(received), mode="r:") as archive:
+            for member in archive:
+                if member.isfile() and (file := archive.extractfile(member)):
+                    (wheels / PurePosixPath(member.name).name).write_bytes(file.read())
+    except tarfile.TarError:
+        raise PolarpulseError(
+            f"{bench.text}: the wheels came back damaged; check that logging in there prints nothing"
+        ) from None

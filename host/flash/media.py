@@ -1,4 +1,7 @@
-"""A copy of an image file with more on its FAT boot partition. mtools needs no root and no loop device."""
+"""Where a payload is written: a copy of a disk image, a mounted card, or a folder for a running machine.
+
+Images are changed with mtools, which needs no root and no loop device.
+"""
 
 import lzma
 import re
@@ -13,14 +16,14 @@ from edge.console import progress
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import replacing
 from host.flash.first_boot import STOCK_CMDLINE, BootFiles, recognise
-from host.flash.machine import run
-from host.flash.manifest import FOLDER, SECRETS
+from host.flash.payload import FOLDER, INSTALLER, MANIFEST, SECRETS, STATUS
+from host.flash.target_system import run, shred, write_file
 
 _FAT_TYPES = (0x06, 0x0B, 0x0C, 0x0E)
 _CHUNK_BYTES = 1 << 20
 
 
-class Image:
+class DiskImage:
     def __init__(self, stock: Path, out: Path) -> None:
         self._stock, self._out = stock, out
         if not shutil.which("mcopy"):
@@ -36,7 +39,7 @@ class Image:
             if self._stock.suffix == ".xz":
                 image = Path(scratch, "boot.img")
                 self._copy(image, self._boot_end)
-            boot = _Fat(image, self._start)
+            boot = _FatPartition(image, self._start)
 
             def read(name: str) -> bytes:
                 boot.run("mcopy", "-n", f"::{name}", copy)
@@ -49,7 +52,7 @@ class Image:
             # It will hold secrets.
             image.touch(0o600)
             self._copy(image, self._end)
-            boot = _Fat(image, self._start)
+            boot = _FatPartition(image, self._start)
             if FOLDER in boot.names():
                 if SECRETS in boot.names(FOLDER):
                     boot.blank(f"{FOLDER}/{SECRETS}")
@@ -72,7 +75,7 @@ class Image:
             )
         if out.exists():
             try:
-                ours = STOCK_CMDLINE in _Fat(out, _layout(out)[0]).names()
+                ours = STOCK_CMDLINE in _FatPartition(out, _layout(out)[0]).names()
             except PolarpulseError:
                 ours = False
             if not ours:
@@ -101,7 +104,7 @@ def require_room(where: Path, files: Mapping[str, bytes], free_bytes: int) -> No
         )
 
 
-class _Fat:
+class _FatPartition:
     def __init__(self, image: Path, start: int) -> None:
         self._image, self._start = image, start
 
@@ -152,3 +155,45 @@ def _read(image: Path, source: BufferedIOBase, length: int) -> bytes:
     if len(chunk) < length:
         raise PolarpulseError(f"{image}: cut short or damaged; download it again")
     return chunk
+
+
+class MountedCard:
+    def __init__(self, boot: Path) -> None:
+        if not boot.is_dir():
+            raise PolarpulseError(f"{boot}: not a folder; give the place where the card's bootfs is mounted")
+        self._boot, self._payload = boot, InstallerFolder(boot / FOLDER)
+
+    def boot_files(self) -> BootFiles:
+        names = {path.name for path in self._boot.iterdir()}
+        return recognise(self._boot, names, lambda name: (self._boot / name).read_bytes())
+
+    def write(self, payload: Mapping[str, bytes], boot_files: Mapping[str, bytes]) -> None:
+        replaced = sum(path.stat().st_size for path in (self._boot / FOLDER).rglob("*") if path.is_file())
+        require_room(self._boot, {**payload, **boot_files}, shutil.disk_usage(self._boot).free + replaced)
+        self._payload.write(payload, {})
+        for name, content in boot_files.items():
+            write_file(self._boot / name, content, 0o644)
+
+
+class InstallerFolder:
+    _PARTS = ("wheels", "system", "node")
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        names = {path.name for path in folder.glob("[!.]*")}
+        if folder.is_file() or (names and INSTALLER not in names):
+            raise PolarpulseError(f"{folder}: exists, and `host flash` did not make it; give a new folder")
+
+    def boot_files(self) -> None:
+        return None
+
+    def write(self, payload: Mapping[str, bytes], boot_files: Mapping[str, bytes]) -> None:
+        # The manifest goes first and comes back last, so that half a payload is never installed.
+        for name in (MANIFEST, STATUS):
+            (self._folder / name).unlink(missing_ok=True)
+        shred(self._folder / SECRETS)
+        for part in self._PARTS:
+            if (self._folder / part).exists():
+                shutil.rmtree(self._folder / part)
+        for name, content in payload.items():
+            write_file(self._folder / name, content, 0o600 if name == SECRETS else 0o644)

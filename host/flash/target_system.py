@@ -1,8 +1,12 @@
-"""The system that the installer changes. Like all of the installer, this needs only the standard library."""
+"""The system that the installer changes, and our part of a Pi's config.txt and cmdline.txt.
+
+Like all of the installer, this needs only the standard library.
+"""
 
 import os
+import re
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +19,10 @@ NODE = f"{DATA}/node"
 SOFTWARE = "opt/polarpulse"
 BOOT = "boot/firmware"
 SERVICES = ("polarpulse-node.service", "polarpulse-link.service")
+WIFI_UNIT = "polarpulse-wifi.service"
+_BEGIN = "# polarpulse: `host flash` rewrites from here"
+_END = "# polarpulse: to here"
+_OURS = re.compile(f"^{re.escape(_BEGIN)}\r?\n.*?^{re.escape(_END)}(\r?\n|\\Z)", re.MULTILINE | re.DOTALL)
 
 
 def run(*command: str | Path, feed: str = "", env: Mapping[str, str] | None = None) -> str:
@@ -52,7 +60,7 @@ def shred(path: Path) -> None:
 
 
 @dataclass(frozen=True)
-class Machine:
+class TargetSystem:
     root: Path
 
     @property
@@ -73,7 +81,7 @@ class Machine:
         rows = (line.split(":") for line in self.read(f"etc/{database}").splitlines())
         return next((row for row in rows if row[0] == name), None)
 
-    def give(self, path: Path, user: str) -> None:
+    def chown(self, path: Path, user: str) -> None:
         account = self.entry("passwd", user)
         assert account is not None
         run("chown", "--recursive", "--no-dereference", f"{account[2]}:{account[3]}", path)
@@ -82,9 +90,26 @@ class Machine:
         """Enable or mask units for later boots."""
         run("systemctl", f"--root={self.root}", verb, *units)
 
-    def tell_systemd(self, *words: str) -> None:
+    def systemctl(self, *words: str) -> None:
         if self.booted:
             run("systemctl", *words)
 
     def flush(self, name: str = "") -> None:
         run("sync", "--file-system", self.root / name)
+
+
+def with_config(config: str, lines: Sequence[str]) -> str:
+    """Replace our block of config.txt, and keep the rest."""
+    # Without [all], lines fall under the last filter above them.
+    block = "\n".join([_BEGIN, "[all]", *lines, "[all]", _END, ""])
+    if _OURS.search(config):
+        return _OURS.sub(lambda _: block, config)
+    return config + ("\n" if config.endswith("\n") else "\n\n") + block
+
+
+def with_arguments(cmdline: str, add: Sequence[str], drop: Sequence[str]) -> str:
+    """`drop` holds patterns for whole arguments. One that is added replaces any of the same name."""
+    patterns = [*drop, *(re.escape(word.partition("=")[0]) + "=.*" for word in add)]
+    kept = [word for word in cmdline.split() if not any(re.fullmatch(each, word) for each in patterns)]
+    # The firmware reads the first line only.
+    return " ".join([*kept, *add]) + "\n"

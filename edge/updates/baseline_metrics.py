@@ -1,4 +1,4 @@
-"""How the node did before an update, for its probation to be held against."""
+"""How the node performed before an update. Probation compares the update with this."""
 
 from contextlib import closing, suppress
 from pathlib import Path
@@ -18,11 +18,12 @@ if TYPE_CHECKING:
 
 _TIMED_PULSES, _TIMINGS = 64, 5
 _RECENT_BLOCKS = 16
-LEAST_PULSES = 100
+# Fewer pulses than this show nothing about an update.
+MIN_PULSES = 100
 
 
 def relative_cost(new: "Classifier", old: "Classifier") -> float:
-    """Timed in turns, so that the processor's clock and its other work weigh on both alike."""
+    """Timed in turns, so that the processor's clock and its other work affect both equally."""
     timings = np.array([[_cost_s(new), _cost_s(old)] for _ in range(_TIMINGS)]).min(axis=0)
     return float(timings[0] / timings[1]) if timings.all() else 1.0
 
@@ -37,13 +38,13 @@ def _cost_s(classifier: "Classifier") -> float:
     return thread_time() - started
 
 
-def named_share(node: Path) -> float:
+def classified_fraction(node: Path) -> float:
     """Of the pulses classified most recently, those that got a class. 0 if there are too few to say."""
     query = "SELECT columns, particles, data FROM blocks JOIN layouts ON layouts.id = layout"
     blocks = _rows(node, f"{query} ORDER BY blocks.id DESC LIMIT {_RECENT_BLOCKS}")
     labels = np.concatenate([np.empty(0), *(unpack_block(*block).label for block in blocks)])
     labels = labels[labels != UNLABELLED]
-    return float(np.mean(labels >= 0)) if len(labels) >= LEAST_PULSES else 0.0
+    return float(np.mean(labels >= 0)) if len(labels) >= MIN_PULSES else 0.0
 
 
 def latest_run(node: Path) -> tuple[int, float]:

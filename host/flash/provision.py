@@ -1,4 +1,4 @@
-"""What the installer asks of the software that it has unpacked: a known inference, then the node folder."""
+"""What the installer runs in the software that it has unpacked: a self-test, then making the node folder."""
 
 import importlib
 import itertools
@@ -16,14 +16,14 @@ from edge.contracts.settings import DATABASE_FILE, SETTINGS_FILE, read_settings
 from edge.pulses.classifier import Classifier
 from edge.records.schema import create_database
 from edge.updates.configuration import Configuration
+from edge.updates.configuration_store import recover_switch
 from edge.updates.install import install_model
-from edge.updates.switch import settle
-from host.flash.machine import write_file
+from host.flash.target_system import write_file
 
 MODEL = f"model{SUFFIX}"
 
 
-def prove(given: Path) -> str:
+def self_test(given: Path) -> str:
     """Importing also leaves the bytecode, which the service may not write."""
     modules = [module.name for module in pkgutil.walk_packages(edge.__path__, "edge.")]
     for name in ("gpiod", "spidev", *modules):
@@ -38,11 +38,11 @@ def prove(given: Path) -> str:
 
 def make_node(given: Path, node: Path, on_card: bool) -> None:
     """Settings are replaced, and the old ones left beside them. Records are never touched."""
-    if on_card and _is_another(node, read_settings(given).name):
+    if on_card and _is_another_node(node, read_settings(given).name):
         places = (node.with_name(f"earlier-node-{number}") for number in itertools.count(1))
         node.rename(next(place for place in places if not place.exists()))
     node.mkdir(parents=True, exist_ok=True)
-    settle(node)
+    recover_switch(node)
     if not (node / DATABASE_FILE).exists():
         create_database(node / DATABASE_FILE)
     files = {path.relative_to(given): path.read_bytes() for path in given.rglob("*") if path.is_file()}
@@ -59,7 +59,7 @@ def make_node(given: Path, node: Path, on_card: bool) -> None:
         install_model(node, read_bundle(given / MODEL))
 
 
-def _is_another(node: Path, name: str | None) -> bool:
+def _is_another_node(node: Path, name: str | None) -> bool:
     """Whether the card served a buoy of another name, whose identity this one must not take."""
     with suppress(PolarpulseError):
         return read_settings(node).name not in (None, name)
@@ -68,8 +68,8 @@ def _is_another(node: Path, name: str | None) -> bool:
 
 def main(task: str, given: str, node: str = "") -> None:
     try:
-        if task == "prove":
-            print(prove(Path(given)))
+        if task == "self-test":
+            print(self_test(Path(given)))
         else:
             make_node(Path(given), Path(node), on_card=task == "card")
     except (PolarpulseError, ImportError, OSError) as error:
