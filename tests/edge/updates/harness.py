@@ -94,7 +94,7 @@ class LiveNode:
         """Stop, and leave the probation files as they were before: between two batches, or during one."""
 
         def files():
-            return {path: path.read_bytes() for path in self.folder.glob("updates/*.probation")}
+            return {path: path.read_bytes() for path in self.folder.glob("updates/*.trial")}
 
         left, decide = files(), Classifier.decide
         if in_network:

@@ -83,6 +83,12 @@ def test_config_keeps_the_owners_bytes_and_ours_fall_under_no_filter_of_theirs(l
     ]
 
 
+def test_the_lines_of_an_expander_are_not_taken_for_the_headers(laptop, card):
+    laptop.add_settings('[wet_end]\nchip_label = "an-expander"\nlaser = 3\npumps = [14]')
+    done = laptop.flash("--card", card, "--clock", "ds3231", "--clock", "gps")
+    assert not any(line.startswith("gpio=") for line in done["config_lines"])
+
+
 @pytest.mark.parametrize(
     ("settings", "words"), [("", ("--clock", "gps")), ('[[links]]\nto = "iridium:///dev/serial0"', ())]
 )
