@@ -1,17 +1,19 @@
-"""How the node performed before an update. Probation compares the update with this."""
+"""How the node performed before an update. Probation compares the update with this.
 
-from contextlib import closing, suppress
+Damaged records give no baseline, and are no reason to refuse an update.
+"""
+
+from contextlib import suppress
 from pathlib import Path
 from time import thread_time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.manifest import feature_count
 from edge.contracts.particles import UNLABELLED
-from edge.contracts.settings import DATABASE_FILE
-from edge.records.schema import explained, open_database, unpack_block
+from edge.records.reader import Records
 
 if TYPE_CHECKING:
     from edge.pulses.classifier import Classifier
@@ -40,29 +42,25 @@ def _cost_s(classifier: "Classifier") -> float:
 
 def classified_fraction(node: Path) -> float:
     """Of the pulses classified most recently, those that got a class. 0 if there are too few to say."""
-    query = "SELECT columns, particles, data FROM blocks JOIN layouts ON layouts.id = layout"
-    blocks = _rows(node, f"{query} ORDER BY blocks.id DESC LIMIT {_RECENT_BLOCKS}")
-    labels = np.concatenate([np.empty(0), *(unpack_block(*block).label for block in blocks)])
-    labels = labels[labels != UNLABELLED]
-    return float(np.mean(labels >= 0)) if len(labels) >= MIN_PULSES else 0.0
+    with suppress(PolarpulseError, ValueError), Records(node) as records:
+        labels = np.concatenate([[], *(block.label for block in records.latest_blocks(_RECENT_BLOCKS))])
+        labels = labels[labels != UNLABELLED]
+        if len(labels) >= MIN_PULSES:
+            return float(np.mean(labels >= 0))
+    return 0.0
 
 
 def latest_run(node: Path) -> tuple[int, float]:
     """Its id, and the particles that it found in a second."""
-    rate = "coalesce(particles * sample_rate_hz / samples_read, 0)"
-    rows = _rows(node, f"SELECT id, {rate} FROM runs ORDER BY id DESC LIMIT 1")
-    return (rows[0][0], rows[0][1]) if rows else (0, 0.0)
+    with suppress(PolarpulseError, ValueError), Records(node) as records:
+        if run := records.latest_run():
+            rate_hz = records.runs(run.id)[run.id].instrument.sample_rate_hz
+            return run.id, run.particles * rate_hz / run.samples_read if run.samples_read else 0.0
+    return 0, 0.0
 
 
 def particles_after(node: Path, run: int) -> int | None:
     """None if the records hold no later run."""
-    rows = _rows(node, "SELECT sum(particles) FROM runs WHERE id > ?", run)
-    return rows[0][0] if rows else None
-
-
-def _rows(node: Path, query: str, *parameters: object) -> list[Any]:
-    """Damaged records are no reason to refuse an update."""
-    path = node / DATABASE_FILE
-    with suppress(PolarpulseError), explained(path), closing(open_database(path, writable=False)) as database:
-        return database.execute(query, parameters).fetchall()
-    return []
+    with suppress(PolarpulseError, ValueError), Records(node) as records:
+        return records.particles_after(run)
+    return None

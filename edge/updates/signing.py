@@ -191,3 +191,4 @@ verify_offer = verify_update  # SHIM
 spend_offer = consume_update  # SHIM
 raise_count = raise_counter  # SHIM
 read_count = read_counter  # SHIM
+Count = ReplayCounter  # SHIM

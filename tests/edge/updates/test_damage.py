@@ -197,3 +197,10 @@ def test_a_full_disk_refuses_updates_but_not_the_way_back(tmp_path):
     subprocess.run(
         [*mounted, sys.executable, "-c", script, tmp_path], check=True, cwd=Path(__file__).parents[3]
     )
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"?" * 8192)])
+def test_damaged_records_refuse_no_update(node, damage):
+    damage(node / "records.sqlite")
+    assert install_model(node, NEW).standing.id == NEW.model_id
+    assert configure(node, BOTH_FILES).standing.state == "probation"

@@ -64,7 +64,9 @@ def board(card, monkeypatch):
 def in_process(monkeypatch):
     """Spares two interpreters for each installation, and the flushing of a disk that other tests share."""
 
-    def run(*words):
+    def run(*words, real=install.run):
+        if provision.__name__ not in words:
+            return real(*words)
         with redirect_stdout(io.StringIO()) as said:
             try:
                 provision.main(*map(str, words[4:]))
