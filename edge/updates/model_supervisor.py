@@ -12,8 +12,8 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.particles import UNLABELLED
 from edge.contracts.settings import NodeSettings
 from edge.pulses.classifier import Classifier
-from edge.pulses.pipeline import Pipeline
-from edge.pulses.thinning import Load
+from edge.pulses.labelling import Load
+from edge.pulses.scan import Scan
 from edge.updates.baseline_metrics import MIN_PULSES
 from edge.updates.probation import MAX_CRASHES, Announce, Input, Probation, ProbationState, describe_error
 from edge.updates.validation import describe_missing, missing_classes
@@ -85,7 +85,7 @@ class _IncompatibleModelError(PolarpulseError):
 
 
 class ModelSupervisor:
-    """One run's view of the ledger. It also supervises the pipeline's use of the model."""
+    """One run's view of the ledger. It also supervises the scan's use of the model."""
 
     def __init__(self, folder: Path, source: Source, settings: NodeSettings, announce: Announce) -> None:
         self._folder, self._source, self._settings, self._announce = folder, source, settings, announce
@@ -99,10 +99,10 @@ class ModelSupervisor:
         self._error: str | None = None
         self._errors_in_a_row = 0
 
-    def poll(self, must_load: bool, pipeline: Pipeline) -> tuple[bool, Classifier | None]:
+    def poll(self, must_load: bool, scan: Scan) -> tuple[bool, Classifier | None]:
         """Whether to change models now, and to which: None is to count without labels."""
-        pipeline.supervisor = self
-        frames, self._frames = self._frames, pipeline.front_end.frames_read
+        scan.supervisor = self
+        frames, self._frames = self._frames, scan.front_end.frames_read
         ledger = peek_ledger(self._folder)
         if self._error and self._in_use:
             self._handle_error(self._in_use, self._error, ledger.model)

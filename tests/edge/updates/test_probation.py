@@ -10,7 +10,7 @@ import pytest
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.manifest import Rejection
 from edge.pulses.classifier import Classifier
-from edge.pulses.thinning import Thinning
+from edge.pulses.labelling import Subsampler
 from edge.updates import baseline_metrics, probation
 from edge.updates.install import install_model
 from edge.updates.probation import TRANSITIONS, Input, ProbationState, read_update_status
@@ -109,7 +109,7 @@ def test_a_model_that_cannot_keep_up_is_blamed_only_if_the_old_one_could(
     monkeypatch.setattr(baseline_metrics, "thread_time", lambda: sum(spent))
     install_model(node, OLD)
     install_model(node, NEW)
-    monkeypatch.setattr(Thinning.__init__, "__defaults__", (lambda: sum(spent),))
+    monkeypatch.setattr(Subsampler.__init__, "__defaults__", (lambda: sum(spent),))
     run = start(node).sample(24)
     assert run.model_id == installed_model_id(node) == (NEW if stays else OLD).model_id
     assert (
