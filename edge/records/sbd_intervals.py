@@ -48,11 +48,8 @@ def read_sbd_intervals(records: Records, latest: bool = False) -> SbdIntervals:
             continue
         metadata = metadata_by_tag.get(one.legend)
         # A tag has only 16 bits.
-        if (
-            metadata is None
-            or len(metadata.classes) != one.class_count
-            or not _is_model_of(metadata.model_id, one)
-        ):
+        is_match = metadata and len(metadata.classes) == one.class_count
+        if not (metadata and is_match and _is_model_of(metadata.model_id, one)):
             model = next((model for model in models.values() if _is_model_of(model.model_id, one)), None)
             numbered = tuple(f"class {at + 1} of {one.model}" for at in range(one.class_count))
             model_id, classes = (model.model_id, model.classes) if model else (one.model, numbered)

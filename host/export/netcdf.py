@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from host.export import columns
 from host.export.columns import Column
 from host.export.interval_tables import INTERVALS_PER_BATCH, interval_batches
 from host.store.filters import iso
-from host.store.intervals import DatasetInfo, flags_of
+from host.store.intervals import DatasetInfo, flags_of, has_flow
 
 _TIMES_PER_CHUNK = 4 * INTERVALS_PER_BATCH
 _TYPES = {int: "i4", float: "f4", bool: "i1"}
@@ -52,7 +51,7 @@ def write_netcdf(info: DatasetInfo, period: Period | None, site: Site, path: Pat
     """Returns the number of times in the file."""
     info.require_intervals()
     segmented = [str(run.id) for run in info.runs.values() if run.segmented]
-    if all(setup.segmented for setup in info.setups):
+    if not any(one.duration_s for one in info.setups):
         raise PolarpulseError(
             f"{info.records.node}: has only segmented pulses here, which span no time; "
             "take their counts and shares as a table"
@@ -78,8 +77,7 @@ class _SeriesWriter:
     def __init__(self, dataset: netCDF4.Dataset, info: DatasetInfo, site: Site) -> None:
         self._dataset, self._info = dataset, info
         self._readers: dict[str, _Getter] = {}
-        self._setups = [setup for setup in info.setups if not setup.segmented]
-        self.has_flow = any(setup.has_flow for setup in self._setups)
+        self.has_flow = any(has_flow(one) for one in info.setups if one.duration_s)
         self._define_time()
         self._place = self._define_place(site)
         for group in self._groups(site):
@@ -238,7 +236,9 @@ class _SeriesWriter:
             return
         # Characters compress and strings do not.
         length = f"{column.name}_length"
-        self._dataset.createDimension(length, self._longest_text(column.name))
+        # The clock can change within a set-up, so there is room for its longest name.
+        texts = {"unsynchronised", *(column.read(one) or "" for one in self._info.setups)}
+        self._dataset.createDimension(length, max(len(text.encode()) for text in texts))
         variable = self._dataset.createVariable(
             column.name,
             "S1",
@@ -248,10 +248,6 @@ class _SeriesWriter:
         )
         variable.setncatts({"long_name": column.description, "_Encoding": "utf-8"})
         self._readers[column.name] = lambda one: column.read(one) or ""
-
-    def _longest_text(self, name: str) -> int:
-        texts = self._info.models if name == "model_id" else [getattr(one, name, "") for one in self._setups]
-        return max(len((text or "").encode()) for text in chain(texts, ["unsynchronised"]))
 
     def _define_levels(self) -> None:
         channels = self._info.channels
@@ -327,12 +323,10 @@ class _SeriesWriter:
                     variable[row] = variable[row][order]
 
 
-def _global_attributes(
-    info: DatasetInfo, period: Period | None, site: Site, has_flow: bool
-) -> dict[str, Any]:
+def _global_attributes(info: DatasetInfo, period: Period | None, site: Site, flow: bool) -> dict[str, Any]:
     """Whatever nobody declared is left out."""
     origin, software = info.origin, f"polarpulse {__version__}"
-    quantity, now = "concentrations" if has_flow else "rates", iso(datetime.now(timezone.utc))
+    quantity, now = "concentrations" if flow else "rates", iso(datetime.now(timezone.utc))
     instruments = ", ".join(dict.fromkeys(setup.instrument for setup in info.setups))
     calibrations = dict.fromkeys(setup.calibration_id or "none" for setup in info.setups)
     taxa = dict.fromkeys(taxon.name for _, taxon in info.taxa())
@@ -343,7 +337,7 @@ def _global_attributes(
             f"Particle {quantity} for each {period or 'reporting interval'}, from pulses of scattered light, "
             "with 95% limits, raw counts and QARTOD flags. Where a model labelled the pulses, they are also "
             f"given by class. Origin of the signal: {origin}."
-            + ("" if has_flow else " No flow is known, so there are no concentrations.")
+            + ("" if flow else " No flow is known, so there are no concentrations.")
         ),
         "keywords": ", ".join([f"particle {quantity}", "light scattering", *taxa]),
         "comment": (

@@ -1,4 +1,4 @@
-"""AlertHistory as pages show them, with an end for those that a node dropped without clearing them.
+"""Alerts as pages show them, with an end for those that a node dropped without clearing them.
 
 Version 0.1 of the node records nothing when a raised alert is changed or removed, and no node can clear one
 that it forgot with its database.

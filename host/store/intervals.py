@@ -135,7 +135,7 @@ class IntervalStore:
     def empty_error(self, wanted: RecordFilter, what: str) -> PolarpulseError:
         whole, node = DatasetInfo(self, RecordFilter(run=wanted.run)), self.records.node
         owner = "it" if wanted.run is None else f"run {wanted.run}"
-        if whole.count and (wanted.start or wanted.end):
+        if whole.setups and (wanted.start or wanted.end):
             recorded = f"{owner} has records from {iso(whole.first_utc)} to {iso(whole.last_utc)}"
             return PolarpulseError(f"{node}: has no {what} in that time; {recorded}")
         return PolarpulseError(f"{node}: {owner} has recorded no {what} yet; see `edge status`")
@@ -164,30 +164,6 @@ def _finest_step(middles_us: list[int], finest_us: int) -> str | None:
     return step
 
 
-class Setup(NamedTuple):
-    """What a file's layout and heading need to know of a run, or of a satellite report."""
-
-    instrument: str
-    unit: str
-    channels: tuple[str, ...]
-    origin: str
-    calibration_id: str | None
-    flow_source: str | None
-    has_flow: bool
-    segmented: bool
-
-    @classmethod
-    def of_run(cls, run: Run) -> "Setup":
-        one, flow = run.instrument, run.instrument.flow
-        described = one.name, one.unit, one.channels, run.origin, one.calibration_id
-        return cls(*described, flow.source if flow else None, flow is not None, run.segmented)
-
-    @classmethod
-    def of_report(cls, one: Interval) -> "Setup":
-        described = one.instrument, one.unit, one.channels, one.origin, one.calibration_id
-        return cls(*described, one.flow.source if one.flow else None, has_flow(one), not one.duration_s)
-
-
 def has_flow(interval: Interval) -> bool:
     """A satellite report whose metadata has not come has concentrations, but cannot say from what flow."""
     return bool(interval.flow or interval.total.concentration_per_ml)
@@ -200,7 +176,7 @@ class WarningCount(NamedTuple):
 
 
 class DatasetInfo:
-    """The runs, models and times of the wanted intervals, found without estimating any.
+    """The runs, models and times of the wanted intervals, found without estimating them all.
 
     `classes_file` replaces the models' own taxa.
     """
@@ -211,27 +187,31 @@ class DatasetInfo:
         # Of all models, as a running node's open interval may grow into the range after this is made.
         self._taxa = store.sbd.taxa | {model_id: one.taxa for model_id, one in manifests.items()}
         self.runs: dict[int, Run] = {}
-        # By model id: its classes.
-        self.models: dict[str, dict[str, None]] = {}
         self.count, self._first_us, self._last_us = 0, FAR_US, -FAR_US
         self._hours: set[int] = set()
         # As the node recorded them.
         self.warnings: dict[str, WarningCount] = {}
         self._last_rows: deque[StoredInterval] = deque(maxlen=2)
+        examples: dict[object, Interval] = {}
         for row in store.rows(wanted):
             self._add(row.start_us, row.end_us, warning_names(row.faults))
             self._last_rows.appendleft(row)
-            self.runs[row.run] = runs[row.run]
-            if row.model and row.model not in self.models:
-                self.models[row.model] = dict.fromkeys(manifests[row.model].classes)
+            run = self.runs[row.run] = runs[row.run]
+            # Runs with equal instruments share one object.
+            setup = id(run.instrument), run.origin, row.model, row.end_us > row.start_us
+            if setup not in examples and (example := store.aggregator.estimate([row])):
+                examples[setup] = example
         self.reports = store.reports(wanted)
         for one in self.reports:
             self._add(utc_in_microseconds(one.start_utc), utc_in_microseconds(one.end_utc), one.warnings)
+        # At least one interval of every set-up, from which a file takes its layout and heading.
+        self.setups = [*examples.values(), *self.reports]
+        # By model id: its classes.
+        self.models: dict[str, dict[str, None]] = {}
+        for one in self.setups:
             if one.model_id:
                 self.models.setdefault(one.model_id, {}).update(dict.fromkeys(one.classes))
-        setups = *map(Setup.of_run, self.runs.values()), *map(Setup.of_report, self.reports)
-        self.setups = tuple(dict.fromkeys(setups))
-        self.origin = ", ".join(sorted({setup.origin for setup in self.setups}))
+        self.origin = ", ".join(sorted({one.origin for one in self.setups}))
         self.classes = tuple(dict.fromkeys(name for classes in self.models.values() for name in classes))
         self.channels = tuple(dict.fromkeys(name for setup in self.setups for name in setup.channels))
         # A buoy heard only by satellite has an empty database here, whose UUID is not the node's.
@@ -275,5 +255,6 @@ class DatasetInfo:
         return "hour" if len(self._hours) <= most else "day"
 
     def require_intervals(self) -> None:
-        if not self.count:
+        if not self.setups:
+            self.store.note_damage()
             raise self.store.empty_error(self.wanted, "intervals")

@@ -57,7 +57,7 @@ class Examples:
 
 
 def node_examples(info: DatasetInfo, failed: Sequence[Interval]) -> Examples:
-    """From the runs that are like the last: particles from the clean range, and its latest waveforms.
+    """From the runs that are like the last: particles from the whole range, and its latest waveforms.
 
     None comes from the `failed` intervals, whose pulses would misrepresent their classes.
     """

@@ -159,7 +159,7 @@ class Timeline:
             (
                 "time in doubt",
                 "the clock was not set, or a file was replayed",
-                {"noted": where(map(_is_undated, intervals))},
+                {"noted": where(map(_has_doubtful_time, intervals))},
             ),
         ]
         return [strip for strip in strips if any(strip[2].values())]
@@ -214,7 +214,7 @@ class Timeline:
         return panel
 
 
-def _is_undated(interval: Interval) -> bool:
+def _has_doubtful_time(interval: Interval) -> bool:
     return interval.clock in ("unsynchronised", "replayed")
 
 

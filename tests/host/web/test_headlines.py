@@ -1,4 +1,4 @@
-"""A report's figures, against records whose suspect, failed and cut intervals are known."""
+"""A report's figures, against records whose suspect, failed and short intervals are known."""
 
 import re
 import shutil
@@ -13,8 +13,8 @@ from host.store.filters import ALL_TIME
 from host.web import node_report
 from host.web.headlines import Headlines, round_figure
 from host.web.timelines import ReportTimeline
-from tests.host.export.test_pages import charts, row
 from tests.host.web.dashboard.seasons import BEGAN, add_minutes, restart_at
+from tests.host.web.test_reports import charts, row
 from tests.support.bundles import SEAWATER_MODEL
 from tests.support.simulated_water import intervals_of, new_node, run_node, water
 

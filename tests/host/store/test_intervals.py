@@ -1,4 +1,4 @@
-"""Whatever happens to the records, the kept sums give what adding up every row gives."""
+"""Whatever happens to the records, the cached roll-ups give what adding up every row gives."""
 
 import shutil
 import time
@@ -154,6 +154,13 @@ def test_every_output_says_that_a_damaged_interval_is_left_out(node, add, tmp_pa
     assert "interval 1 of run 1 is damaged" in " ".join(capsys.readouterr().err.split())
     assert notice in (tmp_path / "a.html").read_text(encoding="utf-8")
     assert notice in text_of(node, "/buoy/north")
+
+
+def test_a_folder_with_only_damaged_intervals_has_nothing_to_report(node, tmp_path, capsys):
+    sql(node, "UPDATE intervals SET statistics = x'00'")
+    with pytest.raises(api.PolarpulseError, match="no intervals"):
+        host("report", node, "--out", tmp_path / "a.html")
+    assert "is damaged" in " ".join(capsys.readouterr().err.split())
 
 
 def test_a_range_that_ends_within_an_hour_is_the_same_with_the_cache(node, add):

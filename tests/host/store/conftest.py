@@ -1,0 +1,3 @@
+from tests.host.web.dashboard.conftest import cache, node, recorded
+
+__all__ = ["cache", "node", "recorded"]
