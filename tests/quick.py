@@ -1,7 +1,8 @@
 """The pytest plugin behind `make quick`, which chooses tests by rule before any of them runs.
 
 A file is left out if it, its conftest.py or a helper imports something in HEAVY, or if importing it would
-load TensorFlow. Of the rest, tests marked `slow` are left out, and a parametrised test runs its first case.
+load TensorFlow. Of the rest, tests marked `slow` are left out, a parametrised test runs its first case, and
+a property test draws few examples.
 """
 
 import ast
@@ -9,9 +10,15 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from hypothesis import settings
 
 ROOT = Path(__file__).parents[1]
-HEAVY = {"subprocess", "multiprocessing", "socket", "selenium", "dask", "tensorflow", "keras"}
+HEAVY = (
+    # Other processes, servers and browsers.
+    *("subprocess", "multiprocessing", "socket", "selenium", "dask", "hw_sim.devices.fixture"),
+    # Training, and long simulations.
+    *("tensorflow", "keras", "host.research", "host.demo", "tests.support.campaign"),
+)
 
 
 @cache
@@ -32,8 +39,8 @@ def is_heavy(path):
     files = [path]
     for file in files:
         names = imports_of(file)
-        barred = HEAVY if file.is_relative_to(ROOT / "tests") else {"tensorflow"}
-        if any(name.partition(".")[0] in barred for name in names):
+        barred = HEAVY if file.is_relative_to(ROOT / "tests") else ("tensorflow",)
+        if any(f"{name}.".startswith(f"{package}.") for name in names for package in barred):
             return True
         files += {source for source in map(source_of, names) if source and source not in files}
     return False
@@ -43,6 +50,11 @@ def is_heavy(path):
 def source_of(module):
     stem = ROOT.joinpath(*module.split("."))
     return next((path for path in (stem.with_suffix(".py"), stem / "__init__.py") if path.is_file()), None)
+
+
+def pytest_collection():
+    settings.register_profile("quick", settings.default, max_examples=5)
+    settings.load_profile("quick")
 
 
 def pytest_ignore_collect(collection_path):
