@@ -127,6 +127,20 @@ def test_a_stall_of_the_machine_costs_no_sample_in_virtual_time(tmp_path):
     assert capture.health["longest_interval_us"] < 41
 
 
+def test_by_the_wall_clock_whatever_the_machine_costs_is_accounted_for(tmp_path):
+    capture = acquire(make_node(tmp_path, "mcp3208", rate_hz=1000), virtual_time=False)
+    assert (capture.error, capture.read > 0) == (None, True)
+    capture.assert_accounted()
+
+
+def test_a_stall_delays_the_repeats_of_a_stuck_chip_but_adds_none(tmp_path):
+    faults, setup = ["stuck-busy@0.15", "stall@0.15007+0.01"], "spi._RETRY_DELAYS_S = ()"
+    capture = acquire(make_node(tmp_path, "ad7606c"), then=faults, seconds=30, setup=setup)
+    late_s = (capture.time_ns(capture.frame_numbers()) - capture.counters["last_read_ns"]) / 1e9
+    assert late_s.max() > 0.009
+    assert np.count_nonzero(late_s > 0.5 / 25_000) <= 3
+
+
 def test_a_second_reader_is_turned_away(tmp_path):
     capture = acquire(make_node(tmp_path, "mcp3208"), setup="first = open_node()")
     capture.assert_refused("another program is reading this ADC")

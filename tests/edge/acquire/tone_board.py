@@ -52,10 +52,13 @@ def acquire(
 ):
     """Acquire for so long in virtual time. The faults in `then` count from the start of acquisition."""
     script = Path(__file__).with_name("capture.py")
-    with Board(wired_as or node, light=Tones(rig(channels)), virtual_time=True, **board_options) as board:
+    board_options.setdefault("virtual_time", True)
+    with Board(wired_as or node, light=Tones(rig(channels)), **board_options) as board:
         command = [sys.executable, script, node, str(seconds), setup]
         env = board.environment | (environment or {})
-        with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        # lgpio makes a FIFO in the working directory.
+        with subprocess.Popen(command, env=env, cwd=node, **pipes) as child:
             child.stdout.readline()
             for fault in then:
                 board.inject(fault)
