@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from edge.contracts.intervals import Interval
 from edge.contracts.manifest import Manifest
 from edge.contracts.messages import Anchor, Position, Stream
-from edge.records.intervals import added_up
+from edge.records.intervals import Aggregator, StoredInterval
 from edge.records.reader import Records, Run
 from edge.records.schema import DamagedRecords, database_tag
 
@@ -51,6 +51,7 @@ class Outbox:
         self._runs: dict[int, Run] = {}
         self._run_marks: dict[int, str] = {}
         self._manifests: dict[str, Manifest] = {}
+        self._aggregator = Aggregator(records, self._runs, self._manifests)
         # One query, so that whatever an interval refers to lies within the other ends.
         ends = ", ".join(f"(SELECT coalesce(max(rowid), 0) FROM main.{table})" for table in TABLES.values())
         filling = (
@@ -137,9 +138,15 @@ class Outbox:
 
     def interval(self, *rows: sqlite3.Row) -> Interval:
         """The sum of rows that share a setup."""
+        self.run(rows[0]["run"])
         self.manifest(rows[0]["model"])
-        run = rows[0]["run"]
-        return added_up(self.records, iter(rows), {run: self.run(run)}, self._manifests)
+        interval = self._aggregator.estimate(StoredInterval(*row) for row in rows)
+        assert interval
+        return interval
+
+    def setup(self, row: sqlite3.Row) -> object:
+        self.run(row["run"])
+        return self._aggregator.setup(StoredInterval(*row))
 
     figures = interval  # SHIM
 

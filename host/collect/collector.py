@@ -2,9 +2,9 @@
 
 import threading
 import time
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypedDict, cast
 
@@ -38,7 +38,11 @@ class CollectResult(TypedDict):
 
 
 def collect(store: Path, sources: Sequence[str], once: bool, stop: threading.Event) -> CollectResult:
-    broker = _broker_among(sources)
+    brokers = [broker_of(source) for source in sources if is_mqtt(source)]
+    if len(brokers) > 1 or any(name for _, name in brokers):
+        raise PolarpulseError(
+            "a store collects every node of one broker; give one address, with no node's name"
+        )
     paths = [Path(source) for source in sources if not is_mqtt(source)]
     for path in paths:
         if not path.exists():
@@ -48,92 +52,78 @@ def collect(store: Path, sources: Sequence[str], once: bool, stop: threading.Eve
             f"{store}: is a node's folder; a store is a folder of its own, with one for each buoy"
         )
     with locked_store(store) as session, closing(Ingester(store)) as ingester:
-        files = _PayloadFiles(store, paths, ingester.counts)
-        files.poll()
-        if broker:
-            _listen(store, broker, session, ingester, files, once, stop)
+        collector = _Collector(store, paths, ingester, once, stop)
+        collector.poll_files()
+        if brokers:
+            collector.listen(brokers[0][0], session)
         while not once and not stop.wait(FILES_EVERY_S):
-            files.poll()
+            collector.poll_files()
         counts = {key: ingester.counts[key] for key in CollectResult.__annotations__}
         return cast(CollectResult, counts | {"buoys": sorted(ingester.buoys)})
 
 
-def _broker_among(sources: Sequence[str]) -> Broker | None:
-    brokers = [broker_of(source) for source in sources if is_mqtt(source)]
-    if len(brokers) > 1 or any(rest for _, rest in brokers):
-        raise PolarpulseError(
-            "a store collects every node of one broker; give one address, with no node's name"
-        )
-    return brokers[0][0] if brokers else None
+@dataclass
+class _Collector:
+    store: Path
+    paths: list[Path]
+    ingester: Ingester
+    once: bool
+    stop: threading.Event
+    files_due_at: float = 0
+    files_seen: set[object] = field(default_factory=set)
 
+    def listen(self, broker: Broker, session: str) -> None:
+        retry_s, problem = FIRST_RETRY_S, ""
+        while not self.stop.is_set():
+            try:
+                with connect(broker, session, self.stop) as connection:
+                    connection.subscribe(topic("+", "+"))
+                    connection.flush()
+                    heard_at, is_new = time.monotonic(), True
+                    while not self.stop.is_set():
+                        has_data = self._ingest_waiting(connection)
+                        if is_new and not self.once:
+                            log(f"{broker}: collecting")
+                        retry_s, problem, is_new = FIRST_RETRY_S, "", False
+                        limit_s = AWAITED_S if self.ingester.awaited else QUIET_S
+                        if has_data:
+                            heard_at = time.monotonic()
+                        elif self.once and time.monotonic() - heard_at > limit_s:
+                            return
+                        self.poll_files()
+            except LinkDown as error:
+                if self.once and not self.stop.is_set():
+                    raise
+                if str(error) != problem and not self.stop.is_set():
+                    log(f"{error}; trying again")
+                self.stop.wait(retry_s)
+                retry_s, problem = min(2 * retry_s, LONGEST_RETRY_S), str(error)
+                self.poll_files()
 
-def _listen(
-    store: Path,
-    broker: Broker,
-    session: str,
-    ingester: Ingester,
-    files: "_PayloadFiles",
-    once: bool,
-    stop: threading.Event,
-) -> None:
-    retry_s, problem = FIRST_RETRY_S, ""
-    while not stop.is_set():
-        try:
-            with connect(broker, session, stop) as connection:
-                connection.subscribe(topic("+", "+"))
-                connection.flush()
-                heard_at, is_new = time.monotonic(), True
-                while not stop.is_set():
-                    has_data = _ingest_waiting(store, connection, ingester)
-                    mark_listening(store, "broker")
-                    if is_new and not once:
-                        log(f"{broker}: collecting")
-                    retry_s, problem, is_new = FIRST_RETRY_S, "", False
-                    if has_data:
-                        heard_at = time.monotonic()
-                    elif once and time.monotonic() - heard_at > (AWAITED_S if ingester.awaited else QUIET_S):
-                        return
-                    files.poll()
-        except LinkDown as error:
-            if once and not stop.is_set():
-                raise
-            if str(error) != problem and not stop.is_set():
-                log(f"{error}; trying again")
-            stop.wait(retry_s)
-            retry_s, problem = min(2 * retry_s, LONGEST_RETRY_S), str(error)
-            files.poll()
+    def _ingest_waiting(self, connection: Connection) -> bool:
+        """Returns whether there was more than heartbeats, which never cease."""
+        messages = connection.receive(0.5)
+        for message in messages:
+            self.ingester.take(message.topic, bytes(message.payload), message.retain)
+        receipts = self.ingester.commit()
+        if self.ingester.is_full:
+            self.ingester.is_full = False
+            # The broker hands over again, at the next connection, whatever was not acknowledged.
+            raise LinkDown(f"{self.store}: the disk is full; messages wait at the broker until there is room")
+        for message in messages:
+            connection.acknowledge(message)
+        for receipt in receipts:
+            connection.publish(*receipt)
+        mark_listening(self.store, "broker")
+        return any(not message.topic.endswith("/heartbeat") for message in messages)
 
-
-def _ingest_waiting(store: Path, connection: Connection, ingester: Ingester) -> bool:
-    """Whether there was more than heartbeats, which never cease."""
-    messages = connection.receive(0.5)
-    for message in messages:
-        ingester.take(message.topic, bytes(message.payload), message.retain)
-    receipts = ingester.commit()
-    if ingester.is_full:
-        ingester.is_full = False
-        # The broker hands over again, at the next connection, whatever was not acknowledged.
-        raise LinkDown(f"{store}: the disk is full; messages wait at the broker until there is room")
-    for message in messages:
-        connection.acknowledge(message)
-    for receipt in receipts:
-        connection.publish(*receipt)
-    return any(not message.topic.endswith("/heartbeat") for message in messages)
-
-
-class _PayloadFiles:
-    def __init__(self, store: Path, paths: list[Path], counts: Counter[str]) -> None:
-        self._store, self._paths, self._counts = store, paths, counts
-        self._due_at = 0.0
-        self._seen: set[object] = set()
-
-    def poll(self) -> None:
-        if not self._paths or time.monotonic() < self._due_at:
+    def poll_files(self) -> None:
+        if not self.paths or time.monotonic() < self.files_due_at:
             return
         from host.collect.iridium import collect_payloads
 
-        found = collect_payloads(self._store, self._paths, self._seen)
-        self._counts.update(summary=found.stored, repeated=found.duplicates, set_aside=found.set_aside)
-        self._counts.update(not_stored=found.not_stored)
-        mark_listening(self._store, "files")
-        self._due_at = time.monotonic() + FILES_EVERY_S
+        found, counts = collect_payloads(self.store, self.paths, self.files_seen), self.ingester.counts
+        counts.update(summary=found.stored, repeated=found.duplicates)
+        counts.update(set_aside=found.set_aside, not_stored=found.not_stored)
+        mark_listening(self.store, "files")
+        self.files_due_at = time.monotonic() + FILES_EVERY_S

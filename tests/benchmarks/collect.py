@@ -25,7 +25,7 @@ from edge.records.reader import Records
 from edge.runtime.folder import create_node
 from host.training.models import load_model
 from tests.host.export.nodes import prolong
-from tests.support.chaos import Storm
+from tests.support.chaos import RandomKiller
 from tests.support.commands import command, run_json
 from tests.support.fleet import count, messages_of, sql
 from tests.support.mosquitto import Mosquitto, eventually
@@ -115,8 +115,8 @@ def storm(folder, rounds=15):
         arguments = command("edge", "run", node, "--source", "-", "--json")
         with stream, subprocess.Popen(arguments, stdin=stream.stdout, stdout=subprocess.PIPE) as running:
             try:
-                with Storm(node, store, broker, seed=2) as weather:
-                    weather.rage(rounds)
+                with RandomKiller(node, store, broker, seed=2) as killer:
+                    killer.kill_in_rounds(rounds)
                     running.terminate()
                     summary = json.loads(running.stdout.read())
                     recorded = intervals_of(node)
@@ -127,7 +127,7 @@ def storm(folder, rounds=15):
     with Records(store / "north") as records:
         distinct = records.rows("SELECT count(DISTINCT number) FROM intervals")[0][0]
     table = [
-        ["kills", weather.kills.total()],
+        ["kills", killer.kills.total()],
         ["intervals on the node", len(recorded)],
         ["ashore, and distinct", f"{count(store / 'north')}, {distinct}"],
         ["all figures equal", intervals_of(store / "north") == recorded],

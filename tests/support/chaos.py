@@ -10,7 +10,7 @@ from tests.support.fleet import count
 from tests.support.mosquitto import eventually
 
 
-class Storm:
+class RandomKiller:
     def __init__(self, node, store, broker, seed):
         self.kills = Counter()
         self._ashore, self._broker, self._chance = store / node.name, broker, random.Random(seed)
@@ -30,7 +30,7 @@ class Storm:
             process.terminate()
         self.exit_codes = [process.wait() for process in self._processes.values()]
 
-    def rage(self, rounds):
+    def kill_in_rounds(self, rounds):
         """Each round kills all three in some order, each while intervals are coming ashore."""
         for _ in range(rounds):
             for victim in self._chance.sample(["broker", *self._commands], 3):

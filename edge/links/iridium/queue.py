@@ -16,7 +16,6 @@ from edge.contracts.settings import read_settings
 from edge.links.context import CURRENT, Databases, LinkContext
 from edge.links.iridium import sbd
 from edge.links.iridium.state import DAY_S, IridiumLinkState
-from edge.records.intervals import setup_of
 from edge.records.outbox import Outbox
 from edge.records.schema import UnreachableRecords
 
@@ -176,7 +175,7 @@ def _fitting(rows: Sequence[sqlite3.Row], outbox: Outbox) -> int:
     first, tag_of = rows[0], cache(lambda run: outbox.run_tags(run)[0])
 
     def setup(row: sqlite3.Row) -> object:
-        return setup_of(row, {row["run"]: outbox.run(row["run"])}), tag_of(row["run"])
+        return outbox.setup(row), tag_of(row["run"])
 
     alike = setup(first)
     for at, row in enumerate(rows[1:], start=1):

@@ -10,23 +10,9 @@ from typing import Any
 import numpy as np
 
 from edge.console import note
+from edge.contracts import messages as wire
 from edge.contracts.intervals import Abundance
-from edge.contracts.messages import (
-    VERSION,
-    Anchor,
-    MqttAlert,
-    MqttClockFix,
-    MqttInterval,
-    MqttModel,
-    MqttRow,
-    MqttRun,
-    MqttWaveform,
-    RowBatch,
-    Stream,
-    as_fields,
-    pack_waveform,
-    to_json,
-)
+from edge.contracts.messages import Stream
 from edge.records.clock import utc_from_microseconds
 from edge.records.outbox import Outbox
 from edge.records.schema import DamagedRecords, UnreachableRecords
@@ -40,8 +26,8 @@ def next_batch(
     outbox: Outbox, stream: Stream, after: int, limit: int = BATCH_ROWS, aside: bool = False
 ) -> tuple[bytes, int]:
     """A payload that accounts for every row in (after, through], and `through`."""
-    batch = RowBatch(
-        version=VERSION,
+    batch = wire.RowBatch(
+        version=wire.VERSION,
         database=outbox.database,
         after=after,
         through=outbox.ends[stream],
@@ -56,11 +42,11 @@ def next_batch(
     for row in rows:
         batch.through = row["id"] if row else after + 1
         batch.rows.append(_fields(outbox, stream, batch.through, row))
-        if (size := size + len(to_json(batch.rows[-1]))) > BATCH_BYTES:
+        if (size := size + len(wire.to_json(batch.rows[-1]))) > BATCH_BYTES:
             break
     if stream != "waveform":
         batch.after_mark, batch.mark = (outbox.position(stream, each).mark for each in (after, batch.through))
-    return to_json(batch), batch.through
+    return wire.to_json(batch), batch.through
 
 
 def _fields(outbox: Outbox, stream: Stream, seq: int, row: sqlite3.Row | None) -> dict[str, Any]:
@@ -68,8 +54,8 @@ def _fields(outbox: Outbox, stream: Stream, seq: int, row: sqlite3.Row | None) -
     try:
         if row is None:
             raise DamagedRecords("its page of the database is damaged")
-        to_json(fields := _CONVERTERS[stream](outbox, row))
-        return as_fields(fields)
+        wire.to_json(fields := wire.as_fields(_CONVERTERS[stream](outbox, row)))
+        return fields
     except UnreachableRecords:
         raise
     except Exception as error:
@@ -82,17 +68,17 @@ def _fields(outbox: Outbox, stream: Stream, seq: int, row: sqlite3.Row | None) -
         return identity | {"damaged": str(error)[:200]}
 
 
-def _run(outbox: Outbox, row: sqlite3.Row) -> MqttRun:
+def _run(outbox: Outbox, row: sqlite3.Row) -> wire.MqttRun:
     setup = {key: json.loads(row[key]) for key in ("instrument", "settings")}
     # A schedule makes dozens of runs a day, all alike.
     with suppress(Exception):
         (before,) = outbox.rows("run", row["id"] - 2, 1)
         # Unless the run before could not be sent.
         outbox.anchor(before["id"], -1)
-        to_json([json.loads(before[key] or "null") for key in ("dark", *setup)])
+        wire.to_json([json.loads(before[key] or "null") for key in ("dark", *setup)])
         if before["id"] == row["id"] - 1:
             setup = {key: value for key, value in setup.items() if before[key] != row[key]}
-    return MqttRun(
+    return wire.MqttRun(
         seq=row["id"],
         mark=outbox.position("run", row["id"]).mark,
         cut=bool(row["cut"]),
@@ -103,8 +89,8 @@ def _run(outbox: Outbox, row: sqlite3.Row) -> MqttRun:
     )
 
 
-def _alert(outbox: Outbox, row: sqlite3.Row) -> MqttAlert:
-    return MqttAlert(
+def _alert(outbox: Outbox, row: sqlite3.Row) -> wire.MqttAlert:
+    return wire.MqttAlert(
         seq=row["id"],
         time_utc=_iso(row["start_us"]),
         raised=bool(row["raised"]),
@@ -114,19 +100,19 @@ def _alert(outbox: Outbox, row: sqlite3.Row) -> MqttAlert:
     )
 
 
-def _model(_: Outbox, row: sqlite3.Row) -> MqttModel:
+def _model(_: Outbox, row: sqlite3.Row) -> wire.MqttModel:
     manifest = zlib.compress(row["manifest"].encode(), 9)
-    return MqttModel(seq=row["id"], model_id=row["model_id"] and str(row["model_id"]), manifest=manifest)
+    return wire.MqttModel(seq=row["id"], model_id=row["model_id"] and str(row["model_id"]), manifest=manifest)
 
 
-def _clock_fix(_: Outbox, row: sqlite3.Row) -> MqttClockFix:
-    return MqttClockFix(seq=row["id"], **_columns(row, "boot_id", "monotonic_ns", "offset_ns"))
+def _clock_fix(_: Outbox, row: sqlite3.Row) -> wire.MqttClockFix:
+    return wire.MqttClockFix(seq=row["id"], **_columns(row, "boot_id", "monotonic_ns", "offset_ns"))
 
 
-def _interval(outbox: Outbox, row: sqlite3.Row) -> MqttInterval:
+def _interval(outbox: Outbox, row: sqlite3.Row) -> wire.MqttInterval:
     interval = outbox.interval(row)
     quantity = "concentration_per_ml" if interval.flow else "rate_per_s"
-    return MqttInterval(
+    return wire.MqttInterval(
         seq=row["id"],
         start_utc=_iso(row["start_us"]),
         end_utc=_iso(row["end_us"]),
@@ -149,19 +135,19 @@ def _interval(outbox: Outbox, row: sqlite3.Row) -> MqttInterval:
     )
 
 
-def _waveform(outbox: Outbox, row: sqlite3.Row) -> MqttWaveform:
+def _waveform(outbox: Outbox, row: sqlite3.Row) -> wire.MqttWaveform:
     run = outbox.run(row["run"])
     frame = 0 if run.segmented else int(row["time_s"] * run.instrument.sample_rate_hz)
-    return MqttWaveform(
+    return wire.MqttWaveform(
         seq=row["id"],
         run_mark=outbox.run_mark(run.id),
         anchor=_anchor(outbox, run.id, frame),
-        data=pack_waveform(row["data"]),
+        data=wire.pack_waveform(row["data"]),
         **_columns(row, "run", "sample", "time_s"),
     )
 
 
-_CONVERTERS: dict[Stream, Callable[[Outbox, sqlite3.Row], MqttRow]] = {
+_CONVERTERS: dict[Stream, Callable[[Outbox, sqlite3.Row], wire.MqttRow]] = {
     "run": _run,
     "alert": _alert,
     "model": _model,
@@ -175,7 +161,7 @@ def _columns(row: sqlite3.Row, *names: str) -> dict[str, Any]:
     return {name: row[name] for name in names}
 
 
-def _anchor(outbox: Outbox, run: int, frame: int) -> Anchor:
+def _anchor(outbox: Outbox, run: int, frame: int) -> wire.Anchor:
     if (anchor := outbox.anchor(run, frame)) is None:
         raise DamagedRecords(f"run {run} has no time")
     return anchor

@@ -53,7 +53,7 @@ class Connection:
         max_incoming_bytes: int = MAX_PACKET_BYTES,
     ) -> None:
         self._max_incoming_bytes = max_incoming_bytes
-        self.broker, self.sent_bytes = broker, 0
+        self.broker = broker
         self._folder, self._keep_session, self._stop = folder, keep_session, stop or threading.Event()
         self._inbox: list[MQTTMessage] = []
         self._awaited: dict[int | None, str] = {}
@@ -119,7 +119,6 @@ class Connection:
         self._drop()
 
     def publish(self, topic: str, payload: bytes, retain: bool = False) -> None:
-        self.sent_bytes += len(payload)
         self._awaited[self._client.publish(topic, payload, qos=1, retain=retain).mid] = topic
 
     def subscribe(self, topic: str) -> None:

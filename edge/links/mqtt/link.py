@@ -15,20 +15,11 @@ from typing import TypedDict
 
 from pydantic import BaseModel, Field
 
+from edge.contracts import messages as wire
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import write_atomically
 from edge.contracts.links import MqttLink
-from edge.contracts.messages import (
-    VERSION,
-    Heartbeat,
-    MalformedMessage,
-    Position,
-    Receipt,
-    SentPositions,
-    Stream,
-    parse,
-    to_json,
-)
+from edge.contracts.messages import Position, SentPositions, Stream
 from edge.links.context import CURRENT, Databases, LinkContext, ProblemLog, read_state
 from edge.links.mqtt.batches import BATCH_ROWS, next_batch
 from edge.links.mqtt.connection import Connection, LinkDown
@@ -257,8 +248,8 @@ class _MqttSender:
             Records(self._context.node) as records,
         ):
             raised = [alert.name for alert in records.raised_alerts()]
-        heartbeat = Heartbeat(
-            version=VERSION,
+        heartbeat = wire.Heartbeat(
+            version=wire.VERSION,
             database=places[CURRENT].database if CURRENT in places else None,
             token=self._token,
             places=places,
@@ -266,7 +257,7 @@ class _MqttSender:
             **vars(self._context.health()),
             **(count.model_dump() if count else {}),
         )
-        self._publish("heartbeat", to_json(heartbeat))
+        self._publish("heartbeat", wire.to_json(heartbeat))
         self._offers_from = min(self._offers_from, time.monotonic() + RECEIPT_S)
         self._heartbeat_at, self._owes_heartbeat = time.monotonic() + self._settings.heartbeat_s, False
 
@@ -280,12 +271,12 @@ class _MqttSender:
     def _receive(self, wait_s: float) -> None:
         for message in self._connection.receive(wait_s):
             if message.topic == topic(self._context.name, "to", "receipt"):
-                with suppress(MalformedMessage):
-                    self._on_receipt(parse(Receipt, bytes(message.payload)))
+                with suppress(wire.MalformedMessage):
+                    self._on_receipt(wire.parse(wire.Receipt, bytes(message.payload)))
             else:
                 self._ota.on_message(message)
 
-    def _on_receipt(self, receipt: Receipt) -> None:
+    def _on_receipt(self, receipt: wire.Receipt) -> None:
         if receipt.token is None:
             self._heartbeat_at = 0
             return
@@ -295,7 +286,7 @@ class _MqttSender:
             self._offers_from = 0
             self._reconcile(receipt)
 
-    def _reconcile(self, receipt: Receipt) -> None:
+    def _reconcile(self, receipt: wire.Receipt) -> None:
         now, lacking, has_all, is_whole = time.monotonic(), {}, True, True
         for name in self._readable:
             sent, held, is_done = self._state.databases[name], receipt.held.get(name, {}), False

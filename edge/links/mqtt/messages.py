@@ -4,30 +4,18 @@ import hashlib
 
 from pydantic import BaseModel, Field
 
-from edge.contracts.messages import (
-    MAX_UNPACKED_BYTES,
-    ROW_TYPES,
-    VERSION,
-    Heartbeat,
-    MalformedMessage,
-    MessagePart,
-    Presence,
-    RowBatch,
-    Text,
-    Version,
-    parse,
-    to_json,
-)
+from edge.contracts import messages as wire
+from edge.contracts.messages import MalformedMessage
 from edge.updates.standing import Outcome
 
 MAX_MESSAGE_BYTES = 1_000_000
 # A longer message goes in parts, each of which a slow line carries before the broker times out.
 MAX_PART_BYTES = 128_000
 # Parts that the shore holds for the whole fleet, and the overhead that is counted for each.
-MAX_HELD_BYTES, _OVERHEAD_BYTES = 2 * MAX_UNPACKED_BYTES, 500
+MAX_HELD_BYTES, _OVERHEAD_BYTES = 2 * wire.MAX_UNPACKED_BYTES, 500
 
-ONLINE, OFFLINE = (to_json(Presence(version=1, online=online)) for online in (True, False))
-HEARTBEAT_REQUEST = to_json({"version": 1})
+ONLINE, OFFLINE = (wire.to_json(wire.Presence(version=1, online=online)) for online in (True, False))
+HEARTBEAT_REQUEST = wire.to_json({"version": 1})
 
 
 class UpdateAnswer(BaseModel):
@@ -44,18 +32,18 @@ class UpdateAnswer(BaseModel):
 class UpdateReport(BaseModel):
     """Retained on the topic `updates`: what the next offer must say, and what became of the last ones."""
 
-    version: Version = 1
-    epoch: Text = ""
+    version: wire.Version = 1
+    epoch: wire.Text = ""
     counter: int = Field(default=0, ge=0)
     answers: list[UpdateAnswer] = Field(default=[], max_length=100)
 
 
-NodeMessage = RowBatch | MessagePart | Presence | Heartbeat | UpdateReport
+NodeMessage = wire.RowBatch | wire.MessagePart | wire.Presence | wire.Heartbeat | UpdateReport
 _KINDS: dict[str, type[NodeMessage]] = {
-    **dict.fromkeys(ROW_TYPES, RowBatch),
-    "part": MessagePart,
-    "status": Presence,
-    "heartbeat": Heartbeat,
+    **dict.fromkeys(wire.ROW_TYPES, wire.RowBatch),
+    "part": wire.MessagePart,
+    "status": wire.Presence,
+    "heartbeat": wire.Heartbeat,
     "updates": UpdateReport,
 }
 
@@ -67,13 +55,13 @@ def topic(name: str, *levels: object) -> str:
 
 def parse_message(kind: str, payload: bytes, came_in_parts: bool = False) -> NodeMessage:
     # A node of version 1 sends a model whole, however large.
-    max_bytes = MAX_UNPACKED_BYTES if came_in_parts or kind == "model" else MAX_MESSAGE_BYTES
+    max_bytes = wire.MAX_UNPACKED_BYTES if came_in_parts or kind == "model" else MAX_MESSAGE_BYTES
     if len(payload) > max_bytes:
         raise MalformedMessage(f"has {len(payload):,} bytes, and the limit is {max_bytes:,}")
     if kind not in _KINDS:
         raise MalformedMessage(f"is of no known kind ({', '.join(_KINDS)})")
-    message: NodeMessage = parse(_KINDS[kind], payload)
-    if isinstance(message, RowBatch) and not message.is_in_order:
+    message: NodeMessage = wire.parse(_KINDS[kind], payload)
+    if isinstance(message, wire.RowBatch) and not message.is_in_order:
         raise MalformedMessage("its rows do not rise from `after` to `through`")
     if isinstance(message, UpdateReport) and not {"version", "answers"} <= message.model_fields_set:
         raise MalformedMessage("it lacks its version or its answers")
@@ -88,10 +76,12 @@ def split_message(kind: str, payload: bytes, max_bytes: int) -> list[tuple[str, 
     text, room, digest = payload.decode(), max(max_bytes // 2 - 100, 100), _digest(payload)
     pieces = [text[start : start + room] for start in range(0, len(text), room)]
     parts = (
-        MessagePart(version=VERSION, kind=kind, digest=digest, parts=len(pieces), part=number, text=piece)
+        wire.MessagePart(
+            version=wire.VERSION, kind=kind, digest=digest, parts=len(pieces), part=number, text=piece
+        )
         for number, piece in enumerate(pieces)
     )
-    return [("part", to_json(part)) for part in parts]
+    return [("part", wire.to_json(part)) for part in parts]
 
 
 class Reassembler:
@@ -102,7 +92,7 @@ class Reassembler:
         self._texts: dict[tuple[str, str], dict[int, str]] = {}
         self._held_bytes = 0
 
-    def add(self, name: str, part: MessagePart) -> bytes | None:
+    def add(self, name: str, part: wire.MessagePart) -> bytes | None:
         """The whole message, if this completes it."""
         key = name, part.digest
         texts = self._texts[key] = self._texts.pop(key, {})
@@ -128,4 +118,4 @@ def _digest(payload: bytes) -> str:
 
 
 def encode(fields: dict[str, object], version: int = 1) -> bytes:  # SHIM
-    return to_json({"version": version} | fields)  # SHIM
+    return wire.to_json({"version": version} | fields)  # SHIM

@@ -8,37 +8,19 @@ its number, so storing it is idempotent.
 import json
 import sqlite3
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from edge.contracts import messages as wire
 from edge.contracts.documents import D, validate
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from edge.contracts.manifest import Manifest
-from edge.contracts.messages import (
-    MAX_COUNTER,
-    ROW_TYPES,
-    Heartbeat,
-    MalformedMessage,
-    MqttAlert,
-    MqttClockFix,
-    MqttInterval,
-    MqttModel,
-    MqttRun,
-    MqttWaveform,
-    Receipt,
-    ReceiptV1,
-    RowBatch,
-    TimedRow,
-    adapter,
-    inflate,
-    parse,
-    unpack_waveform,
-)
+from edge.contracts.messages import MalformedMessage, RowBatch
 from edge.contracts.settings import DATABASE_FILE, INSTRUMENT_FILE, SETTINGS_FILE, NodeSettings
 from edge.quantify.interval_sums import IntervalSums
 from edge.records.clock import TimeAnchor, utc_in_microseconds
@@ -84,6 +66,14 @@ class ShoreWriter:
         self._lookup: _Lookup | None = None
         # What the folder's TOML files were last written from.
         self._written_setup: RunSetup | None = None
+        self._adders: dict[str, Callable[[RowBatch, Any], bool]] = {
+            "run": self._add_run,
+            "alert": self._add_alert,
+            "model": self._add_model,
+            "clock_fix": self._add_clock_fix,
+            "interval": self._add_interval,
+            "waveform": self._add_waveform,
+        }
 
     def commit(self) -> None:
         self._database.commit()
@@ -97,43 +87,37 @@ class ShoreWriter:
         if not self._database.in_transaction:
             self._database.execute("BEGIN IMMEDIATE")
         # Waveforms are a sample, so they may have holes.
-        is_ordered, new, refusals = stream != "waveform", 0, []
+        is_ordered, new = stream != "waveform", 0
+        refusals: list[str] = []
         was_whole = is_ordered and self._progress.check_order(stream, batch)
-        # A savepoint copies each page that changes, and a lone row has its own.
-        with self._savepoint() if len(batch.rows) > 1 else nullcontext():
-            for fields in batch.rows:
-                try:
-                    with self._savepoint():
-                        new += self._add_row(stream, batch, fields)
-                except (OutOfOrder, sqlite3.OperationalError, OSError):
-                    raise
-                except Exception as error:
-                    if type(error) is sqlite3.DatabaseError:
-                        raise
-                    reason = (
-                        error if isinstance(error, MalformedMessage) else f"could not be stored: {error!r}"
-                    )
-                    refusals.append(f"{stream} {fields['seq']}: {reason}")
-                    self._refuse(stream, batch, fields)
-            if is_ordered:
-                self._progress.advance(stream, batch, bool(new), is_whole=was_whole and not refusals)
+        try:
+            # A savepoint copies each page that changes, so rows get their own only once one has failed.
+            with self._savepoint():
+                new = sum(self._add_row(stream, batch, fields) for fields in batch.rows)
+        except Exception as error:
+            _raise_unless_bad_row(error)
+            with self._savepoint():
+                for fields in batch.rows:
+                    new += self._add_or_refuse(stream, batch, fields, refusals)
+        if is_ordered:
+            self._progress.advance(stream, batch, bool(new), is_whole=was_whole and not refusals)
         return new, refusals
 
-    def add_heartbeat(self, heartbeat: Heartbeat) -> tuple[Receipt | ReceiptV1, bool]:
+    def add_heartbeat(self, heartbeat: wire.Heartbeat) -> tuple[wire.Receipt | wire.ReceiptV1, bool]:
         """The receipt, which is true once this is committed, and whether something must be sent again."""
         stored = self._tables.first("SELECT heartbeat FROM contact")
         # One that waited in the broker was not heard just now.
         heard_us = time.time_ns() // 1000
         if heartbeat.clock == "synchronised":
             heard_us = max(min(heard_us, utc_in_microseconds(heartbeat.time_utc)), 0)
-        text = adapter(Heartbeat).dump_json(heartbeat, exclude=_LINK_FIELDS).decode()
+        text = wire.adapter(wire.Heartbeat).dump_json(heartbeat, exclude=_LINK_FIELDS).decode()
         self._tables.replace("contact", id=1, heard_us=heard_us, online=True, heartbeat=text)
         if heartbeat.version == 1:
             uuid, sent, read = heartbeat.database or "", heartbeat.sent or {}, heartbeat.samples_read
             before = json.loads(stored[0]) if stored else {}
             has_fewer = read is not None and read < (before.get("samples_read") or 0)
             rows = self._progress.receipt_v1(uuid, sent, has_fewer and before.get("database") == uuid)
-            return ReceiptV1(token=heartbeat.token, sent=sent, stored=rows), rows != sent
+            return wire.ReceiptV1(token=heartbeat.token, sent=sent, stored=rows), rows != sent
         # A restored node will never clear an alert that it does not know it raised.
         if heartbeat.raised is not None:
             self._tables.set_state(ALERTS_KEY, {name: {"raised": True} for name in heartbeat.raised})
@@ -141,7 +125,7 @@ class ShoreWriter:
             name: {stream: self._progress.receipt(place, stream) for stream in place.positions}
             for name, place in heartbeat.places.items()
         }
-        receipt = Receipt(token=heartbeat.token, held=held, epoch=heartbeat.epoch)
+        receipt = wire.Receipt(token=heartbeat.token, held=held, epoch=heartbeat.epoch)
         if heartbeat.epoch is not None:
             receipt.counter = self.count_updates(heartbeat.epoch, heartbeat.counter or 0)
         return receipt, any(each.lacks for streams in held.values() for each in streams.values())
@@ -151,7 +135,7 @@ class ShoreWriter:
         highest: int = (
             self._tables.first("SELECT max(counter) FROM update_counts WHERE epoch = ?", epoch)[0] or 0
         )
-        if not highest < counter < MAX_COUNTER:
+        if not highest < counter < wire.MAX_COUNTER:
             return highest
         self._tables.replace("update_counts", epoch=epoch, counter=counter)
         return counter
@@ -173,32 +157,30 @@ class ShoreWriter:
             raise
         self._database.execute("RELEASE part")
 
-    def _refuse(self, stream: str, batch: RowBatch, fields: dict[str, Any]) -> None:
+    def _add_or_refuse(
+        self, stream: str, batch: RowBatch, fields: dict[str, Any], refusals: list[str]
+    ) -> bool:
+        try:
+            with self._savepoint():
+                return self._add_row(stream, batch, fields)
+        except Exception as error:
+            _raise_unless_bad_row(error)
+            reason = error if isinstance(error, MalformedMessage) else f"could not be stored: {error!r}"
+        refusals.append(f"{stream} {fields['seq']}: {reason}")
         if stream == "run":
             name = refusal_name(batch.database, fields["seq"], fields.get("mark"))
             self._progress.refuse(name, self._runs.setup(batch, fields))
         elif stream != "waveform":
             self._progress.refuse(f"model {fields.get('model_id')!a:.70}" if stream == "model" else stream)
+        return False
 
     def _add_row(self, stream: str, batch: RowBatch, fields: dict[str, Any]) -> bool:
         """Returns whether the row was new, as does the method for each stream."""
         if "damaged" in fields:
             raise MalformedMessage(f"the node cannot read it: {fields['damaged']!s:.200}")
-        match parse(ROW_TYPES[stream], fields):
-            case MqttInterval() as interval:
-                return self._add_interval(batch, interval)
-            case MqttWaveform() as waveform:
-                return self._add_waveform(batch, waveform)
-            case MqttAlert() as alert:
-                return self._add_alert(batch, alert)
-            case MqttRun() as run:
-                return self._add_run(batch, run)
-            case MqttModel() as model:
-                return self._add_model(model)
-            case MqttClockFix() as fix:
-                return self._add_clock_fix(fix)
+        return self._adders[stream](batch, wire.parse(wire.ROW_TYPES[stream], fields))
 
-    def _add_run(self, batch: RowBatch, row: MqttRun) -> bool:
+    def _add_run(self, batch: RowBatch, row: wire.MqttRun) -> bool:
         setup = instrument, settings = self._runs.setup(batch, vars(row))
         if instrument is None or settings is None:
             raise MalformedMessage("it lacks its instrument or settings")
@@ -223,22 +205,22 @@ class ShoreWriter:
         )
         return True
 
-    def _add_model(self, row: MqttModel) -> bool:
+    def _add_model(self, _: RowBatch, row: wire.MqttModel) -> bool:
         try:
-            text = inflate(row.manifest, "manifest").decode()
+            text = wire.inflate(row.manifest, "manifest").decode()
             manifest = _parse_manifest(text)
         except (ValueError, RecursionError):
             raise MalformedMessage("manifest: is not JSON") from None
         return self._tables.add_model(row.model_id, manifest, text)
 
-    def _add_clock_fix(self, row: MqttClockFix) -> bool:
+    def _add_clock_fix(self, _: RowBatch, row: wire.MqttClockFix) -> bool:
         query = "SELECT 1 FROM clock_fixes WHERE boot_id = ? AND monotonic_ns = ?"
         if self._tables.first(query, row.boot_id, row.monotonic_ns):
             return False
         self._tables.add_clock_fix(row.boot_id, row.monotonic_ns, row.offset_ns)
         return True
 
-    def _add_alert(self, batch: RowBatch, row: MqttAlert) -> bool:
+    def _add_alert(self, batch: RowBatch, row: wire.MqttAlert) -> bool:
         query = "SELECT 1 FROM alerts WHERE run = ? AND frame = ? AND name = ? AND raised = ?"
         if self._find(batch, row, query, row.frame, row.name, row.raised):
             return False
@@ -253,7 +235,7 @@ class ShoreWriter:
             self._tables.set_state(ALERTS_KEY, self._alerts() | {row.name: {"raised": row.raised}})
         return True
 
-    def _add_interval(self, batch: RowBatch, row: MqttInterval) -> bool:
+    def _add_interval(self, batch: RowBatch, row: wire.MqttInterval) -> bool:
         query = "SELECT run, end_frame, closed FROM intervals WHERE (run, number, first_frame) = (?, ?, ?)"
         known = self._find(batch, row, query, row.number, row.first_frame)
         # A backup may hold only the beginning of an interval.
@@ -278,17 +260,17 @@ class ShoreWriter:
             self._tables.set_state(REPLACED_KEY, time.time_ns())
         return not known
 
-    def _add_waveform(self, batch: RowBatch, row: MqttWaveform) -> bool:
+    def _add_waveform(self, batch: RowBatch, row: wire.MqttWaveform) -> bool:
         query = "SELECT 1 FROM waveforms INDEXED BY waveforms_by_time WHERE (run, time_s, sample) = (?, ?, ?)"
         if self._find(batch, row, query, row.time_s, row.sample):
             return False
         run, instrument = self._add_anchor(batch, row, row.anchor[0])
         self._tables.add_waveform(
-            run, row.sample, row.time_s, unpack_waveform(row.data, len(instrument.channels))
+            run, row.sample, row.time_s, wire.unpack_waveform(row.data, len(instrument.channels))
         )
         return True
 
-    def _find(self, batch: RowBatch, row: TimedRow, query: str, *parameters: object) -> Any:
+    def _find(self, batch: RowBatch, row: wire.TimedRow, query: str, *parameters: object) -> Any:
         """The row as it is stored already, if it is. The query's first parameter is a run."""
         key = batch.database, row.run, row.run_mark, row.anchor
         # A row of version 1 has no mark, and may change what the next one finds.
@@ -300,7 +282,7 @@ class ShoreWriter:
         return None
 
     def _add_anchor(
-        self, batch: RowBatch, row: TimedRow, *frames: int, run: int | None = None
+        self, batch: RowBatch, row: wire.TimedRow, *frames: int, run: int | None = None
     ) -> tuple[int, Instrument]:
         """Store the anchor that times these frames, after `_find`. Returns the row's run and instrument."""
         assert self._lookup
@@ -334,6 +316,14 @@ class ShoreWriter:
     def _alerts(self) -> dict[str, Any]:
         found = self._tables.first("SELECT value FROM memory WHERE key = ?", ALERTS_KEY)
         return dict(json.loads(found[0])) if found else {}
+
+
+def _raise_unless_bad_row(error: Exception) -> None:
+    if (
+        isinstance(error, OutOfOrder | sqlite3.OperationalError | OSError)
+        or type(error) is sqlite3.DatabaseError
+    ):
+        raise error
 
 
 @lru_cache(maxsize=256)

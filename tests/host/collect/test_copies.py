@@ -50,12 +50,20 @@ FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 
 @pytest.fixture
-def patient(broker, monkeypatch):
-    monkeypatch.setattr(mqtt, "RECEIPT_S", 2)
+def patient(broker, store, monkeypatch):
+    """The broker holds every message for the collector, so a link can wait for its receipt."""
+    subscribe(store, broker)
+    monkeypatch.setattr(mqtt, "RECEIPT_S", 120)
+
+
+def subscribe(store, broker):
+    collect(store, [broker.address], True, threading.Event())
 
 
 def confirmed(node):
-    return eventually(lambda: (result := link_once(node)[0])["confirmed"] and result, 60)
+    (result,) = link_once(node)
+    assert result["confirmed"]
+    return result
 
 
 def spans(folder):
@@ -248,15 +256,21 @@ def test_a_folder_that_was_set_aside_and_deleted_does_not_hide_the_next_of_its_n
     looks, names = [], context.Databases.names
     monkeypatch.setattr(context.Databases, "names", lambda self: looks.append(names(self)) or looks[-1])
     monkeypatch.setattr(mqtt, "POLL_S", 0.05)
+    delivered, reconcile = [], mqtt._MqttSender._reconcile
+    monkeypatch.setattr(
+        mqtt._MqttSender,
+        "_reconcile",
+        lambda self, receipt: reconcile(self, receipt) or delivered.extend(self._delivered),
+    )
     (north / "damaged").mkdir()
     with collecting(store, broker), linking(north):
         for number in (1, 2):
             run_node(earlier := new_node(tmp_path / "earlier"), [water(0.1).samples])
             earlier.rename(north / "damaged/1")
-            eventually(lambda number=number: count(store / "north") == 8 + number, 30)
-            # Long enough for the receipt that settles it.
+            eventually(lambda number=number: count(store / "north") == 8 + number)
+            delivered.clear()
+            eventually(lambda: "damaged/1" in delivered)
             looks.clear()
-            eventually(lambda: len(looks) > 20)
             (north / "damaged/1").rename(tmp_path / f"deleted-{number}")
             eventually(lambda: ["."] in looks)
 
@@ -354,6 +368,7 @@ def test_a_broker_that_takes_only_short_messages_gets_them_all(north, broker, st
     broker.kill()
     broker._settings = broker._settings.replace("max_packet_size 2000000", "max_packet_size 3000")
     broker.start()
+    subscribe(store, broker)
     answers = [UpdateAnswer(id=str(number), refusal="long " * 200) for number in range(5)]
     write_atomically(north / "links/answers.json", UpdateReport(answers=answers).model_dump_json().encode())
     with collecting(store, broker):
@@ -393,7 +408,7 @@ def test_what_comes_while_the_disk_is_full_is_stored_later_without_the_node(
     said = []
     monkeypatch.setattr(collector, "log", said.append)
     with small_disk(tmp_path / "disk", 8) as disk:
-        collect(disk / "store", [broker.address], True, threading.Event())
+        subscribe(disk / "store", broker)
         fill(disk)
         with broker.client("north") as node:
             node.publish("polarpulse/north/interval", b"junk")

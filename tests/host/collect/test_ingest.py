@@ -3,6 +3,7 @@
 import base64
 import json
 import random
+import sqlite3
 import zlib
 
 import numpy as np
@@ -227,3 +228,16 @@ def test_a_buoys_folder_ashore_is_not_taken_for_the_node(buoy, store):
         assert "not the node itself" in refusal("edge", verb, store / "north")
     with pytest.raises(PolarpulseError, match="not the node itself"):
         host("configure", "--to", store / "north", "--set", "intervals.length_s=7")
+
+
+def test_a_failure_of_the_disk_within_a_batch_is_not_taken_for_a_bad_row(template_buoy, store, monkeypatch):
+    add, failures = ShoreWriter._add_interval, [sqlite3.OperationalError("disk I/O error")]
+
+    def failing_once(*given):
+        if failures:
+            raise failures.pop()
+        return add(*given)
+
+    monkeypatch.setattr(ShoreWriter, "_add_interval", failing_once)
+    counts = deliver(store, messages_of(template_buoy))
+    assert (counts["not_stored"], counts["set_aside"], count(store / "north")) == (1, 0, 0)

@@ -8,7 +8,7 @@ import numpy as np
 from edge.records.reader import Records
 from edge.records.shore.folder import read_contact
 from edge.runtime.folder import locked
-from tests.support.chaos import Storm
+from tests.support.chaos import RandomKiller
 from tests.support.fleet import count
 from tests.support.mosquitto import eventually
 from tests.support.simulated_water import intervals_of, run_node, water
@@ -17,26 +17,26 @@ from tests.support.simulated_water import intervals_of, run_node, water
 def test_killing_broker_link_or_collector_loses_nothing_and_repeats_nothing(north, broker, store):
     with (north / "node.toml").open("a") as settings:
         settings.write("[storage]\ncommit_interval_s = 0.2\n")
-    calm, blocks = threading.Event(), []
+    finished, blocks = threading.Event(), []
 
     def signal():
         for block in cycle(np.split(water(2, rate_per_s=30).samples, 4)):
-            if calm.wait(0.25):
+            if finished.wait(0.25):
                 return
             blocks.append(len(block))
             yield block
 
-    with locked(north), ThreadPoolExecutor(1) as thread, Storm(north, store, broker, seed=1) as storm:
+    with locked(north), ThreadPoolExecutor(1) as thread, RandomKiller(north, store, broker, seed=1) as killer:
         run = thread.submit(run_node, north, signal())
         try:
-            storm.rage(rounds=2)
+            killer.kill_in_rounds(rounds=2)
         finally:
-            calm.set()
+            finished.set()
         run.result()
         recorded = intervals_of(north)
         eventually(lambda: count(store / "north") >= len(recorded))
     # The last victim may be ended again before it has set its handlers.
-    assert set(storm.exit_codes) <= {0, -SIGTERM}
+    assert set(killer.exit_codes) <= {0, -SIGTERM}
     assert intervals_of(store / "north") == recorded
     assert read_contact(store / "north").heartbeat["running"]
     with Records(north) as records, Records(store / "north") as ashore:
