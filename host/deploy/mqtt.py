@@ -19,7 +19,7 @@ from edge.contracts.files import write_atomically
 from edge.contracts.links import Broker, parse_broker
 from edge.contracts.settings import NODE_NAME
 from edge.links.mqtt.connection import Connection, LinkDown
-from edge.links.mqtt.messages import encode, topic
+from edge.links.mqtt.messages import ONLINE, topic
 from edge.links.mqtt.ota import PIECE_BYTES, UpdateReport
 from edge.updates.install import InstallResult, UpdateKind
 from edge.updates.signing import (
@@ -71,7 +71,7 @@ def send_update(
                 piece = payload[start : start + PIECE_BYTES]
                 connection.publish(topic(name, "to", "piece", update, number), piece, retain=True)
             # By now the broker has also handed over what the node last said.
-            connection.settle()
+            connection.flush()
             node.listen(0)
             if node.report is None:
                 note(f"{target}: the broker has never heard of this node; unless it is new, check the name")
@@ -85,7 +85,7 @@ def send_update(
                 sha256=hashlib.sha256(payload).hexdigest(),
             )
             connection.publish(topic(name, "to", "offer", update), sign_update(signed, key), retain=True)
-            connection.settle()
+            connection.flush()
             queued = True
             outcome = node.answer_to(update, wait_s)
     except LinkDown as error:
@@ -111,7 +111,7 @@ class _RetainedState:
     def listen(self, wait_s: float) -> None:
         for message in self._connection.receive(wait_s):
             if message.topic == topic(self._name, "status"):
-                self._online = message.payload == encode({"online": True})
+                self._online = message.payload == ONLINE
             else:
                 with suppress(ValidationError):
                     self.report = UpdateReport.model_validate_json(message.payload)

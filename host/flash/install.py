@@ -52,7 +52,7 @@ _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 def main() -> None:
     parser = argparse.ArgumentParser(description="Make this machine a polarpulse node. Records are kept.")
     parser.add_argument("--root", type=Path, default="/", help="a system that is mounted here instead")
-    machine, folder = TargetSystem(parser.parse_args().root.resolve()), Path(sys.argv[0]).resolve().parent
+    system, folder = TargetSystem(parser.parse_args().root.resolve()), Path(sys.argv[0]).resolve().parent
     if os.geteuid():
         sys.exit("error: the installer changes the system; run it with sudo")
     os.umask(0o022)
@@ -60,91 +60,91 @@ def main() -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
         payload = Payload(folder)
-        print((set_up_card if payload.manifest.on_card else set_up_running_system)(machine, payload))
+        print((set_up_card if payload.manifest.on_card else set_up_running_system)(system, payload))
     except (PolarpulseError, OSError) as error:
         sys.exit(f"error: {error}")
 
 
-def set_up_running_system(machine: TargetSystem, payload: Payload) -> str:
+def set_up_running_system(system: TargetSystem, payload: Payload) -> str:
     # Someone is there to put a fault right, so nothing changes unless the whole payload is intact.
-    if re.search("overlayroot=(?!disabled)", machine.read("proc/cmdline")):
+    if re.search("overlayroot=(?!disabled)", system.read("proc/cmdline")):
         raise PolarpulseError(
             "the root is read-only and would forget this; take overlayroot= out of cmdline.txt, and reboot"
         )
     check_wheels(payload)
     payload.verified("node")
-    outcome = _install(machine, payload, _read_secrets(payload.folder / SECRETS))
-    _set_boot_files(machine, payload.manifest)
-    machine.systemctl("--no-block", "restart", *SERVICES)
+    outcome = _install(system, payload, _read_secrets(payload.folder / SECRETS))
+    _set_boot_files(system, payload.manifest)
+    system.systemctl("--no-block", "restart", *SERVICES)
     return f"{outcome}\nReboot for the name, SPI, network and watchdog, and delete {payload.folder}."
 
 
-def set_up_card(machine: TargetSystem, payload: Payload) -> str:
+def set_up_card(system: TargetSystem, payload: Payload) -> str:
     done = f"{_STATE}/installed"
-    if machine.read(done) == payload.manifest.id:
+    if system.read(done) == payload.manifest.id:
         return "polarpulse is installed."
-    kept = machine.root / _STATE / f"{payload.manifest.id}.zip"
+    kept = system.root / _STATE / f"{payload.manifest.id}.zip"
     try:
         # The secrets leave the boot partition first, whatever happens afterwards.
         if not kept.exists():
             _read_secrets(payload.folder / SECRETS)
             write_file(kept, (payload.folder / SECRETS).read_bytes(), 0o600)
-            machine.flush()
+            system.flush()
         if (payload.folder / SECRETS).exists():
-            with _writable_boot(machine):
+            with _writable_boot(system):
                 shred(payload.folder / SECRETS)
-        protect_boot_partition(machine)
-        outcome = _install(machine, payload, _read_secrets(kept))
+        protect_boot_partition(system)
+        outcome = _install(system, payload, _read_secrets(kept))
     except Exception as error:
-        _write_status(machine, payload, f"Not installed; each boot tries again. {error}")
+        _write_status(system, payload, f"Not installed; each boot tries again. {error}")
         raise
-    _write_status(machine, payload, outcome)
-    machine.write(done, payload.manifest.id)
+    _write_status(system, payload, outcome)
+    system.write(done, payload.manifest.id)
     for secrets in kept.parent.glob("*.zip"):
         shred(secrets)
-    machine.systemctl("--no-block", "reboot")
+    system.systemctl("--no-block", "reboot")
     return outcome
 
 
-def _install(machine: TargetSystem, payload: Payload, secrets: dict[str, bytes]) -> str:
+def _install(system: TargetSystem, payload: Payload, secrets: dict[str, bytes]) -> str:
     def part(name: str) -> dict[str, bytes]:
         public = {within: path.read_bytes() for within, path in payload.verified(name).items()}
         own = {key.partition("/")[2]: value for key, value in secrets.items() if key.startswith(f"{name}/")}
         return own | public
 
     manifest = payload.manifest
-    set_up_access(machine, manifest, part("system"))
+    set_up_access(system, manifest, part("system"))
     # A machine that is running already keeps its partitions as they are.
-    shared = manifest.on_card and not mount_records_partition(machine)
-    environment = unpack_wheels(machine, payload)
+    shared = manifest.on_card and not mount_records_partition(system)
+    environment = unpack_wheels(system, payload)
     provision = (environment / "bin/python", "-I", "-m", "host.flash.provision")
-    with tempfile.TemporaryDirectory(dir=machine.root / "run") as scratch:
+    with tempfile.TemporaryDirectory(dir=system.root / "run") as scratch:
         for name, content in part("node").items():
             write_file(Path(scratch, name), content, 0o600)
         self_test = run(*provision, "self-test", scratch).strip()
-        with _services_stopped(machine):
-            (machine.root / DATA).mkdir(parents=True, exist_ok=True)
-            (machine.root / DATA).chmod(0o750)
+        with _services_stopped(system):
+            (system.root / DATA).mkdir(parents=True, exist_ok=True)
+            (system.root / DATA).chmod(0o750)
             try:
-                run(*provision, "card" if manifest.on_card else "update", scratch, machine.root / NODE)
+                run(*provision, "card" if manifest.on_card else "update", scratch, system.root / NODE)
             finally:
-                machine.chown(machine.root / DATA, ACCOUNT)
-            machine.flush(DATA)
-            switch_to(machine, environment)
-    machine.set_units("enable", *SERVICES)
-    machine.flush()
+                system.chown(system.root / DATA, ACCOUNT)
+            system.flush(DATA)
+            switch_to(system, environment)
+    system.set_units("enable", *SERVICES)
+    system.flush()
     caveat = " The records share the root, as they could not be given a partition." if shared else ""
     return f"Installed {manifest.hostname}. {self_test}{caveat}"
 
 
 @contextmanager
-def _services_stopped(machine: TargetSystem) -> Iterator[None]:
-    machine.systemctl("stop", *SERVICES)
+def _services_stopped(system: TargetSystem) -> Iterator[None]:
+    system.systemctl("stop", *SERVICES)
     try:
         yield
     except (Exception, KeyboardInterrupt):
         # The old software goes on counting.
-        machine.systemctl("--no-block", "start", *SERVICES)
+        system.systemctl("--no-block", "start", *SERVICES)
         raise
 
 
@@ -156,54 +156,54 @@ def _read_secrets(path: Path) -> dict[str, bytes]:
         raise damaged_error(path) from None
 
 
-def _set_boot_files(machine: TargetSystem, manifest: PayloadManifest) -> None:
+def _set_boot_files(system: TargetSystem, manifest: PayloadManifest) -> None:
     """On a Pi that is running. A card's were set by `host flash`, and a Jetson has none."""
     config, cmdline = f"{BOOT}/config.txt", f"{BOOT}/cmdline.txt"
-    if machine.read(config) and machine.read(cmdline):
-        arguments = with_arguments(machine.read(cmdline), manifest.add_arguments, manifest.drop_arguments)
-        with _writable_boot(machine):
-            machine.write(config, with_config(machine.read(config), manifest.config_lines))
-            machine.write(cmdline, arguments)
+    if system.read(config) and system.read(cmdline):
+        arguments = with_arguments(system.read(cmdline), manifest.add_arguments, manifest.drop_arguments)
+        with _writable_boot(system):
+            system.write(config, with_config(system.read(config), manifest.config_lines))
+            system.write(cmdline, arguments)
 
 
-def _write_status(machine: TargetSystem, payload: Payload, text: str) -> None:
+def _write_status(system: TargetSystem, payload: Payload, text: str) -> None:
     """Any laptop can read this from the card of a board that never came up."""
     path, content = payload.folder / STATUS, f"{text}\n".encode()
     if not path.exists() or path.read_bytes() != content:
-        with _writable_boot(machine):
+        with _writable_boot(system):
             write_file(path, content, 0o644)
 
 
 @contextmanager
-def _writable_boot(machine: TargetSystem) -> Iterator[None]:
-    boot = machine.root / BOOT
-    protected = machine.booted and os.statvfs(boot).f_flag & os.ST_RDONLY
+def _writable_boot(system: TargetSystem) -> Iterator[None]:
+    boot = system.root / BOOT
+    protected = system.booted and os.statvfs(boot).f_flag & os.ST_RDONLY
     if protected:
         run("mount", "-o", "remount,rw", boot)
     try:
         yield
     finally:
-        machine.flush(BOOT)
+        system.flush(BOOT)
         if protected:
             run("mount", "-o", "remount,ro", boot)
 
 
-def set_up_access(machine: TargetSystem, manifest: PayloadManifest, files: Mapping[str, bytes]) -> None:
+def set_up_access(system: TargetSystem, manifest: PayloadManifest, files: Mapping[str, bytes]) -> None:
     """Accounts, name, SSH and network come first, so that any later fault can be looked into."""
-    _add_accounts(machine, manifest.user)
+    _add_accounts(system, manifest.user)
     # The key goes in before passwords are refused.
-    _authorise(machine, manifest.user, manifest.ssh_keys)
+    _authorise(system, manifest.user, manifest.ssh_keys)
     for name, content in files.items():
-        write_file(machine.root / name, content, _mode(name))
-    _set_hostname(machine, manifest.hostname)
+        write_file(system.root / name, content, _mode(name))
+    _set_hostname(system, manifest.hostname)
     if manifest.on_card:
-        machine.set_units("mask", *_MASKED_UNITS)
-        (machine.root / "etc/ssh/sshd_config.d/rename_user.conf").unlink(missing_ok=True)
+        system.set_units("mask", *_MASKED_UNITS)
+        (system.root / "etc/ssh/sshd_config.d/rename_user.conf").unlink(missing_ok=True)
     units = ["ssh.service", *([WIFI_UNIT] if f"etc/systemd/system/{WIFI_UNIT}" in files else [])]
-    machine.set_units("enable", *units)
-    machine.flush()
-    machine.systemctl("daemon-reload")
-    machine.systemctl("--no-block", "reload-or-restart", *units)
+    system.set_units("enable", *units)
+    system.flush()
+    system.systemctl("daemon-reload")
+    system.systemctl("--no-block", "reload-or-restart", *units)
 
 
 def _mode(name: str) -> int:
@@ -214,41 +214,41 @@ def _mode(name: str) -> int:
     return 0o600 if name.endswith(("_key", ".nmconnection")) else 0o644
 
 
-def _add_accounts(machine: TargetSystem, user: str) -> None:
+def _add_accounts(system: TargetSystem, user: str) -> None:
     lines = [f'u {ACCOUNT} - "polarpulse node" /{DATA}']
-    if machine.entry("passwd", user) is None:
-        taken = set(re.findall(r":(\d+):", machine.read("etc/passwd") + machine.read("etc/group")))
+    if system.entry("passwd", user) is None:
+        taken = set(re.findall(r":(\d+):", system.read("etc/passwd") + system.read("etc/group")))
         number = next(number for number in itertools.count(1000) if str(number) not in taken)
         lines.append(f'u {user} {number} "Owner" /home/{user} /bin/bash')
     lines += [f"m {ACCOUNT} {group}" for group in _DEVICE_GROUPS]
     lines += [f"m {user} {group}" for group in (ACCOUNT, "systemd-journal")]
-    run("systemd-sysusers", f"--root={machine.root}", "--inline", *lines)
-    shadow = machine.entry("shadow", user)
+    run("systemd-sysusers", f"--root={system.root}", "--inline", *lines)
+    shadow = system.entry("shadow", user)
     if shadow is None or shadow[1].startswith(("!", "*")):
         # With no password to give sudo, nobody could ever administer this machine.
-        machine.write("etc/sudoers.d/polarpulse-owner", f"{user} ALL=(ALL) NOPASSWD: ALL\n", 0o440)
-    if (account := machine.entry("passwd", user)) and account[6].endswith("nologin"):
+        system.write("etc/sudoers.d/polarpulse-owner", f"{user} ALL=(ALL) NOPASSWD: ALL\n", 0o440)
+    if (account := system.entry("passwd", user)) and account[6].endswith("nologin"):
         # The stock image's own first user is like this until it is given a password.
-        run("usermod", "--prefix", machine.root, "--shell", "/bin/bash", user)
+        run("usermod", "--prefix", system.root, "--shell", "/bin/bash", user)
 
 
-def _authorise(machine: TargetSystem, user: str, keys: list[str]) -> None:
-    account = machine.entry("passwd", user)
+def _authorise(system: TargetSystem, user: str, keys: list[str]) -> None:
+    account = system.entry("passwd", user)
     assert account is not None
     home = Path(account[5]).relative_to("/")
-    folder = machine.root / home / ".ssh"
+    folder = system.root / home / ".ssh"
     folder.parent.mkdir(0o700, parents=True, exist_ok=True)
     folder.mkdir(0o700, exist_ok=True)
     name = f"{home}/.ssh/authorized_keys"
-    lines = dict.fromkeys([*machine.read(name).splitlines(), *keys])
-    machine.write(name, "".join(f"{line}\n" for line in lines), 0o600)
-    machine.chown(folder.parent if folder.parent.stat().st_uid == 0 else folder, user)
+    lines = dict.fromkeys([*system.read(name).splitlines(), *keys])
+    system.write(name, "".join(f"{line}\n" for line in lines), 0o600)
+    system.chown(folder.parent if folder.parent.stat().st_uid == 0 else folder, user)
 
 
-def _set_hostname(machine: TargetSystem, hostname: str) -> None:
-    machine.write("etc/hostname", f"{hostname}\n")
-    others = [line for line in machine.read("etc/hosts").splitlines() if line.split()[:1] != ["127.0.1.1"]]
-    machine.write("etc/hosts", "\n".join([*others, f"127.0.1.1\t{hostname}", ""]))
+def _set_hostname(system: TargetSystem, hostname: str) -> None:
+    system.write("etc/hostname", f"{hostname}\n")
+    others = [line for line in system.read("etc/hosts").splitlines() if line.split()[:1] != ["127.0.1.1"]]
+    system.write("etc/hosts", "\n".join([*others, f"127.0.1.1\t{hostname}", ""]))
 
 
 def check_wheels(payload: Payload) -> list[Path]:
@@ -260,12 +260,12 @@ def check_wheels(payload: Payload) -> list[Path]:
     return list(payload.verified("wheels").values())
 
 
-def unpack_wheels(machine: TargetSystem, payload: Payload) -> Path:
+def unpack_wheels(system: TargetSystem, payload: Payload) -> Path:
     """Make a virtual environment. The one in use stays until the new one has passed its self-test."""
     wheels = check_wheels(payload)
     contents = "".join(payload.manifest.sha256[f"wheels/{wheel.name}"] for wheel in wheels)
-    folder = machine.root / SOFTWARE / f"env-{digest(contents.encode())[:12]}"
-    if folder.resolve() == (machine.root / SOFTWARE / "current").resolve():
+    folder = system.root / SOFTWARE / f"env-{digest(contents.encode())[:12]}"
+    if folder.resolve() == (system.root / SOFTWARE / "current").resolve():
         return folder
     # Whatever is there was left by an attempt that did not finish.
     venv.create(folder, clear=True, symlinks=True)
@@ -280,13 +280,13 @@ def unpack_wheels(machine: TargetSystem, payload: Payload) -> Path:
     return folder
 
 
-def switch_to(machine: TargetSystem, environment: Path) -> None:
+def switch_to(system: TargetSystem, environment: Path) -> None:
     link = environment.with_name("next")
     link.unlink(missing_ok=True)
     link.symlink_to(environment.name)
-    machine.flush()
+    system.flush()
     link.replace(environment.with_name("current"))
-    machine.flush()
+    system.flush()
     for other in environment.parent.glob("env-*"):
         if other != environment:
             shutil.rmtree(other)

@@ -23,12 +23,12 @@ _FSTAB_LINE = f"LABEL={LABEL} /{DATA} ext4 {_RECORDS_OPTIONS} 0 2\n"
 _BOOT_OPTIONS = ("ro", "nofail", "x-systemd.before=local-fs.target")
 
 
-def mount_records_partition(machine: TargetSystem) -> bool:
+def mount_records_partition(system: TargetSystem) -> bool:
     """Mount the records' partition, making it if need be. False if they have to share the root."""
-    data = machine.root / DATA
-    if _FSTAB_LINE not in machine.read("etc/fstab"):
+    data = system.root / DATA
+    if _FSTAB_LINE not in system.read("etc/fstab"):
         # Mounting would hide records that are on the root already.
-        if not machine.booted or (data.exists() and any(data.iterdir())):
+        if not system.booted or (data.exists() and any(data.iterdir())):
             return False
         root, boot = (run("findmnt", "-nro", "SOURCE", path).strip() for path in ("/", f"/{BOOT}"))
         if (root[-1], boot) != ("2", f"{root[:-1]}1"):
@@ -40,10 +40,10 @@ def mount_records_partition(machine: TargetSystem) -> bool:
         run("udevadm", "settle")
         if not has_third or not format_if_blank(Path(f"{root[:-1]}3")):
             return False
-        machine.write("etc/fstab", machine.read("etc/fstab").rstrip("\n") + "\n" + _FSTAB_LINE)
+        system.write("etc/fstab", system.read("etc/fstab").rstrip("\n") + "\n" + _FSTAB_LINE)
     data.mkdir(parents=True, exist_ok=True)
-    machine.systemctl("daemon-reload")
-    machine.systemctl("start", f"{DATA.replace('/', '-')}.mount")
+    system.systemctl("daemon-reload")
+    system.systemctl("start", f"{DATA.replace('/', '-')}.mount")
     return True
 
 
@@ -87,14 +87,14 @@ def format_if_blank(partition: Path) -> bool:
     return True
 
 
-def protect_boot_partition(machine: TargetSystem) -> None:
+def protect_boot_partition(system: TargetSystem) -> None:
     """From the next boot on: FAT does not survive a power cut while it is being written."""
-    lines = machine.read("etc/fstab").splitlines()
+    lines = system.read("etc/fstab").splitlines()
     for index, fields in enumerate(line.split() for line in lines):
         if len(fields) > 3 and fields[1] == f"/{BOOT}":
             options = ",".join(dict.fromkeys([*fields[3].split(","), *_BOOT_OPTIONS]))
             lines[index] = " ".join([*fields[:3], options, *fields[4:]])
-    machine.write("etc/fstab", "".join(f"{line}\n" for line in lines))
+    system.write("etc/fstab", "".join(f"{line}\n" for line in lines))
 
 
 def _grow_file_system(root: str) -> None:

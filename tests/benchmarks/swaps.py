@@ -18,7 +18,7 @@ from edge.updates.install import install_model
 from host.deploy.ssh import SshAddress, SshSession
 from host.training.models import load_model
 from hw_sim.devices.board import Board
-from tests.edge.attached import wait_until, wired_node
+from tests.edge.attached import favour_polling, wait_until, wired_node
 from tests.edge.updates.harness import configure
 from tests.support.commands import command
 from tests.support.sshd import running_sshd
@@ -59,6 +59,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, running_sshd(Path(scratch)) as sshd:
         os.environ.update(sshd.environment)
         node = wired_node(Path(scratch), "ads131m04")
+        favour_polling(node)
         configure(node, {"storage.commit_interval_s": "0.05"})
         install_model(node, shipped)
         with (

@@ -60,4 +60,5 @@ class Card:
 
     def restore_power(self):
         subprocess.run(["umount", self.folder], check=True)
-        _mount("-o", "loop", self._image, self.folder)
+        # It has been mounted before, so a failure now is the test's, and no reason to skip.
+        subprocess.run(["mount", "-o", "loop", self._image, self.folder], check=True)

@@ -59,8 +59,15 @@ class LiveNode:
         self._cleanup = ExitStack()
         patch = self._cleanup.enter_context(pytest.MonkeyPatch.context())
         monotonic, submit = time.monotonic, Writer.submit
+
+        def record(writer, commit):
+            self._commits.append(commit)
+            submit(writer, commit)
+            # Probation reads the records, so the writer's thread keeps in step too.
+            writer.flush()
+
         patch.setattr(time, "monotonic", lambda: monotonic() + self._skipped_s)
-        patch.setattr(Writer, "submit", lambda *both: (self._commits.append(both[1]), submit(*both)))
+        patch.setattr(Writer, "submit", record)
         patch.setattr(sys, "stdin", SimpleNamespace(fileno=lambda: 0))
         patch.setattr(pipe, "open_pipe", self._open)
         patch.delenv("NOTIFY_SOCKET", raising=False)

@@ -185,11 +185,17 @@ def fill_and_roll_back(disk):
     assert not ledger.read_ledger(node).switching
 
 
-def test_a_full_disk_refuses_updates_but_not_the_way_back(tmp_path):
-    mounted = ["unshare", "-Urm", "sh", "-c", 'mount -t tmpfs -o size=2m none "$0" && exec "$@"', tmp_path]
+@pytest.fixture
+def mounted(tmp_path):
+    """The start of a command that runs with a 2 MB disk at tmp_path."""
     need("unshare", "mount")
-    if subprocess.run([*mounted, "true"]).returncode:
+    words = ["unshare", "-Urm", "sh", "-c", 'mount -t tmpfs -o size=2m none "$0" && exec "$@"', tmp_path]
+    if subprocess.run([*words, "true"]).returncode:
         pytest.skip("a small file system cannot be mounted here")
+    return words
+
+
+def test_a_full_disk_refuses_updates_but_not_the_way_back(tmp_path, mounted):
     script = (
         "import pathlib, sys; from tests.edge.updates.test_damage import fill_and_roll_back as test; "
         "test(pathlib.Path(sys.argv[1]))"

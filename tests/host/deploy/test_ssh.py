@@ -263,7 +263,7 @@ def test_a_broken_far_side_is_explained(tmp_path, monkeypatch, script, cause):
 
 
 def test_a_node_whose_host_has_vanished_stops_waiting():
-    script = "from edge.cli import serve; serve.PATIENCE_S = 1; serve.serve()"
+    script = "from edge.cli import main; main.SERVE_TIMEOUT_S = 1; main.serve()"
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as process:
         assert process.wait(120) == -signal.SIGALRM
 
