@@ -5,7 +5,6 @@ It needs neither particles nor bundle. The satellite link, `edge status` and `ho
 
 import heapq
 import json
-import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -306,19 +305,6 @@ def _mean_health(parts: Sequence[Interval]) -> Health:
 
 
 # SHIM from here to the end: see todo-store.md.
-def setup_of(row: sqlite3.Row, runs: Mapping[int, Run]) -> object:
-    run = runs[row["run"]]
-    return row["model"], run.instrument, run.origin, run.segmented
-
-
-def added_up(
-    records: Records, rows: Iterator[sqlite3.Row], runs: Mapping[int, Run], manifests: Mapping[str, Manifest]
-) -> Interval:
-    interval = Aggregator(records, runs, manifests).estimate(StoredInterval(*row) for row in rows)
-    assert interval
-    return interval
-
-
 def read_intervals(
     records: Records,
     start: datetime | None = None,

@@ -21,8 +21,8 @@ from edge.contracts.particles import Particles
 from edge.contracts.settings import DATABASE_FILE, require_node
 from edge.contracts.sidecar import Origin
 from edge.records.clock import TimeAnchor, utc_from_microseconds
-from edge.records.commit import ALERT_MEMORY, Sample
-from edge.records.schema import explained, open_database, unpack_block
+from edge.records.commit import ALERTS_KEY, Sample
+from edge.records.schema import open_database, translate_sqlite_errors, unpack_block
 
 # Gives an unsynchronised anchor `a` of the run `r` the next fix of the clock in its boot, or else the last.
 _FIXED = """
@@ -83,7 +83,7 @@ class LatestRun(NamedTuple):
     settings: dict[str, Any]
 
 
-class Waveform(NamedTuple):
+class StoredWaveform(NamedTuple):
     # The same as its particle's.
     time_s: float
     # (frames, channels)
@@ -118,7 +118,7 @@ class Records:
         self._database.close()
 
     def rows(self, query: str, *parameters: object) -> list[sqlite3.Row]:
-        with explained(self._path):
+        with translate_sqlite_errors(self._path):
             return self._database.execute(query, parameters).fetchall()
 
     def uuid(self) -> str:
@@ -217,7 +217,7 @@ class Records:
 
     def raised_alerts(self) -> list[AlertEntry]:
         """The latest run's active alerts, each as it was raised."""
-        rows = self.rows("SELECT value FROM memory WHERE key = ?", ALERT_MEMORY)
+        rows = self.rows("SELECT value FROM memory WHERE key = ?", ALERTS_KEY)
         states = json.loads(rows[0][0]) if rows else {}
         latest = {entry.name: entry for entry in self.alerts() if entry.raised}
         return [latest[name] for name, state in states.items() if state["raised"] and name in latest]
@@ -258,7 +258,7 @@ class Records:
         query = "SELECT run, count(*) FROM waveforms WHERE sample = ? AND id <= ? GROUP BY run"
         return {row[0]: row[1] for row in self.rows(query, sample, self._last["waveforms"])}
 
-    def waveforms(self, run: Run, sample: Sample = "all") -> Iterator[Waveform]:
+    def waveforms(self, run: Run, sample: Sample = "all") -> Iterator[StoredWaveform]:
         """Oldest first."""
         query = (
             "SELECT id, time_s, data FROM waveforms WHERE sample = ? AND run = ? AND id > ? AND id <= ? "
@@ -269,7 +269,7 @@ class Records:
             after = page[-1]["id"]
             yield from (_waveform(row, run) for row in page)
 
-    def latest_waveforms(self, run: Run, count: int) -> list[Waveform]:
+    def latest_waveforms(self, run: Run, count: int) -> list[StoredWaveform]:
         """Newest first."""
         query = "SELECT time_s, data FROM waveforms WHERE sample = 'all' AND run = ? ORDER BY id DESC LIMIT ?"
         return [_waveform(row, run) for row in self.rows(query, run.id, count)]
@@ -313,7 +313,7 @@ class Records:
         ]
 
 
-def _waveform(row: sqlite3.Row, run: Run) -> Waveform:
-    return Waveform(
+def _waveform(row: sqlite3.Row, run: Run) -> StoredWaveform:
+    return StoredWaveform(
         row["time_s"], np.frombuffer(row["data"], "<f4").reshape(-1, len(run.instrument.channels))
     )

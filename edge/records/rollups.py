@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import groupby, takewhile
 from pathlib import Path
 
-from edge.records.commit import REPLACED_MEMORY
+from edge.records.commit import REPLACED_KEY
 from edge.records.intervals import HOUR_US, Aggregator, DamagedInterval, StoredInterval
 from edge.records.reader import Records
 
@@ -65,7 +65,7 @@ def _known(aggregator: Aggregator, rows: list[sqlite3.Row]) -> list[StoredInterv
 
 def _drop_stale(cache: sqlite3.Connection, records: Records) -> int:
     """Returns the id of the last row that is still rolled up."""
-    identity, last_fix = records.rows(_SOURCE, REPLACED_MEMORY)[0]
+    identity, last_fix = records.rows(_SOURCE, REPLACED_KEY)[0]
     cached_identity, cached_fix = cache.execute("SELECT * FROM source").fetchone() or (None, 0)
     last = cache.execute("SELECT * FROM rollups ORDER BY id DESC LIMIT 1").fetchone()
     stale_from, is_redated = 0, cached_fix < last_fix

@@ -14,7 +14,7 @@ from edge.contracts.intervals import Health, Interval
 from edge.contracts.satellite import CLASSES_PER_SUMMARY, SbdMetadata, SbdReport
 from edge.contracts.taxa import Taxon
 from edge.records.reader import Records
-from edge.records.satellite import ShoreRuns, read_legends, read_messages, shore_runs, utc_of
+from edge.records.satellite import ShoreRuns, read_messages, read_metadata, shore_runs, utc_of
 
 _NOT_REPORTED = "unknown"
 # A report's times are whole seconds, and a later fix of the clock moves a corrected time a little.
@@ -39,7 +39,7 @@ def read_sbd_intervals(records: Records, latest: bool = False) -> SbdIntervals:
     found = SbdIntervals()
     if not (messages := read_messages(records.node, SbdReport, latest)):
         return found
-    runs, metadata_by_tag, models = shore_runs(records), read_legends(records.node), records.models()
+    runs, metadata_by_tag, models = shore_runs(records), read_metadata(records.node), records.models()
     for parts in _disjoint(messages):
         one = parts[0]
         first_run, rows = _covered_rows(records, one, runs)

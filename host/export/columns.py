@@ -12,7 +12,7 @@ QARTOD_TESTS = tuple(qartod_flags(QcResult(QcFlag(0), QcFlag(0)), has_data=True)
 
 
 @dataclass(frozen=True)
-class Column:
+class ExportColumn:
     name: str
     # int, float, bool or str. Any value may be None.
     kind: type
@@ -22,18 +22,18 @@ class Column:
     read: Callable[[Any], Any]
 
 
-def _column(path: str, kind: type, description: str, units: str | None = None) -> Column:
-    return Column(path.rpartition(".")[2], kind, description, units, attrgetter(path))
+def _column(path: str, kind: type, description: str, units: str | None = None) -> ExportColumn:
+    return ExportColumn(path.rpartition(".")[2], kind, description, units, attrgetter(path))
 
 
-def _with_limits(name: str, description: str, units: str) -> list[Column]:
+def _with_limits(name: str, description: str, units: str) -> list[ExportColumn]:
     def part(which: str) -> Callable[[Abundance], float | None]:
         return lambda abundance: getattr(getattr(abundance, name), which, None)
 
     return [
-        Column(name, float, description, units, part("value")),
-        Column(f"{name}_low", float, f"lower 95% limit of the {description}", units, part("low")),
-        Column(f"{name}_high", float, f"upper 95% limit of the {description}", units, part("high")),
+        ExportColumn(name, float, description, units, part("value")),
+        ExportColumn(f"{name}_low", float, f"lower 95% limit of the {description}", units, part("low")),
+        ExportColumn(f"{name}_high", float, f"upper 95% limit of the {description}", units, part("high")),
     ]
 
 
@@ -77,7 +77,9 @@ PROVENANCE = [
     _column("model_id", str, "id of the model that labelled the particles, if any"),
     _column("model_origin", str, "origin of that model's training data"),
     _column("calibration_id", str, "id of the calibration that was applied, if any"),
-    Column("flow_source", str, "where the flow comes from", None, lambda one: one.flow and one.flow.source),
+    ExportColumn(
+        "flow_source", str, "where the flow comes from", None, lambda one: one.flow and one.flow.source
+    ),
     _column("origin", str, "origin of the signal: measured, simulated or unknown"),
 ]
 # By the name that is published: a value per channel in an interval's health, and what it is.

@@ -8,7 +8,15 @@ import pyarrow as pa
 
 from edge.contracts.intervals import Abundance, Interval, Period
 from edge.contracts.settings import TOTAL, Site
-from host.export.columns import ABUNDANCE, CONDITIONS, LEVELS, PROVENANCE, QARTOD_TESTS, Column, level_of
+from host.export.columns import (
+    ABUNDANCE,
+    CONDITIONS,
+    LEVELS,
+    PROVENANCE,
+    QARTOD_TESTS,
+    ExportColumn,
+    level_of,
+)
 from host.export.files import batched
 from host.store.intervals import DatasetInfo
 
@@ -50,7 +58,7 @@ def _table(intervals: list[Interval], info: DatasetInfo, site: Site) -> pa.Table
     def spread(values: Iterable[Any], kind: pa.DataType) -> pa.Array:
         return pa.array(list(values), kind).take(owners)
 
-    def shared(columns: list[Column]) -> dict[str, pa.Array]:
+    def shared(columns: list[ExportColumn]) -> dict[str, pa.Array]:
         return {column.name: spread(map(column.read, intervals), _TYPES[column.kind]) for column in columns}
 
     table = {

@@ -17,7 +17,7 @@ from edge.contracts.intervals import Abundance, Interval, Period, Qartod, QcFlag
 from edge.contracts.settings import Site
 from edge.contracts.taxa import Taxon
 from host.export import columns
-from host.export.columns import Column
+from host.export.columns import ExportColumn
 from host.export.interval_tables import INTERVALS_PER_BATCH, interval_batches
 from host.store.filters import iso
 from host.store.intervals import DatasetInfo, flags_of, has_flow
@@ -188,7 +188,7 @@ class _SeriesWriter:
             for other in others:
                 self._define_quantity(group, other, coverage_content_type="qualityInformation")
 
-    def _define_quantity(self, group: _Group, column: Column, **attributes: Any) -> None:
+    def _define_quantity(self, group: _Group, column: ExportColumn, **attributes: Any) -> None:
         def read(one: Interval) -> Any:
             values = [abundance and column.read(abundance) for abundance in group.abundances(one)]
             return values if group.dimension else values[0]
@@ -227,7 +227,7 @@ class _SeriesWriter:
             coverage_content_type="qualityInformation",
         )
 
-    def _define_column(self, column: Column) -> None:
+    def _define_column(self, column: ExportColumn) -> None:
         attributes: dict[str, Any] = {"long_name": column.description, "units": column.units}
         if column.kind is bool:
             attributes |= {"flag_values": np.array([0, 1], "i1"), "flag_meanings": "no yes"}

@@ -9,7 +9,7 @@ import pyarrow as pa
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.sidecar import Sidecar, claim_sidecar, write_sidecar
 from edge.records.commit import Sample
-from edge.records.reader import Records, Run, Waveform
+from edge.records.reader import Records, Run, StoredWaveform
 from host.export.files import batched, write_tables
 from host.store.filters import ALL_TIME, RecordFilter, RunClock
 from host.store.intervals import IntervalStore
@@ -48,14 +48,14 @@ def sidecar_of(run: Run) -> Sidecar:
 
 def waveforms_in(
     records: Records, run: Run, wanted: RecordFilter, sample: Sample = "all"
-) -> Iterator[Waveform]:
+) -> Iterator[StoredWaveform]:
     clock = RunClock(records, run)
     return (
         kept for kept in records.waveforms(run, sample) if clock.accepts(wanted, np.array([kept.time_s]))[0]
     )
 
 
-def _tables(waveforms: Iterator[Waveform], run: Run) -> Iterator[pa.Table]:
+def _tables(waveforms: Iterator[StoredWaveform], run: Run) -> Iterator[pa.Table]:
     for page in batched(waveforms, WAVEFORMS_PER_TABLE):
         # The particle's own time_s is the id, which joins a waveform to its row in the particle table.
         ids = np.repeat([time_s for time_s, _ in page], [len(samples) for _, samples in page])

@@ -138,7 +138,7 @@ def _file_name(source: str, part: str = "") -> str:
 
 
 @dataclass
-class Archive:
+class ArchiveListing:
     inputs: list[Input] = field(default_factory=list)
     # Folders and nodes that could not be listed.
     failures: list[InputResult] = field(default_factory=list)
@@ -146,18 +146,18 @@ class Archive:
     ignored: list[str] = field(default_factory=list)
 
 
-def read_archive(path: Path, out: Path) -> Archive:
+def read_archive(path: Path, out: Path) -> ArchiveListing:
     """`path` is a recording, a node, or folders of both to any depth. `out` may lie within it."""
     if not path.exists():
         raise PolarpulseError(f"{path}: no such folder or file")
-    top, archive = Path(os.path.abspath(path)), Archive()  # noqa: PTH100 (a link keeps its own name)
+    top, archive = Path(os.path.abspath(path)), ArchiveListing()  # noqa: PTH100 (a link keeps its own name)
     root = top.parent if top.is_file() or _is_node(top) else top
 
     def named(entry: Path) -> str:
         return os.fsencode(entry.relative_to(root).as_posix()).decode(errors="backslashreplace")
 
     if top.is_file():
-        return Archive([RecordingInput(top, named(top))])
+        return ArchiveListing([RecordingInput(top, named(top))])
     waiting, seen = [top], {out.resolve()}
     while waiting:
         folder = waiting.pop()

@@ -18,7 +18,7 @@ from edge.contracts.intervals import Interval
 from edge.contracts.particles import RESERVED_LABELS, UNCLASSIFIABLE, Flag, Particles, concatenate
 from edge.pulses.scan import scan
 from edge.records.clock import utc_in_microseconds
-from edge.records.reader import Run, Waveform
+from edge.records.reader import Run, StoredWaveform
 from host.export.particle_tables import TableMaker
 from host.export.waveforms import waveforms_in
 from host.readers.folder import DataFolder
@@ -95,7 +95,7 @@ def node_examples(info: DatasetInfo, failed: Sequence[Interval]) -> Examples:
             )
             examples.names += names_of(model_id, particles.label[rows])
 
-    def named(run: Run, kept: Waveform) -> tuple[str, NDArray[Any]] | None:
+    def named(run: Run, kept: StoredWaveform) -> tuple[str, NDArray[Any]] | None:
         time_s, signal = kept.time_s, kept.counts * run.instrument.units_per_count
         if run.id not in stored:
             return NO_LABEL, signal
@@ -126,7 +126,7 @@ def _spread(ranges: list[tuple[Run, range]]) -> list[tuple[Run, int]]:
     return chosen
 
 
-def _latest_waveforms(info: DatasetInfo, runs: list[Run]) -> Iterator[tuple[Run, Waveform]]:
+def _latest_waveforms(info: DatasetInfo, runs: list[Run]) -> Iterator[tuple[Run, StoredWaveform]]:
     for run in runs[::-1][:_MOST_RUNS]:
         unknown = deque(waveforms_in(info.records, run, info.wanted, "unknown"), _MOST_WAVEFORMS // 20)
         any_kind = deque(waveforms_in(info.records, run, info.wanted), _MOST_WAVEFORMS)

@@ -18,15 +18,15 @@ from edge.contracts.settings import (
     is_ashore,
     read_settings,
 )
-from edge.links.mqtt.heartbeat import read_vitals
+from edge.links.context import read_health
 from edge.records.clock import utc_from_microseconds
 from edge.records.intervals import latest_interval
 from edge.records.reader import AlertEntry, Records
-from edge.records.satellite import last_heard
+from edge.records.satellite import read_sbd_contact
+from edge.records.shore.folder import MqttContact, read_contact
 from edge.runtime.folder import is_running
-from host.store.activity import Route, last_listened
 from host.store.alerts import alert_history
-from host.store.folders import Contact, read_contact
+from host.store.folders import Route, last_listened
 from host.store.reliability import has_failed, is_suspect
 
 LOW_STORAGE_DAYS = 14
@@ -164,24 +164,24 @@ def _last_written(node: Path) -> datetime:
 
 
 def _add_own_state(overview: Overview, folder: Path, timing: NodeSettings) -> None:
-    vitals, now = read_vitals(folder, is_running(folder)), datetime.now(UTC)
+    health, now = read_health(folder, is_running(folder)), datetime.now(UTC)
     overview.state = State.STOPPED
     if overview.sampled_utc:
         # A source that outran the clock, as the simulator may, has dated its last samples in the future.
         overview.sampled_utc = min(overview.sampled_utc, _last_written(folder))
-    if vitals["running"]:
+    if health.running:
         overview.is_sampling = bool(
             overview.sampled_utc and now - overview.sampled_utc <= _commit_lag(timing)
         )
         overview.state = State.STALLED if _has_stalled(overview, timing, now) else State.RUNNING
-    overview.model_id, overview.storage_days = vitals["model_id"], vitals["days_left"]
+    overview.model_id, overview.storage_days = health.model_id, health.days_left
     overview.heard_utc = overview.latest.end_utc if overview.latest else None
-    overview.problem = vitals["problem"]
+    overview.problem = health.problem
 
 
 def _add_contact(overview: Overview, folder: Path, timing: NodeSettings) -> None:
     """By whichever route was heard last, and as things stood when the collector last listened to it."""
-    contact, summary = read_contact(folder), last_heard(folder)
+    contact, summary = read_contact(folder), read_sbd_contact(folder)
     if summary and (contact is None or summary.received_utc > contact.heard_utc):
         now = _add_route(overview, folder.parent, "files")
         overview.heard_utc = summary.received_utc
@@ -205,7 +205,7 @@ def _add_contact(overview: Overview, folder: Path, timing: NodeSettings) -> None
         overview.problem = heartbeat.get("problem")
 
 
-def _buoys_time(contact: Contact, now: datetime) -> datetime:
+def _buoys_time(contact: MqttContact, now: datetime) -> datetime:
     """What its own clock, which may be wrong, says at this moment."""
     sent = (contact.heartbeat or {}).get("time_utc")
     return datetime.fromisoformat(sent).astimezone(UTC) + (now - contact.heard_utc) if sent else now

@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, build_opener
 
-from host.store.activity import last_listened
+from host.store.folders import last_listened
 from tests.host.export.nodes import MARKUP
 from tests.host.web.dashboard.browser import chromium, served
 from tests.host.web.dashboard.seasons import add_minutes, restart_at

@@ -8,15 +8,16 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from edge.contracts.intervals import Qartod, QcFlag
+from edge.contracts.messages import as_fields, to_json
 from edge.contracts.satellite import IntervalKey, SbdAlert, SbdHeartbeat
+from edge.links.context import read_health
 from edge.links.iridium import sbd
-from edge.links.mqtt.heartbeat import read_vitals
-from edge.links.mqtt.messages import encode, topic
+from edge.links.mqtt.messages import topic
 from edge.records.reader import Records
 from edge.records.satellite import add_messages
-from host.store.activity import last_listened, mark_listening
+from edge.records.shore.folder import buoy_folder
 from host.store.alerts import alert_history
-from host.store.folders import buoy_folder
+from host.store.folders import last_listened, mark_listening
 from host.store.intervals import IntervalStore
 from host.web.dashboard import overview
 from host.web.dashboard.panels import Timeline
@@ -37,9 +38,10 @@ def sampled(node, ago, clock="synchronised"):
 
 def ashore(node, store, name, behind=timedelta(0), clock="synchronised"):
     """With a heartbeat just now, from a buoy whose clock is so far behind."""
-    beat = read_vitals(node, running=True) | {"clock": clock, "token": "a", "sent": {}, "database": None}
+    beat = as_fields(read_health(node, running=True))
+    beat |= {"version": 1, "clock": clock, "token": "a", "sent": {}, "database": None}
     beat["time_utc"] = (datetime.now(UTC) - behind).isoformat()
-    counts = deliver(store, [*messages_of(node, name), (topic(name, "heartbeat"), encode(beat))])
+    counts = deliver(store, [*messages_of(node, name), (topic(name, "heartbeat"), to_json(beat))])
     assert not counts["set_aside"]
     return store / name
 
