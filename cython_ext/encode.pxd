@@ -20,9 +20,11 @@ cdef struct Segment:
 
 
 cdef class Encoder:
-    cdef readonly int channels, capacity, count
-    # Pulses in the batches before this one.
-    cdef readonly int64_t flushed
+    cdef readonly int channels, capacity
+    # The next row; the rows before it that have not been flushed; and all the pulses so far.
+    cdef int row
+    cdef readonly int waiting
+    cdef readonly int64_t found
     cdef readonly object output
     cdef object centre_frames, width_s, heights, areas, flags, shape, summary, thresholds, live_centres
     cdef double[::1] _centre_frames, _live_centres
@@ -54,5 +56,6 @@ cdef class Encoder:
     cdef Py_ssize_t longest
     cdef float[::1] _bin_sums
 
+    cdef int allocate(self) except -1
     cdef int reserve(self, Py_ssize_t frames) except -1
     cdef int add(self, SampleBuffer buffer, const Segment* segment, int smoothing, bint is_window) except -1 nogil

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 class Encoder:
-    count: int
-    flushed: int
+    waiting: int
+    found: int
     output: deque[Any]
 
     def __init__(

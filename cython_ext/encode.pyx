@@ -33,7 +33,7 @@ cdef union Bits:
 
 @cython.final
 cdef class Encoder:
-    """Fills the rows of a batch, and appends a copy of them to the queue `output` when it is full or flushed."""
+    """Fills rows, and appends them to the queue `output` as a batch. No row is written twice, so none is copied."""
 
     def __init__(self, weights, double sample_rate_hz, double units_per_count, clip, int capacity):
         self.channels = len(weights)
@@ -47,6 +47,10 @@ cdef class Encoder:
         self.clip_low, self.clip_high = clip
         self.capacity = capacity
         self.output = deque()
+        self.allocate()
+
+    cdef int allocate(self) except -1:
+        cdef int capacity = self.capacity
         self._centre_frames = self.centre_frames = np.zeros(capacity)
         self._width_s = self.width_s = np.zeros(capacity, np.float32)
         self._heights = self.heights = _rows(np.float32, capacity, self.channels)
@@ -55,19 +59,23 @@ cdef class Encoder:
         self._summary = self.summary = _rows(np.float32, capacity, 2 + 2 * self.channels)
         self._thresholds = self.thresholds = np.zeros(capacity, np.float32)
         self._live_centres = self.live_centres = np.zeros(capacity)
-        self.configure(0, 0, 0, 0, (0, 0), 1)
+        self.shape = _rows(np.int8, capacity, self.bins, self.channels)
+        self._shape = self.shape.reshape(-1)
+        self.row = 0
+        return 0
 
     def columns(self):
-        """Copies of the rows so far, in the order of edge.pulses.front_end.Pulses."""
-        rows = slice(self.count)
+        """The waiting rows, in the order of edge.pulses.front_end.Pulses."""
+        rows = slice(self.row - self.waiting, self.row)
         measured = (self.centre_frames, self.width_s, self.heights, self.areas, self.flags)
-        return [each[rows].copy() for each in (*measured, self.shape, self.summary, self.thresholds, self.live_centres)]
+        return [each[rows] for each in (*measured, self.shape, self.summary, self.thresholds, self.live_centres)]
 
     def flush(self):
-        if self.count:
-            self.output.append((self.flushed, self.columns()))
-            self.flushed += self.count
-            self.count = 0
+        if self.waiting:
+            self.output.append((self.found - self.waiting, self.columns()))
+            self.waiting = 0
+        if self.row == self.capacity:
+            self.allocate()
 
     def calibrate(self, mixing):
         """Measure and encode `mixing @ channels` from now on. Clipping is still judged on the samples."""
@@ -92,7 +100,7 @@ cdef class Encoder:
         double model_units_per_count,
     ):
         """Choose the network input of the pulses to come. With no bins there is none."""
-        if self.count or not 0 <= bins <= MAX_BINS:
+        if self.waiting or not 0 <= bins <= MAX_BINS:
             raise ValueError(f"expected an empty batch and at most {MAX_BINS} bins")
         self.bins = bins
         self.window_frames = window_frames
@@ -100,8 +108,7 @@ cdef class Encoder:
         self.centre_at = centre_at
         self.shortest_whole, self.longest_whole = whole_frames
         self.model_units_per_count = model_units_per_count
-        self.shape = _rows(np.int8, self.capacity, bins, self.channels)
-        self._shape = self.shape.reshape(-1)
+        self.allocate()
         self._bin_sums = np.zeros(bins * self.groups * LANES, np.float32)
 
     cdef int reserve(self, Py_ssize_t frames) except -1:
@@ -112,9 +119,11 @@ cdef class Encoder:
 
     cdef int add(self, SampleBuffer buffer, const Segment* segment, int smoothing, bint is_window) except -1 nogil:
         fill_row(self, buffer, segment, smoothing, is_window)
-        self._thresholds[self.count], self._live_centres[self.count] = segment.threshold, segment.live_centre
-        self.count += 1
-        if self.count == self.capacity:
+        self._thresholds[self.row], self._live_centres[self.row] = segment.threshold, segment.live_centre
+        self.row += 1
+        self.waiting += 1
+        self.found += 1
+        if self.row == self.capacity:
             with gil:
                 self.flush()
         return 0
@@ -142,7 +151,7 @@ cdef kernel fill_row(
 cdef inline void fill(
     Encoder self, int groups, SampleBuffer buffer, const Segment* segment, int smoothing, bint is_window
 ) noexcept nogil:
-    cdef int frames = segment.end - segment.start, row = self.count
+    cdef int frames = segment.end - segment.start, row = self.row
     cdef double centre = segment.centre - segment.start
     cdef float width, start, length
     smoothing = min(smoothing, frames)
@@ -231,7 +240,7 @@ cdef inline void mix(Encoder self, int frames) noexcept nogil:
 cdef inline bint is_clipped(Encoder self, SampleBuffer buffer, const Segment* segment) noexcept nogil:
     """Only a channel whose height takes it anywhere near a rail is searched."""
     cdef const float* at = frame_at(buffer, segment.start)
-    cdef const float* heights = &self._heights[self.count, 0]
+    cdef const float* heights = &self._heights[self.row, 0]
     cdef float reach, low, high, per_unit = 4 / self.units_per_count
     cdef int channel, frame
     for channel in range(self.channels):
@@ -254,8 +263,8 @@ cdef inline float measure(Encoder self, int groups, int frames, int smoothing, i
     cdef lanes value, height, height_sum = splat(0), area_sum = height_sum
     cdef float height_scale = sign * self.units_per_count / smoothing
     cdef float area_scale = sign * self.units_per_count * self.sample_s, width
-    cdef float* heights = &self._heights[self.count, 0]
-    cdef float* areas = &self._areas[self.count, 0]
+    cdef float* heights = &self._heights[self.row, 0]
+    cdef float* areas = &self._areas[self.row, 0]
     for group in range(groups):
         low[group] = high[group] = splat(0)
     while at + smoothing * row <= totals:
@@ -272,7 +281,7 @@ cdef inline float measure(Encoder self, int groups, int frames, int smoothing, i
         height_sum += load(self.weights + lane) * height
         area_sum += load(self.weights + lane) * magnitude(load(totals + lane))
     width = max(lane_sum(area_sum) / (lane_sum(height_sum) + TINY) * smoothing, <float>1)
-    self._width_s[self.count] = width * self.sample_s
+    self._width_s[self.row] = width * self.sample_s
     return width
 
 
@@ -309,7 +318,7 @@ cdef inline void encode(
     cdef float peaks[MAX_CHANNELS]
     cdef const float* integral = self.integral
     cdef float* sums = &self._bin_sums[0]
-    cdef signed char* out = &self._shape[<Py_ssize_t>self.count * bins * channels]
+    cdef signed char* out = &self._shape[<Py_ssize_t>self.row * bins * channels]
     cdef lanes right
 
     if is_fine:
@@ -360,8 +369,8 @@ cdef inline lanes in_use(Encoder self, int lane, lanes values) noexcept nogil:
 
 cdef inline void summarise(Encoder self, int groups, const float* peaks, float width, int sign) noexcept nogil:
     cdef int group, lane
-    cdef float* out = &self._summary[self.count, 0]
-    cdef const float* areas = &self._areas[self.count, 0]
+    cdef float* out = &self._summary[self.row, 0]
+    cdef const float* areas = &self._areas[self.row, 0]
     cdef lanes peak_sums = splat(0), area_sums = peak_sums, share
     cdef float peak_sum, area_sum
     for group in range(groups):

@@ -426,6 +426,6 @@ cdef class PulseFinder:
     cdef inline int offer(self, WaveformCapture capture, const Segment* segment) except -1 nogil:
         if not capture.take_token(segment.start):
             return 0
-        cdef int64_t margin = <int64_t>(self.width_frames / 4), number = self.encoder.flushed + self.encoder.count
+        cdef int64_t margin = <int64_t>(self.width_frames / 4)
         cdef int64_t start = max(segment.start - margin, self.lowpass.first_frame)
-        return capture.copy(self.buffer, number, start, min(segment.end + margin, self.lowpass.cursor))
+        return capture.copy(self.buffer, self.encoder.found, start, min(segment.end + margin, self.lowpass.cursor))

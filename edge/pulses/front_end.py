@@ -115,6 +115,8 @@ class BaseFrontEnd(ABC):
         if instrument.calibration:
             self._encoder.calibrate(instrument.calibration.mixing(instrument.channels))
         self.output = self._encoder.output
+        # Captured samples that no batch has taken yet, each with its pulse's number.
+        self._waveforms, self._candidates = deque[tuple[int, Counts]](), deque[tuple[int, Counts]]()
 
     @property
     def position(self) -> int:
@@ -124,12 +126,12 @@ class BaseFrontEnd(ABC):
     @property
     def found(self) -> int:
         """Pulses so far, flushed or not."""
-        return self._encoder.flushed + self.waiting
+        return self._encoder.found
 
     @property
     def waiting(self) -> int:
         """Pulses found but not yet flushed."""
-        return self._encoder.count
+        return self._encoder.waiting
 
     @property
     def frames_blind(self) -> int:
@@ -196,16 +198,13 @@ class BaseFrontEnd(ABC):
     def _pulses(self, first: int, columns: list[NDArray[Any]]) -> Pulses:
         centre_s = columns[0] / self.instrument.sample_rate_hz
         position = self._positions(first, centre_s)
-        sampled, candidates = (_take_rows(each, first, len(position)) for each in self._captured())
+        sampled = _take_rows(self._waveforms, first, len(position))
         waveforms = [(float(position[row]), counts) for row, counts in sampled]
+        candidates = _take_rows(self._candidates, first, len(position))
         return Pulses._make([position, centre_s, *columns[1:], waveforms, candidates, first])
 
     @abstractmethod
     def _positions(self, first: int, centre_s: NDArray[np.float64]) -> NDArray[np.float64]: ...
-
-    @abstractmethod
-    def _captured(self) -> tuple[deque[tuple[int, Counts]], ...]:
-        """The waveforms and the candidates that no batch has taken yet, each with its pulse's number."""
 
     def _not_finite(self, where: str, channel: int) -> PolarpulseError:
         return PolarpulseError(
@@ -282,6 +281,7 @@ class StreamFrontEnd(BaseFrontEnd):
     def capture_sample(self, waveforms: tuple[float, float], candidates: tuple[float, float]) -> None:
         rate_hz = self.instrument.sample_rate_hz
         self._finder.capture(*((per_s / rate_hz, burst) for per_s, burst in (waveforms, candidates)))
+        self._waveforms, self._candidates = self._finder.waveforms.captured, self._finder.candidates.captured
 
     def push(self, item: Item | None) -> None:
         if isinstance(item, np.ndarray):
@@ -305,14 +305,9 @@ class StreamFrontEnd(BaseFrontEnd):
     def _positions(self, first: int, centre_s: NDArray[np.float64]) -> NDArray[np.float64]:
         return centre_s
 
-    def _captured(self) -> tuple[deque[tuple[int, Counts]], ...]:
-        return self._finder.waveforms.captured, self._finder.candidates.captured
-
 
 class WindowFrontEnd(BaseFrontEnd):
-    def __init__(self, instrument: Instrument, source_name: str) -> None:
-        super().__init__(instrument, source_name)
-        self._wanted, self._waveforms = 0, deque[tuple[int, Counts]]()
+    _wanted = 0
 
     def capture_first(self, pulses: int) -> None:
         self._wanted = pulses
@@ -334,9 +329,6 @@ class WindowFrontEnd(BaseFrontEnd):
 
     def _positions(self, first: int, centre_s: NDArray[np.float64]) -> NDArray[np.float64]:
         return np.arange(first, first + len(centre_s), dtype=np.float64)
-
-    def _captured(self) -> tuple[deque[tuple[int, Counts]], ...]:
-        return self._waveforms, deque()
 
 
 def _take_rows(captured: deque[tuple[int, Counts]], first: int, count: int) -> list[tuple[int, Counts]]:

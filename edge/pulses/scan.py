@@ -152,7 +152,8 @@ class Scan:
                 self._on_frames(front_end.frames_read - frames_before)
             if (now := time.monotonic()) >= next_tick:
                 next_tick = now + self._tick_s
-                yield from self.flush()
+                if front_end.waiting or front_end.output:
+                    yield from self.flush()
                 yield Tick()
             elif front_end.output:
                 yield from self._drain()

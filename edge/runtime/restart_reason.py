@@ -7,7 +7,7 @@ from pathlib import Path
 from edge.contracts.errors import PolarpulseError
 from edge.records.clock import boot_id
 from edge.records.commit import Commit, Event
-from edge.records.store import Store
+from edge.records.database import NodeDatabase
 from edge.runtime.folder import is_running
 
 STARTED, STOPPED, FAILED, ENDED_BY_SYSTEMD = "started", "stopped", "failed", "systemd"
@@ -22,14 +22,13 @@ _RESULTS = {
 }
 
 
-def start_event(store: Store) -> Event:
-    kinds = (STARTED, STOPPED, FAILED, ENDED_BY_SYSTEMD)
-    query = "SELECT kind, message, boot_id FROM events WHERE kind IN (?, ?, ?, ?) ORDER BY id DESC LIMIT 1"
-    for kind, message, boot in store.rows(query, *kinds):
+def start_event(database: NodeDatabase) -> Event:
+    if last := database.last_event(STARTED, STOPPED, FAILED, ENDED_BY_SYSTEMD):
+        event, boot = last
         rebooted = boot != boot_id()
-        if kind == STARTED:
+        if event.kind == STARTED:
             return Event(STARTED, "after a power cut or a reset" if rebooted else "after it was killed")
-        cause = f"it failed: {message}" if kind == FAILED else message
+        cause = f"it failed: {event.message}" if event.kind == FAILED else event.message
         return Event(STARTED, f"after {'a reboot; before it, ' if rebooted else ''}{cause}")
     return Event(STARTED, "for the first time on this database")
 
@@ -38,6 +37,6 @@ def note_exit(node: Path) -> None:
     """Called as systemd's ExecStopPost, which is told how the service ended. It never fails."""
     if cause := _RESULTS.get(os.environ.get("SERVICE_RESULT", "")):
         event = Event(ENDED_BY_SYSTEMD, cause.format(status=os.environ.get("EXIT_STATUS", "")))
-        with suppress(PolarpulseError, OSError), closing(Store(node)) as store:
-            if store.path.exists() and not is_running(node):
-                store.write(Commit(events=[event]))
+        with suppress(PolarpulseError, OSError), closing(NodeDatabase(node)) as database:
+            if database.path.exists() and not is_running(node):
+                database.write(Commit(events=[event]))

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -97,7 +97,7 @@ class AcquisitionRun:
         self._ending, self._is_anchored = StopReason.SOURCE_ENDED, False
         self.summary = RunSummary()
         # Nobody watches a buoy start, and counts without labels are worth more than nothing.
-        _, classifier = self._models.poll(not source.live, cast(Any, self._scan))
+        _, classifier = self._models.poll(not source.live, self._scan)
         self._use(classifier)
 
     def stop(self, reason: StopReason = StopReason.STOPPED) -> None:
@@ -160,10 +160,10 @@ class AcquisitionRun:
         next_commit, quiet_from = next_poll + commit_interval_s, next_poll + _QUIET_AFTER_S
         particles_seen = frames_polled = 0
         for event in self._scan.feed(self._items(limit)):
-            self._add(event)
-            if self._commit_bytes >= COMMIT_BYTES:
-                self._submit()
             if not isinstance(event, Tick):
+                self._add(event)
+                if self._commit_bytes >= COMMIT_BYTES:
+                    self._submit()
                 continue
             now = time.monotonic()
             if self._particles > particles_seen:
@@ -247,8 +247,8 @@ class AcquisitionRun:
 
     def _load_state(self) -> None:
         try:
-            self._waveforms.load_state(self._writer.memory())
-            self._report(self._quality.load_state(self._writer.memory()))
+            self._waveforms.load_state(self._writer.load_state())
+            self._report(self._quality.load_state(self._writer.load_state()))
         except (TypeError, ValueError, AttributeError):
             message = "what the last run left is damaged, so the clean state and the alerts are learnt anew"
             self._log.announce("warning", message)
@@ -259,7 +259,7 @@ class AcquisitionRun:
         return self._commit.model.model_id if self._commit.model else None
 
     def _follow_installed_model(self) -> None:
-        changed, classifier = self._models.poll(False, cast(Any, self._scan))
+        changed, classifier = self._models.poll(False, self._scan)
         if changed:
             # No interval or commit holds the labels of two models.
             self._add_all(self._scan.end_interval())

@@ -1,4 +1,4 @@
-"""How a node stands, as plain data and as text."""
+"""A node's status, as plain data and as text."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -7,10 +7,10 @@ from typing import Any, get_args
 from edge.console import format_table
 from edge.contracts.intervals import WARNINGS, Interval, Qartod, format_number
 from edge.contracts.settings import read_node_instrument, read_settings
+from edge.records.database import DAMAGED_FOLDER
 from edge.records.intervals import latest_interval
 from edge.records.reader import Records
 from edge.records.retention import storage_outlook
-from edge.records.store import DAMAGED_FOLDER
 from edge.runtime.folder import is_running
 from edge.updates.install import installed_model_id
 from edge.updates.standing import Standing, read_standing
@@ -26,7 +26,7 @@ def node_status(node: Path, events: int = 5) -> dict[str, Any]:
     }
     with Records(node) as records:
         interval = latest_interval(records)
-        status["interval"] = interval and _plain(interval)
+        status["interval"] = interval and _as_json(interval)
         status["alerts"] = [
             {
                 "name": alert.name,
@@ -41,7 +41,7 @@ def node_status(node: Path, events: int = 5) -> dict[str, Any]:
         return status | records.totals()
 
 
-def _plain(interval: Interval) -> dict[str, Any]:
+def _as_json(interval: Interval) -> dict[str, Any]:
     return asdict(interval) | {
         "start_utc": interval.start_utc.isoformat(timespec="seconds"),
         "end_utc": interval.end_utc.isoformat(timespec="seconds"),

@@ -1,5 +1,6 @@
 """The schedule, the watchdog and the reasons for restarts."""
 
+import gc
 import os
 import socket
 import subprocess
@@ -12,11 +13,13 @@ import pytest
 from edge.acquire.pipe import open_pipe
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import read_settings
+from edge.pulses.scan import Scan
 from edge.records.commit import Commit, Event
 from edge.records.store import Store
 from edge.runtime.folder import locked
 from edge.runtime.restart_reason import note_exit
 from edge.runtime.status import describe_status, node_status
+from tests.support.bundles import variant
 from tests.support.clocks import NEW_YEAR_S, FastClock
 from tests.support.commands import command
 from tests.support.simulated_water import intervals_of, new_node, seawater, water
@@ -54,6 +57,18 @@ def test_cycles_keep_to_the_clock_and_a_restart_takes_what_is_left_of_one(
     summary = clock.serve(node, lambda: repeat(second), seconds=70)
     assert cycles(node) == expected
     assert (summary.run, summary.samples_read, summary.ending) == (3, 70 * len(second), "time was up")
+
+
+def test_a_finished_run_is_freed_without_the_garbage_collector(tmp_path, clock, second):
+    node = new_node(tmp_path / "node", variant(), SCHEDULE)
+    gc.collect()
+    gc.disable()
+    try:
+        before = sum(type(each) is Scan for each in gc.get_objects())
+        assert clock.serve(node, lambda: repeat(second), seconds=31).run == 2
+        assert sum(type(each) is Scan for each in gc.get_objects()) == before
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("step_s", [-3610, 365 * 86_400 + 10])
