@@ -3,15 +3,17 @@
 import sqlite3
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from pydantic import TypeAdapter
+
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.messages import adapter
 from edge.contracts.satellite import (
     SbdAlert,
     SbdHeartbeat,
@@ -65,6 +67,10 @@ class SbdContact:
     has_problem: bool | None = None
 
 
+# Each takes milliseconds to build, which a node that reads no such messages should not spend.
+_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
 def _time_of(message: SbdMessage) -> int | None:
     return (
         message.start_s + message.span_s
@@ -80,7 +86,7 @@ def utc_of(time_s: int) -> datetime:
 def add_messages(folder: Path, arrivals: Iterable[tuple[bytes, int, SbdMessage]]) -> int:
     """Payload, time received and meaning of each. Returns how many were new."""
     rows = [
-        (payload, _KINDS[type(one)], _time_of(one), received_s, adapter(type(one)).dump_json(one).decode())
+        (payload, _KINDS[type(one)], _time_of(one), received_s, _adapter(type(one)).dump_json(one).decode())
         for payload, received_s, one in arrivals
     ]
     path = folder / SBD_FILE
@@ -118,7 +124,7 @@ def read_messages(folder: Path, kind: type[M], latest: bool = False) -> list[M]:
     """By the buoy's clock: all, or those of the latest moment."""
     recent = " AND time_s = (SELECT max(time_s) FROM messages WHERE kind = ?1)" * latest
     rows = _rows(folder, f"SELECT body FROM messages WHERE kind = ?1{recent} ORDER BY time_s", _KINDS[kind])
-    return [adapter(kind).validate_json(body) for (body,) in rows]
+    return [_adapter(kind).validate_json(body) for (body,) in rows]
 
 
 def read_metadata(folder: Path) -> dict[int, SbdMetadata]:
@@ -131,7 +137,7 @@ def read_metadata(folder: Path) -> dict[int, SbdMetadata]:
         deflated = bytes.fromhex("".join(parts[part] for part in sorted(parts)))
         try:
             text = zlib.decompressobj().decompress(deflated, _MAX_METADATA_BYTES)
-            found[tag] = adapter(SbdMetadata).validate_json(text)
+            found[tag] = _adapter(SbdMetadata).validate_json(text)
         except (ValueError, zlib.error):
             continue
     return found

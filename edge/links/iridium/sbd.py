@@ -9,8 +9,9 @@ import zlib
 from binascii import crc_hqx
 from collections.abc import Iterator, Sequence
 
+from pydantic import TypeAdapter
+
 from edge.contracts.intervals import WARNINGS, Abundance, Interval, Qartod, QcFlag
-from edge.contracts.messages import adapter
 from edge.contracts.satellite import (
     CLASSES_PER_REPORT,
     IntervalKey,
@@ -80,7 +81,7 @@ def _take_run_tag(bits: BitReader) -> str | None:
 
 def pack_metadata(node_name: str, metadata: SbdMetadata) -> tuple[int, list[bytes]]:
     """The tag by which reports refer to it, and its payloads."""
-    deflated = zlib.compress(adapter(SbdMetadata).dump_json(metadata, exclude_defaults=True), 9)
+    deflated = zlib.compress(TypeAdapter(SbdMetadata).dump_json(metadata, exclude_defaults=True), 9)
     tag, name = crc_hqx(deflated, 0xFFFF), node_name.encode()
     room = MAX_PAYLOAD_BYTES - _FRAME_BYTES - 5 - len(name)
     payloads = []
