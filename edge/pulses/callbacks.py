@@ -44,7 +44,8 @@ class FrontEnd:
     def _drain(self) -> None:
         from edge.pulses.front_end import Pulses
 
-        for pulses in self._inner.drain():
+        while self._inner.output:
+            pulses = self._inner.pop()
             if isinstance(pulses, Pulses):
                 self.thresholds = pulses.thresholds
                 for each in pulses.waveforms:

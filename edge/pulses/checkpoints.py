@@ -43,12 +43,9 @@ class Checkpoints:
         self._length = max(1, round(min(length_s * instrument.sample_rate_hz, NEVER)))
         self._start, self._end = 0, self._length
         self._next_probe = self._retry if length_s < math.inf else NEVER
+        self.next_frame = min(self._end, self._next_probe)
         # Of the open interval.
         self._levels: list[Levels] = []
-
-    @property
-    def next_frame(self) -> int:
-        return min(self._end, self._next_probe)
 
     def before(self, frame: int) -> Iterator[Probe | IntervalEnd]:
         """Pass those that lie before this frame."""
@@ -60,6 +57,7 @@ class Checkpoints:
         while (end := self._end) < frame:
             self._end += self._length * max(min(stride, (frame - 1 - end) // self._length), 1)
             yield from self.end_interval(end)
+        self.next_frame = min(self._end, self._next_probe)
 
     def end_interval(self, frame: int) -> Iterator[Probe | IntervalEnd]:
         self._front_end.flush()

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -186,22 +185,22 @@ class BaseFrontEnd(ABC):
         """The source has ended: flush every pulse that is left."""
         self.flush()
 
-    def drain(self) -> Iterator[Pulses | BaselineStep]:
-        """Empty `output`, in the order in which things were found."""
-        while self.output:
-            entry = self.output.popleft()
-            yield entry if isinstance(entry, BaselineStep) else self._pulses(*entry)
+    def pop(self) -> Pulses | BaselineStep:
+        """The oldest entry of `output`."""
+        entry = self.output.popleft()
+        return entry if isinstance(entry, BaselineStep) else self._pulses(*entry)
 
     def no_pulses(self) -> Pulses:
         return self._pulses(0, [column[:0] for column in self._encoder.columns()])
 
     def _pulses(self, first: int, columns: list[NDArray[Any]]) -> Pulses:
-        centre_s = columns[0] / self.instrument.sample_rate_hz
-        position = self._positions(first, centre_s)
-        sampled = _take_rows(self._waveforms, first, len(position))
-        waveforms = [(float(position[row]), counts) for row, counts in sampled]
-        candidates = _take_rows(self._candidates, first, len(position))
-        return Pulses._make([position, centre_s, *columns[1:], waveforms, candidates, first])
+        columns[0] = centre_s = columns[0] / self.instrument.sample_rate_hz
+        pulses = Pulses._make([self._positions(first, centre_s), *columns, [], [], first])
+        if self._waveforms or self._candidates:
+            for row, counts in _take_rows(self._waveforms, first, len(centre_s)):
+                pulses.waveforms.append((float(pulses.position[row]), counts))
+            pulses.candidates.extend(_take_rows(self._candidates, first, len(centre_s)))
+        return pulses
 
     @abstractmethod
     def _positions(self, first: int, centre_s: NDArray[np.float64]) -> NDArray[np.float64]: ...

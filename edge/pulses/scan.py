@@ -133,7 +133,7 @@ class Scan:
     def feed(self, items: Iterable[Item | None]) -> Iterator[ScanEvent]:
         """For a caller that reads the source itself, and calls `finish` in the end."""
         front_end, checkpoints = self.front_end, self._checkpoints
-        next_tick = time.monotonic() + self._tick_s
+        tick, next_tick = Tick(), time.monotonic() + self._tick_s
         for item in items:
             frames_before = front_end.frames_read
             if isinstance(item, np.ndarray):
@@ -150,13 +150,13 @@ class Scan:
                 yield from self._after_batches(checkpoints.before(front_end.position))
             if self._on_frames:
                 self._on_frames(front_end.frames_read - frames_before)
-            if (now := time.monotonic()) >= next_tick:
+            if is_tick := (now := time.monotonic()) >= next_tick:
                 next_tick = now + self._tick_s
-                if front_end.waiting or front_end.output:
-                    yield from self.flush()
-                yield Tick()
-            elif front_end.output:
+                front_end.flush()
+            if front_end.output:
                 yield from self._drain()
+            if is_tick:
+                yield tick
 
     def flush(self) -> Iterator[ScanEvent]:
         """All that has been found and not yet yielded."""
@@ -179,7 +179,8 @@ class Scan:
             yield mark
 
     def _drain(self) -> Iterator[ScanEvent]:
-        for found in self.front_end.drain():
+        while self.front_end.output:
+            found = self.front_end.pop()
             yield self._batch(found) if isinstance(found, Pulses) else found
 
     def _batch(self, pulses: Pulses) -> Batch:

@@ -68,6 +68,8 @@ class IntervalBuilder:
             self._number, self._start, self._before = self._number + 1, event.frame, event.totals
             self._begin()
             return ClosedInterval(*summed)
+        else:
+            self._add_mark(event)
         return None
 
     def use(self, model: Bundle | None) -> None:
@@ -83,6 +85,9 @@ class IntervalBuilder:
     def _begin(self) -> None:
         self._sums = IntervalSums(self._instrument, self._model.manifest if self._model else None)
         self._census = self._sums.new_census(self._weights)
+
+    def _add_mark(self, event: ScanEvent) -> None:
+        pass
 
     def _add_waiting(self) -> None:
         if self._waiting:
@@ -120,14 +125,13 @@ class StreamIntervalBuilder(IntervalBuilder):
         self._checked: tuple[QcResult, IntervalSums] | None = None
         super().__init__(instrument)
 
-    def add(self, event: ScanEvent) -> ClosedInterval | None:
+    def _add_mark(self, event: ScanEvent) -> None:
         if isinstance(event, BaselineStep):
             self._outages.add_step(*event)
         elif isinstance(event, Probe):
             self._probes.append((event.live_frame, event.levels))
             self._slice_ends.append((event.pulses_before, event.live_frame - self._probed_at))
             self._probed_at, self._checked = event.live_frame, None
-        return super().add(event)
 
     def use(self, model: Bundle | None) -> None:
         self._sample = PulseSample()

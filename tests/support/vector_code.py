@@ -7,11 +7,11 @@ from pathlib import Path
 
 # By module, a step of its inner loop in AVX and in NEON. Only the compiler can have made those with ymm.
 EXPECTED = {
-    "history": (r"vcvtdq2ps\s+%ymm", r"scvtf\s+v\d+\.4s"),
+    "sample_buffer": (r"vcvtdq2ps\s+%ymm", r"scvtf\s+v\d+\.4s"),
     "lowpass": (r"vaddps", r"fadd\s+v\d+\.4s"),
     "baseline": (r"vmulps", r"fmul\s+v\d+\.4s"),
     "trigger": (r"mulps", r"fmul\s+v\d+\.4s"),
-    "survey": (r"vcmp\w*ps.*%ymm", r"fcmgt\s+v\d+\.4s"),
+    "robust_baseline": (r"vcmp\w*ps.*%ymm", r"fcmgt\s+v\d+\.4s"),
     "encode": (r"vcvttps2dq\s+%ymm", r"fcvtzs\s+v\d+\.4s"),
     "decision": (r"vmulps", r"fmul\s+v\d+\.4s"),
 }
