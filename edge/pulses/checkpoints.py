@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from edge.pulses.front_end import BaseFrontEnd, Levels, Totals
+from edge.pulses.front_end import FrontEnd, Levels, Totals
 
 PROBES_PER_INTERVAL = 12
 LONGEST_BETWEEN_PROBES_S = 10.0
@@ -34,7 +34,7 @@ class IntervalEnd(NamedTuple):
 
 
 class Checkpoints:
-    def __init__(self, front_end: BaseFrontEnd, length_s: float) -> None:
+    def __init__(self, front_end: FrontEnd, length_s: float) -> None:
         """An interval of infinite length is not probed, and ends only with the source or on request."""
         self._front_end, instrument = front_end, front_end.instrument
         self._retry = math.ceil(PROBE_RETRY_WIDTHS * (instrument.pulse_samples or 1))

@@ -18,7 +18,7 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument, unit_factor
 from edge.contracts.manifest import Framing
 from edge.pulses import noise_texture
-from edge.pulses.levels import saturation_levels as saturation_levels
+from edge.pulses.levels import saturation_levels
 
 # Enough to spread the cost of a call into Python and LiteRT, few enough to stay in cache.
 BATCH_PULSES = 2048
@@ -98,7 +98,7 @@ class Totals(NamedTuple):
     reversals: int = 0
 
 
-class BaseFrontEnd(ABC):
+class FrontEnd(ABC):
     """Takes a source's items, and queues a batch in `output` whenever one is full or flushed."""
 
     def __init__(self, instrument: Instrument, source_name: str) -> None:
@@ -212,7 +212,7 @@ class BaseFrontEnd(ABC):
         )
 
 
-class StreamFrontEnd(BaseFrontEnd):
+class StreamFrontEnd(FrontEnd):
     def __init__(self, instrument: Instrument, source_name: str) -> None:
         super().__init__(instrument, source_name)
         if instrument.pulse_samples is None:
@@ -305,7 +305,7 @@ class StreamFrontEnd(BaseFrontEnd):
         return centre_s
 
 
-class WindowFrontEnd(BaseFrontEnd):
+class WindowFrontEnd(FrontEnd):
     _wanted = 0
 
     def capture_first(self, pulses: int) -> None:
@@ -336,6 +336,3 @@ def _take_rows(captured: deque[tuple[int, Counts]], first: int, count: int) -> l
         number, counts = captured.popleft()
         taken.append((number - first, counts))
     return taken
-
-
-from edge.pulses.callbacks import FrontEnd as FrontEnd  # noqa  # SHIM

@@ -18,7 +18,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -29,7 +29,7 @@ from edge.contracts.manifest import Framing
 from edge.contracts.particles import UNCLASSIFIABLE, UNLABELLED, Particles, concatenate, no_particles
 from edge.pulses.checkpoints import Checkpoints, IntervalEnd, Probe
 from edge.pulses.classifier import Classifier, Decision
-from edge.pulses.front_end import BaseFrontEnd, Pulses, StreamFrontEnd, WindowFrontEnd
+from edge.pulses.front_end import FrontEnd, Pulses, StreamFrontEnd, WindowFrontEnd
 from edge.pulses.labelling import Subsampler, Supervisor, label_pulses
 
 
@@ -70,9 +70,6 @@ class Batch:
     # A random one in so many was classified.
     one_in: int
 
-    def __iter__(self) -> Iterator[Any]:  # SHIM
-        return iter((self.pulses, self.particles))
-
 
 class Tick:
     """Every pulse found so far has been yielded."""
@@ -93,7 +90,7 @@ class Scan:
         subsampler: Subsampler | None = None,
         on_frames: Callable[[float], None] | None = None,
     ) -> None:
-        self.front_end: BaseFrontEnd
+        self.front_end: FrontEnd
         if source.segmented:
             # Segmented pulses have no time, so they make one interval.
             self.front_end, interval_s = WindowFrontEnd(source.instrument, source.name), math.inf

@@ -18,7 +18,7 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.particles import UNKNOWN
 from edge.contracts.settings import NodeSettings
 from edge.pulses.classifier import Classifier
-from edge.pulses.front_end import BaseFrontEnd
+from edge.pulses.front_end import FrontEnd
 from edge.pulses.labelling import Subsampler
 from edge.pulses.scan import Batch, Scan, ScanEvent, Tick
 from edge.quantify.interval_builder import interval_builder
@@ -67,7 +67,7 @@ class RunSummary:
 class _EventLog:
     """Prints each event, and keeps it for the next commit."""
 
-    def __init__(self, front_end: BaseFrontEnd) -> None:
+    def __init__(self, front_end: FrontEnd) -> None:
         self._front_end = front_end
         self.pending: list[Event] = []
 

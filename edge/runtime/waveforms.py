@@ -6,7 +6,7 @@ from typing import Any
 
 from edge.contracts.particles import UNKNOWN
 from edge.contracts.settings import StorageSettings
-from edge.pulses.front_end import BaseFrontEnd, Counts
+from edge.pulses.front_end import Counts, FrontEnd
 from edge.pulses.scan import Batch
 from edge.records.commit import Sample, Waveform
 from edge.records.retention import RESERVED_AT_ALERT
@@ -45,7 +45,7 @@ class WaveformSampler:
     def reserve_next(self) -> None:
         self._owed = RESERVED_AT_ALERT
 
-    def start_capture(self, front_end: BaseFrontEnd, labelling: bool) -> None:
+    def start_capture(self, front_end: FrontEnd, labelling: bool) -> None:
         """Call it between batches, whenever the model changes."""
         per_s = self._per_s * (1 if labelling else UNLABELLED_FACTOR)
         candidates_per_s = CANDIDATE_FACTOR * self._per_s if labelling else 0

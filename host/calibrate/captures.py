@@ -13,7 +13,7 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument, unit_factor
 from edge.contracts.optics import Polarisation
 from edge.contracts.sidecar import Origin
-from edge.pulses.front_end import saturation_levels
+from edge.pulses.levels import saturation_levels
 from host.calibrate.mie import Array
 from host.readers.folder import Recording, read_data_folder
 from host.readers.recordings import describe_lab_recording, open_lab_recording

@@ -107,7 +107,8 @@ def scan_recording(
     with closing(open_lab_recording(recording.path, recording.instrument)) as opened:
         source = view(altered.alter(opened, recording) if altered else opened)
         scanning = scan(source, framing=framing, unit=data.instrument.unit)
-        for pulses, particles in scanning.batches():
+        for batch in scanning.batches():
+            pulses, particles = batch.pulses, batch.particles
             pulses.summary[:, 1] += math.log2(altered.stretch) if altered else 0
             label = np.full(len(particles), recording.label, np.int16)
             number = np.full(len(particles), index, np.int32)

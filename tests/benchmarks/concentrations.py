@@ -102,14 +102,7 @@ def open_flow():
     return rows
 
 
-class NoReporter:
-    def __init__(self, front_end, *_):
-        self._front_end, self.finish = front_end, front_end.finish
-
-    def push(self, item):
-        self._front_end.push(item)
-        return 1 << 62
-
+class NoIntervals:
     def add(self, *_):
         pass
 
@@ -129,7 +122,8 @@ def cost():
         pairs = []
         for _ in range(25):
             with (
-                mock.patch("edge.runtime.run.Reporter", NoReporter),
+                mock.patch("edge.runtime.run.interval_builder", return_value=NoIntervals()),
+                mock.patch("edge.pulses.checkpoints.PROBE_RETRY_WIDTHS", 1 << 40),
                 mock.patch("edge.runtime.waveforms.CANDIDATE_FACTOR", 0),
             ):
                 without = cpu_s(node, recording)

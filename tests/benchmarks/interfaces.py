@@ -22,7 +22,7 @@ from edge.acquire.recording import open_recording
 from edge.console import format_table
 from edge.contracts.bundle import read_bundle
 from edge.contracts.instrument import load_instrument
-from edge.pulses.front_end import FrontEnd
+from edge.pulses.front_end import StreamFrontEnd
 from hw_sim.testing import record, record_data
 from tests.support.commands import command, run
 from tests.support.waiting import wait_for
@@ -106,7 +106,7 @@ def share_of_copy_speed(rig, path):
     source = open_recording(path, rig.instrument)
     samples = np.concatenate([block.copy() for block in source.items(1)])
     source.close()
-    front_end, copy = FrontEnd(source.instrument, "", False, lambda _: None), samples.copy()
+    front_end, copy = StreamFrontEnd(source.instrument, ""), samples.copy()
     front_end.frame_with(read_bundle(rig.model).manifest.encoding.framing)
     started = time.thread_time()
     np.copyto(copy, samples)

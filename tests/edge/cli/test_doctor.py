@@ -136,16 +136,11 @@ def test_a_computer_that_is_too_slow(node, monkeypatch, share, status):
 
 @pytest.mark.parametrize("instrument", [rig(4), rig(48, 9, polarity="negative"), rig(50_000, 2)])
 def test_the_pipeline_finds_the_made_up_train_whole(instrument, monkeypatch):
-    found, real = [], headroom.Pipeline
-
-    def counted(source, on_particles):
-        found.append(real(source, lambda particles: (found.append(len(particles)), on_particles(particles))))
-        return found[0]
-
-    monkeypatch.setattr(headroom, "Pipeline", counted)
+    scans, real = [], headroom.scan
+    monkeypatch.setattr(headroom, "scan", lambda *arguments: scans.append(real(*arguments)) or scans[0])
     room = headroom.measure_headroom(instrument, None, tick_s=0.01)
-    signal_s = found[0].front_end.frames_read / instrument.sample_rate_hz
-    assert sum(found[1:]) == pytest.approx(room.train_per_s * signal_s, rel=0.02, abs=2)
+    signal_s = scans[0].front_end.frames_read / instrument.sample_rate_hz
+    assert scans[0].front_end.found == pytest.approx(room.train_per_s * signal_s, rel=0.02, abs=2)
     assert room.particles_per_s > 0
 
 

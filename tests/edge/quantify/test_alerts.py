@@ -4,7 +4,7 @@ import pytest
 from edge.acquire.source import Gap
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import read_settings
-from edge.pulses.pipeline import Pipeline
+from edge.pulses.scan import scan
 from edge.quantify.coincidence import arrivals
 from edge.quantify.interval_sums import IntervalSums
 from edge.quantify.quality import crowded_probes
@@ -146,7 +146,7 @@ def test_fouled_windows_clear_no_alert(tmp_path):
 
 
 def share_of_probes_crowded(samples):
-    front_end, crowded = Pipeline(Replay(seawater(), []), lambda _particles: None).front_end, []
+    front_end, crowded = scan(Replay(seawater(), [])).front_end, []
     for block in np.array_split(samples, 400):
         front_end.push(block)
         if levels := front_end.probe():
