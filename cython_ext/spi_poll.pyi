@@ -26,7 +26,7 @@ class Poller:
         drdy_fd: int = -1,
         anchor_interval_s: float = 60,
     ) -> None:
-        """`plan` is an edge.acquire.chips.driver.ReadPlan. The other descriptors are one-line GPIO requests."""
+        """`plan` is an edge.acquire.chips.driver.ReadPlan. Other descriptors are one-line GPIO requests."""
 
     @property
     def counts(self) -> list[int]:

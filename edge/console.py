@@ -7,8 +7,9 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import EnumMeta
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 import typer
 from typer.core import TyperCommand
@@ -35,7 +36,10 @@ class _Command(TyperCommand):
     """Refuses, before any work, an output that is one of the command's inputs or other outputs."""
 
     def invoke(self, ctx: Any) -> Any:
-        given = [(each, path) for each in self.params for path in _paths(ctx.params.get(each.name))]
+        # Read from the annotations, as a parameter's own type differs between versions of Typer.
+        hints = get_type_hints(self.callback)
+        free_text = [each for each in self.params if not _is_choice(hints.get(each.name or ""))]
+        given = [(each, path) for each in free_text for path in _paths(ctx.params.get(each.name))]
         for output, out in given:
             if output.name not in _OUTPUTS or output.metavar in _SELF_CHECKED:
                 continue
@@ -48,6 +52,10 @@ class _Command(TyperCommand):
             own = (".pulsemodel",) if output.metavar == "MODEL" else _RESULTS
             require_apart(output.opts[0], out, others, own)
         return super().invoke(ctx)
+
+
+def _is_choice(hint: object) -> bool:
+    return get_origin(hint) is Literal or isinstance(hint, EnumMeta) or any(map(_is_choice, get_args(hint)))
 
 
 def _paths(value: object) -> list[Path]:

@@ -19,8 +19,8 @@ from edge.contracts.instrument import Instrument, load_instrument
 from edge.contracts.sidecar import Sidecar
 from edge.pulses.classifier import Classifier
 from edge.records.reader import Records
-from host.deploy.blank import require_quiet_on_noise
-from host.deploy.copies import node_folder
+from host.deploy.mirror import node_folder
+from host.deploy.preflight import require_quiet_on_noise
 from host.deploy.targets import send_update
 from host.export.formats import period_of, site_of
 from host.export.interval_tables import interval_tables

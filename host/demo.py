@@ -23,11 +23,10 @@ from edge.contracts.files import write_atomically
 from edge.contracts.instrument import Instrument
 from edge.contracts.settings import INSTRUMENT_FILE, SETTINGS_FILE, NodeSettings
 from edge.runtime.folder import create_node
-from edge.updates.signing import trust_owner
+from edge.updates.signing import owner_public_key, trust_owner
 from host import api
-from host.deploy.keys import owner_public_key
-from host.store.selection import ALL_TIME
-from host.web.demo_figure import draw_overview
+from host.store.filters import ALL_TIME
+from host.web.charts import draw_overview
 from host.web.node_report import write_node_report
 from hw_sim.testing import record, record_data, truth_path
 

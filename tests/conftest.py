@@ -31,3 +31,12 @@ def real_data():
     if not folder:
         pytest.skip("POLARPULSE_REAL_DATA is not set")
     return Path(folder)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A skip from a test's body could hide a failure, so only marks and fixtures may skip."""
+    try:
+        return (yield)
+    except pytest.skip.Exception as skip:
+        pytest.fail(f"skipped after it had begun: {skip}")

@@ -18,13 +18,13 @@ from edge.contracts.instrument import load_instrument
 from edge.contracts.sidecar import read_sidecar
 from edge.pulses.classifier import Classifier
 from edge.runtime.folder import create_node
-from edge.updates import rpc_framing as wire
+from edge.updates import rpc
 from edge.updates.install import apply_update
 from host.readers import table
 from host.readers.recordings import describe_lab_recording
 from host.training.model_summary import describe_any_model
 from host.training.reference_quantifiers import BASELINES, read_baselines
-from tests.edge.updates.bench import configure
+from tests.edge.updates.harness import configure
 from tests.support.bundles import variant
 
 ZEROS = bytes(40 << 20)
@@ -146,7 +146,7 @@ def test_a_change_or_a_request(tmp_path):
     with cheaply_refused("nested more than 64"):
         apply_update(tmp_path, "configuration", b"[" * 200_000)
     with cheaply_refused("not one of polarpulse's"):
-        wire.receive(io.BytesIO(b"[" * 200_000 + b"\n"))
+        rpc.receive(io.BytesIO(b"[" * 200_000 + b"\n"))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from edge.cli.main import app as edge_app
 from host.cli.main import app as host_app
 from hw_sim.cli.main import app as simulator_app
 from tests.support.commands import run
-from tests.support.programs import need
+from tests.support.programs import needs
 from tests.support.signals import seawater_counts
 from tests.support.vector_code import scalar_modules
 
@@ -61,8 +61,8 @@ def test_a_missing_extra_is_named(package, arguments, module, extra, tmp_path):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the modules are not built for x86-64")
+@needs("x86_64-linux-gnu-objdump")
 def test_the_hot_loops_are_vector_code():
-    need("x86_64-linux-gnu-objdump")
     assert scalar_modules(ROOT / "cython_ext", "x86_64") == []
 
 

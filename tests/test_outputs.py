@@ -4,11 +4,14 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
+from typing import Literal
 
 import pytest
 from typer.main import get_command
 
 from edge.cli.main import app as edge_app
+from edge.console import new_app
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import write_atomically
 from edge.contracts.sidecar import SIGNAL_SUFFIXES, TABLE_SUFFIXES, Sidecar, write_sidecar
@@ -87,6 +90,29 @@ def test_a_command_runs_again_over_its_own_output(here, line):
     first = contents(here)
     call(line)
     assert contents(here) == first
+
+
+def test_a_choice_is_not_taken_for_a_path(here):
+    app, calls = new_app("Draws."), []
+
+    @app.command()
+    def draw(out: Path, scene: Literal["stack", "flow"] | None = None, like: str = ""):
+        calls.append(scene)
+
+    get_command(app).main(["stack", "--scene", "stack"], standalone_mode=False)
+    with pytest.raises(PolarpulseError, match="the like itself"):
+        get_command(app).main(["stack", "--like", "stack"], standalone_mode=False)
+    assert calls == ["stack"]
+
+
+@pytest.mark.parametrize(
+    "result", ["a.csv", "a.fcs", "a.csv --per hour --site latitude=1 --site longitude=2"]
+)
+def test_an_export_does_not_wait_for_pandas(here, result):
+    command = [sys.executable, "-X", "importtime", "-c", "from host.cli.main import main; main()", "export"]
+    done = subprocess.run([*command, "node", "--out", *result.split()], capture_output=True, check=True)
+    assert b"pyarrow" in done.stderr
+    assert b"pandas.core" not in done.stderr
 
 
 def test_a_recording_is_made_anew_with_other_options_and_beside_its_results(here):

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.programs import ALL_INSTALLED, need
+from tests.support.programs import ALL_INSTALLED, need, needs
 
 
 @pytest.mark.parametrize(("setting", "outcome"), [("", pytest.skip), ("1", pytest.fail)])
@@ -12,6 +12,8 @@ def test_a_missing_program_is_named_and_fails_only_where_all_are_installed(monke
     with pytest.raises((pytest.skip.Exception, pytest.fail.Exception), match=r"installed: absent$") as raised:
         need("sh", "absent")
     assert raised.type is outcome.Exception
+    assert needs("sh", "absent").args == (outcome is pytest.skip,)
+    assert needs("sh").args == (False,)
 
 
 def test_no_test_looks_for_a_program_by_itself():

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cython_ext.history import LARGEST_SAMPLE
+from cython_ext.sample_buffer import LARGEST_SAMPLE
 from edge.acquire.effective_instrument import channel_order, resolve_instrument
 from edge.acquire.file_formats import RowReader, StoredArray, locate_samples
 from edge.acquire.samples import are_like_volts, require_scale

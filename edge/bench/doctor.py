@@ -30,7 +30,7 @@ from edge.runtime.cycle import DarkReading, wet_end_for
 from edge.runtime.folder import is_running
 from edge.runtime.sources import StopReason
 from edge.updates.model_supervisor import is_withheld
-from edge.updates.watched import describe_lack, lacking_classes
+from edge.updates.validation import describe_missing, missing_classes
 from edge.wet_end.lines import WetEndFault
 
 # How much longer than the signal asked for a pipe may take to deliver it.
@@ -168,8 +168,8 @@ class Doctor:
             return CheckResult("model", "warning", "none is installed, so particles get no labels", _DEPLOY)
         self._classifier, bundle = classifier, classifier.bundle
         self.report.model_id = bundle.model_id
-        if lacking := lacking_classes(self._settings.alerts, bundle.manifest.classes):
-            found = f"{bundle.model_id} {describe_lack(lacking[0], bundle.manifest.classes)}"
+        if lacking := missing_classes(self._settings.alerts, bundle.manifest.classes):
+            found = f"{bundle.model_id} {describe_missing(lacking[0], bundle.manifest.classes)}"
             return CheckResult("model", "failed", found, "correct or remove that alert in node.toml")
         return CheckResult(
             "model", "ok", f"{bundle.model_id} (origin {bundle.manifest.origin}) passes its self-test"

@@ -239,6 +239,3 @@ def _describe_rates(stretches: list[Reading], session: BenchSession) -> str:
         else "no trigger"
     )
     return f"{live_s / (live_s + lost_s):.0%} live  {rate}"
-
-
-labelling_watch = labelling_session  # SHIM

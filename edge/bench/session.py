@@ -21,7 +21,7 @@ from edge.pulses.scan import Batch, ScanEvent, scan
 from edge.runtime.cycle import Cycle, wet_end_for, wet_end_on
 from edge.runtime.folder import is_running
 from edge.runtime.sources import StopReason, first_frames, open_source
-from edge.updates.install import installed_model_id, read_installed_model
+from edge.updates.version_store import installed_model_id, read_installed_model
 
 RECENT_PULSES = 50
 _WAIT_S = 0.1
@@ -199,6 +199,3 @@ class BenchSession:
             )
             for row in range(len(particles))[-RECENT_PULSES:]
         )
-
-
-Watch = BenchSession  # SHIM

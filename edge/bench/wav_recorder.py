@@ -241,6 +241,3 @@ class WavRecorder:
         for folder in self._new_folders:
             with suppress(OSError):
                 folder.rmdir()
-
-
-Take = WavRecorder  # SHIM

@@ -48,8 +48,7 @@ def init(
     from edge.contracts.outputs import require_own
     from edge.contracts.settings import SETTINGS_FILE, read_node_instrument
     from edge.runtime.folder import create_node
-    from edge.updates.signing import trust_owner
-    from edge.updates.signing_keys import owner_public_key, parse_public_key
+    from edge.updates.signing import owner_public_key, parse_public_key, trust_owner
 
     def key() -> bytes:
         return owner_key.read_bytes() if owner_key else owner_public_key()
@@ -93,7 +92,7 @@ def run(
     from edge.runtime.folder import locked
     from edge.runtime.run import AcquisitionRun
     from edge.runtime.sources import open_source
-    from edge.updates.switch import settle
+    from edge.updates.configuration_store import recover_switch
 
     require_own_node(node)
     if source is None or source == "-":
@@ -102,7 +101,7 @@ def run(
             with stopping_on_signals(daemon.stop):
                 summary = daemon.run(seconds)
     else:
-        settle(node)
+        recover_switch(node)
         settings = read_settings(node)
         with locked(node), closing(open_source(node, settings, source)) as recording:
             replay = AcquisitionRun(node, settings, recording)
@@ -312,7 +311,7 @@ def serve() -> None:
     """
     # Sampling comes first.
     os.nice(10)
-    from edge.updates.rpc_server import serve_requests
+    from edge.updates.rpc import serve_requests
 
     def restart_timeout(_: float) -> None:
         signal.alarm(SERVE_TIMEOUT_S)

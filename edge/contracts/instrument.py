@@ -20,7 +20,7 @@ _VOLTS_PER_UNIT = {"V": 1.0, "mV": 1e-3, "uV": 1e-6, "µV": 1e-6}
 Name = Annotated[str, Field(min_length=1, max_length=100)]
 
 
-class Trigger(StrictModel):
+class TriggerSettings(StrictModel):
     pulse_width_s: float | None = Field(default=None, gt=0)
     channels: tuple[Name, ...] | None = Field(default=None, min_length=1)
     polarity: Literal["auto", "positive", "negative"] = "auto"
@@ -39,7 +39,7 @@ class Trigger(StrictModel):
         return {key: value for key, value in serialise(self).items() if key != "threshold" or value}
 
     @model_validator(mode="after")
-    def _check_hysteresis(self) -> "Trigger":
+    def _check_hysteresis(self) -> "TriggerSettings":
         if self.release_sigma >= self.threshold_sigma:
             raise ValueError(
                 f"release_sigma ({self.release_sigma:g}) must be below "
@@ -76,7 +76,7 @@ class Instrument(StrictModel):
     unit: Name = "count"
     units_per_count: float = Field(default=1.0, gt=0)
     clip_counts: tuple[float, float] | None = None
-    trigger: Trigger = Field(default_factory=Trigger)
+    trigger: TriggerSettings = Field(default_factory=TriggerSettings)
     optics: Optics = Field(default_factory=Optics)
     calibration: Calibration | None = None
     flow: Flow | None = None

@@ -106,5 +106,3 @@ class SbdHeartbeat:
 
 
 SbdMessage = SbdReport | SbdMetadataPart | SbdAlert | SbdHeartbeat
-
-CLASSES_PER_SUMMARY = CLASSES_PER_REPORT  # SHIM

@@ -29,8 +29,8 @@ from edge.records.outbox import Outbox
 from edge.records.reader import Records
 from edge.records.retention import forecast_storage
 from edge.records.salvage import SALVAGED_FOLDER, is_salvaged, salvage, set_aside_folders
-from edge.updates.install import installed_model_id
-from edge.updates.standing import read_standing
+from edge.updates.probation import read_update_status
+from edge.updates.version_store import installed_model_id
 
 # A database is named by its folder within the node's. This is the one in use.
 CURRENT = "."
@@ -75,7 +75,7 @@ def read_health(node: Path, running: bool) -> NodeHealth:
     try:
         found.model_id = installed_model_id(node)
         found.updates = {
-            subject: read_standing(node, subject).model_dump(exclude={"subject"}, exclude_defaults=True)
+            subject: read_update_status(node, subject).model_dump(exclude={"subject"}, exclude_defaults=True)
             for subject in ("model", "configuration")
         }
         with Records(node) as records:

@@ -12,8 +12,8 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.links import IridiumSettings, Link, MqttLink, NmeaSettings
 from edge.contracts.settings import NODE_NAME, SETTINGS_FILE, read_settings
 from edge.links.context import LinkContext, ProblemLog
-from edge.updates.contact import LinkWait
-from edge.updates.switch import settle
+from edge.updates.configuration_store import recover_switch
+from edge.updates.link_fallback import LinkTimer
 
 POLL_S = 1.0
 FIRST_RESTART_S, LONGEST_RESTART_S = 1.0, 300.0
@@ -34,8 +34,8 @@ def serve_links(
     node: Path, to: str | None, once: bool, stop: threading.Event, is_running: Callable[[], bool]
 ) -> list[dict[str, object]]:
     """Until `stop` is set, or with `once` until all is sent. Returns what each link last counted."""
-    settle(node)
-    plan, wait = _plan(node, to), LinkWait(node)
+    recover_switch(node)
+    plan, wait = _plan(node, to), LinkTimer(node)
     if once and wait.count(*plan, _ATTEMPT_S):
         plan = _plan(node, to)
     while True:
@@ -68,7 +68,7 @@ def _plan(node: Path, to: str | None) -> Plan:
     return name, links
 
 
-def _changed_plan(node: Path, to: str | None, plan: Plan, stop: threading.Event, wait: LinkWait) -> Plan:
+def _changed_plan(node: Path, to: str | None, plan: Plan, stop: threading.Event, wait: LinkTimer) -> Plan:
     problems = ProblemLog()
     while not stop.wait(POLL_S):
         if wait.count(*plan):

@@ -176,9 +176,12 @@ def _total_rate(sums: IntervalSums, passed: Arrivals) -> _Bounds:
     counts = sums["heights"].sum(axis=1)
     # Unlabelled pulses are taken to be empty as often as the labelled ones were.
     empty_share = counts[EMPTY_ROW] / max(counts.sum() - counts[UNLABELLED_ROW], 1)
-    worth = max(float(counts.sum() * (1 - empty_share) - sums["pulses_while_blind"]), 0) * passed.worth
+    worth = (
+        max(float(counts.sum() * (1 - empty_share) - sums["pulses_while_blind"]), 0)
+        * passed.effective_fraction
+    )
     limits = np.array([[worth], *([each] for each in poisson_limits(worth))])
-    return _Bounds(*limits * (passed.factor / passed.worth / sums.live_s))
+    return _Bounds(*limits * (passed.factor / passed.effective_fraction / sums.live_s))
 
 
 def poisson_limits(count: float) -> tuple[float, float]:

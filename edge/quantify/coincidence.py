@@ -29,7 +29,7 @@ class Arrivals(NamedTuple):
     # Particles that passed for each one seen.
     factor: float
     # The corrected number is as certain as a count of this share of those seen.
-    worth: float
+    effective_fraction: float
     # The correction no longer holds, so the corrected number is a lower bound.
     merged: bool
     # The least rate that explains a beam that was never empty, though perhaps nothing was counted.

@@ -20,7 +20,7 @@ from edge.quantify.interval_sums import IntervalSums
 from edge.quantify.monitor import Monitor
 from edge.quantify.outages import Outages, Probes
 from edge.quantify.pulse_profile import PulseSample
-from edge.quantify.quality import Observations, QcResult, judge_windows
+from edge.quantify.quality import Observations, QcResult, check_segmented
 
 _MOST_WAITING_PULSES = 8192
 _SETTLING_WIDTHS = 12
@@ -34,7 +34,7 @@ class IntervalRow(NamedTuple):
     end_frame: int
     model: Bundle | None
     closed: bool
-    verdict: QcResult
+    qc: QcResult
     statistics: bytes
 
 
@@ -110,7 +110,7 @@ class IntervalBuilder:
         return IntervalRow(self._number, self._start, end, self._model, closed, result, sums.pack()), sums
 
     def _run_qc(self, sums: IntervalSums, totals: Totals, closed: bool) -> QcResult:
-        return judge_windows(sums)
+        return check_segmented(sums)
 
 
 class StreamIntervalBuilder(IntervalBuilder):
@@ -172,7 +172,7 @@ class StreamIntervalBuilder(IntervalBuilder):
         # An open interval is checked only as often as the signal is probed.
         if closed or not self._checked or not self._probes:
             unchecked = sums.copy()
-            self._checked = self._monitor.judge(sums, observations, closed), sums - unchecked
+            self._checked = self._monitor.run_qc(sums, observations, closed), sums - unchecked
         else:
             sums += self._checked[1]
         return self._checked[0]

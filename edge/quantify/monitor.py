@@ -52,7 +52,7 @@ class Monitor:
     # For how long `unknown_rise` has stood alone.
     new_water_s: float = 0.0
 
-    def judge(self, sums: IntervalSums, seen: Observations, closed: bool) -> QcResult:
+    def run_qc(self, sums: IntervalSums, seen: Observations, closed: bool) -> QcResult:
         """Also enters systematic errors in `sums`. A closed interval that passes updates the references."""
         result = quality.check_dead_time(sums, seen).joined(quality.check_saturation(sums))
         if seen.probes:
@@ -67,20 +67,20 @@ class Monitor:
         usual = self.usual if self.usual and self.usual.fit >= fit else None
         change = PulseChange()
         # A crowd or a dead channel moves every level, and says nothing of the windows or the laser.
-        if seen.probes and not result.faults & (QcFlag.MERGED_PULSES | FAILING):
+        if seen.probes and not result.flags & (QcFlag.MERGED_PULSES | FAILING):
             levels, change = self._check_changes(sums, seen, found, usual)
             result = result.joined(levels)
         change = change.joined(untrained_flow).joined(_false_pulses(sums, seen, change))
         faults = change.faults | self.standing.when(len(seen.sample) < FEWEST_PULSES)
         result = result.joined(QcResult(faults, faults, change.unplugged))
-        if usual and result.faults & _INVENTING:
+        if usual and result.flags & _INVENTING:
             change = change._replace(
                 false_pulses=max(change.false_pulses, usual.unlabelled_excess(sums, found))
             )
-        _add_systematic_errors(sums, result.faults, change)
+        _add_systematic_errors(sums, result.flags, change)
         if closed:
-            self._remember(sums, seen, result.faults)
-            if self._passes_qc(sums, result.faults):
+            self._remember(sums, seen, result.flags)
+            if self._passes_qc(sums, result.flags):
                 self.reference = quality.update_reference(sums, seen, self.reference)
                 if len(seen.sample) >= FEWEST_PULSES:
                     self.usual = usual or UsualPulses.first(sums, seen, found, fit)
@@ -90,7 +90,7 @@ class Monitor:
     def _check_probes(self, sums: IntervalSums, seen: Observations) -> QcResult:
         """Takes out of `sums` the time of a dead sensor, and enters the probes that saw a crowd."""
         result, probes = quality.check_channels(sums, seen, self.reference), seen.probes
-        if QcFlag.DEAD_SENSOR in result.faults:
+        if QcFlag.DEAD_SENSOR in result.flags:
             sums["frames_blind"] = sums["frames_read"]
         # Once there is a reference, slow swings show as noise, and daylight is told from them.
         is_swinging = not self.reference and sum(each.slow for each in probes) > max(len(probes) / 4, 1)
@@ -99,7 +99,7 @@ class Monitor:
         is_broken = any(seen.dead_frames.get(cause) for cause in (QcFlag.DEAD_SENSOR, QcFlag.STUCK_BUFFER))
         if not (has_tone or is_broken or _has_reversals(sums, seen)):
             sums["crowded_probes"] = quality.crowded_probes(probes, self.reference, sums.instrument)
-        return result._replace(faults=result.faults | QcFlag.INTERFERENCE.when(has_tone))
+        return result._replace(flags=result.flags | QcFlag.INTERFERENCE.when(has_tone))
 
     def _is_clear_of_tone(self, sums: IntervalSums, seen: Observations) -> bool:
         """A steady tone that was always there does no harm if the particles stand well above it."""

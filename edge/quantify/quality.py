@@ -63,15 +63,15 @@ class Dimming(NamedTuple):
 
 
 class QcResult(NamedTuple):
-    faults: QcFlag
-    # The faults that could have been found.
+    flags: QcFlag
+    # The flags that could have been raised.
     tested: QcFlag
     # Indices into the instrument's channels.
     dead_channels: frozenset[int] = frozenset()
 
     def joined(self, other: "QcResult") -> "QcResult":
         return QcResult(
-            self.faults | other.faults, self.tested | other.tested, self.dead_channels | other.dead_channels
+            self.flags | other.flags, self.tested | other.tested, self.dead_channels | other.dead_channels
         )
 
 
@@ -171,7 +171,7 @@ def check_fit(abundances: Abundances) -> QcResult:
     return QcResult(QcFlag(0), QcFlag(0))
 
 
-def judge_windows(sums: IntervalSums) -> QcResult:
+def check_segmented(sums: IntervalSums) -> QcResult:
     """Segmented windows have neither time nor background."""
     return check_saturation(sums).joined(check_fit(estimate_abundances(sums, False, merged=False)))
 
@@ -280,15 +280,12 @@ def update_reference(sums: IntervalSums, seen: Observations, reference: Referenc
 def qartod_flags(result: QcResult, has_data: bool) -> dict[str, Qartod]:
     flags = {}
     for test, faults in _SUSPECT_IF.items():
-        if found := result.faults & faults:
+        if found := result.flags & faults:
             flags[test] = Qartod.FAIL if found & FAILING else Qartod.SUSPECT
         elif has_data:
             flags[test] = Qartod.PASS if result.tested & faults else Qartod.NOT_EVALUATED
         else:
             flags[test] = Qartod.MISSING
-    if not has_data and not result.faults & ~QcFlag.SAMPLES_LOST:
+    if not has_data and not result.flags & ~QcFlag.SAMPLES_LOST:
         return flags | {"gap": Qartod.FAIL, "aggregate": Qartod.MISSING}
     return flags | {"aggregate": max(flags.values(), key=_PRECEDENCE.index)}
-
-
-judge_fit = check_fit  # SHIM

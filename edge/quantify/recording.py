@@ -34,7 +34,7 @@ def quantify_recording(
             on_particles(event.particles)
         if closed := intervals.add(event):
             whole.add_packed(closed.row.statistics)
-            faults |= closed.row.verdict.faults
+            faults |= closed.row.qc.flags
     return whole, faults
 
 

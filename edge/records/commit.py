@@ -97,7 +97,7 @@ class Commit:
     intervals: dict[int, IntervalRow] = field(default_factory=dict)
     alerts: list[AlertChange] = field(default_factory=list)
     # Entries of the state table that have changed.
-    memory: dict[str, Any] = field(default_factory=dict)
+    state: dict[str, Any] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
     counters: Counters = field(default_factory=Counters)
     health: dict[str, Any] = field(default_factory=dict)
@@ -139,12 +139,8 @@ class Commit:
         self.waveforms += later.waveforms
         self.intervals |= later.intervals
         self.alerts += later.alerts
-        self.memory |= later.memory
+        self.state |= later.state
         self.events += later.events
         self.counters, self.health, self.ending = later.counters, later.health, later.ending
         self.dropped += later.dropped
         self.dropped_labels += later.dropped_labels
-
-
-ALERT_MEMORY = ALERTS_KEY  # SHIM
-REPLACED_MEMORY = REPLACED_KEY  # SHIM

@@ -7,7 +7,6 @@ import heapq
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
 from functools import cache, reduce
 from itertools import groupby
 from operator import or_
@@ -16,11 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.intervals import WARNINGS, Abundance, Estimate, Health, Interval, Period, Qartod, QcFlag
+from edge.contracts.intervals import WARNINGS, Abundance, Estimate, Health, Interval, Qartod, QcFlag
 from edge.contracts.manifest import Manifest
 from edge.quantify.abundance import Abundances, estimate_abundances
 from edge.quantify.interval_sums import EMPTY_ROW, UNLABELLED_ROW, IntervalSums
-from edge.quantify.quality import FAILING, QcResult, judge_fit, qartod_flags
+from edge.quantify.quality import FAILING, QcResult, check_fit, qartod_flags
 from edge.records.clock import utc_from_microseconds, utc_in_microseconds
 from edge.records.reader import Records, Run
 from edge.records.sbd_intervals import read_sbd_intervals
@@ -174,11 +173,11 @@ def latest_interval(records: Records) -> Interval | None:
 def _estimate(row: StoredInterval, sums: IntervalSums, run: Run) -> Interval:
     instrument, manifest = run.instrument, sums.manifest
     qc = QcResult(QcFlag(row.faults), QcFlag(row.tested), frozenset(json.loads(row.dead_channels)))
-    merged = bool(qc.faults & QcFlag.MERGED_PULSES)
+    merged = bool(qc.flags & QcFlag.MERGED_PULSES)
     abundances = estimate_abundances(sums, is_stream=not run.segmented, merged=merged)
     shares, rate = abundances.shares, abundances.total.rate_per_s
     # A sum may show a misfit that was too slight for any of its parts.
-    qc = qc.joined(judge_fit(abundances))
+    qc = qc.joined(check_fit(abundances))
     return Interval(
         start_utc=utc_from_microseconds(row.start_us),
         end_utc=utc_from_microseconds(row.end_us),
@@ -203,7 +202,7 @@ def _estimate(row: StoredInterval, sums: IntervalSums, run: Run) -> Interval:
         lower_bound=merged or bool(rate and rate.high is None),
         health=_health(sums, abundances, qc),
         flags=qartod_flags(qc, has_data=sums.live_s > 0),
-        warnings=warning_names(qc.faults),
+        warnings=warning_names(qc.flags),
     )
 
 
@@ -302,24 +301,3 @@ def _mean_health(parts: Sequence[Interval]) -> Health:
         too_long=None,
         dead_channels=tuple(dict.fromkeys(name for one in healths for name in one.dead_channels)),
     )
-
-
-# SHIM from here to the end: see todo-store.md.
-def read_intervals(
-    records: Records,
-    start: datetime | None = None,
-    end: datetime | None = None,
-    period: Period | None = None,
-    run: int | None = None,
-) -> Iterator[Interval]:
-    first, last = (
-        utc_in_microseconds(start) if start else -(2**60),
-        utc_in_microseconds(end) if end else 2**60,
-    )
-    sbd = read_sbd_intervals(records)
-    rows = (
-        StoredInterval(*row) for row in records.interval_rows(first, last, run) if row[0] not in sbd.covered
-    )
-    reports = [one for one in sbd.intervals if run in (None, one.run) and first <= middle_us(one) < last]
-    step_us = {None: 0, "hour": HOUR_US, "day": 24 * HOUR_US}[period]
-    return Aggregator(records, records.runs(), records.manifests()).resample(rows, reports, step_us)

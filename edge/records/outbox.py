@@ -148,8 +148,6 @@ class Outbox:
         self.run(row["run"])
         return self._aggregator.setup(StoredInterval(*row))
 
-    figures = interval  # SHIM
-
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]

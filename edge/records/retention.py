@@ -149,7 +149,3 @@ def forecast_storage(records: Records, settings: NodeSettings) -> StorageForecas
         per_day and round(max(room, 0) / per_day, 1),
         int(records.rows("SELECT total(particles_dropped) FROM runs")[0][0]),
     )
-
-
-Limits = StorageLimits  # SHIM
-storage_outlook = forecast_storage  # SHIM

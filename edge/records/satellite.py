@@ -235,7 +235,3 @@ def read_sbd_contact(folder: Path) -> SbdContact | None:
         fields = beat.storage_days, contact.model_id, beat.running, beat.has_problem
         return SbdContact(received, utc_of(beat.time_s), *fields)
     return contact
-
-
-last_heard = read_sbd_contact  # SHIM
-read_legends = read_metadata  # SHIM

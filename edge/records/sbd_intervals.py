@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from edge.contracts.intervals import Health, Interval
-from edge.contracts.satellite import CLASSES_PER_SUMMARY, SbdMetadata, SbdReport
+from edge.contracts.satellite import CLASSES_PER_REPORT, SbdMetadata, SbdReport
 from edge.contracts.taxa import Taxon
 from edge.records.reader import Records
 from edge.records.satellite import ShoreRuns, read_messages, read_metadata, shore_runs, utc_of
@@ -193,7 +193,7 @@ def _as_interval(parts: Parts, metadata: SbdMetadata, shore_run: int | None) -> 
             name: abundance
             for each in sorted(parts, key=lambda each: each.part)
             for name, abundance in zip(
-                metadata.classes[each.part * CLASSES_PER_SUMMARY :], each.classes, strict=False
+                metadata.classes[each.part * CLASSES_PER_REPORT :], each.classes, strict=False
             )
         },
         unknown=one.unknown,

@@ -138,6 +138,3 @@ def unpack_block(layout: str, particles: int, data: bytes) -> Particles:
         columns[name] = column.reshape(particles, *shape)
         offset += column.nbytes
     return Particles(**columns)
-
-
-explained = translate_sqlite_errors  # SHIM

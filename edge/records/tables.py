@@ -91,7 +91,7 @@ class TableWriter:
             self.add_interval(self._interval_columns(interval) | {"run": run_id}, may_exist=True)
         for change in commit.alerts:
             self.insert("alerts", run=run_id, **change._asdict())
-        for key, value in commit.memory.items():
+        for key, value in commit.state.items():
             self.set_state(key, value)
         if commit.gaps:
             (latest,) = self.first("SELECT coalesce(max(id), 0) FROM blocks")

@@ -66,17 +66,15 @@ class Writer:
             self._state = self.read(NodeDatabase.load_state, None)
         return self._state or {}
 
-    memory = load_state  # SHIM
-
     def submit(self, commit: Commit) -> None:
         """Waits while the queue is full, and raises whatever stopped an earlier commit."""
         if self._failure:
             raise self._failure
         if self._state is None:
             # What could not be read must not be overwritten by a run that began without it.
-            commit.memory = {}
+            commit.state = {}
         else:
-            self._state = self._state | commit.memory
+            self._state = self._state | commit.state
         self._queue.put(commit)
 
     def flush(self) -> None:
@@ -174,10 +172,10 @@ class Writer:
         run.id, self._database_is_new = None, False
         if run.last_anchor:
             commit.anchors.insert(0, run.last_anchor)
-        commit.memory = dict(self._state or {})
+        commit.state = dict(self._state or {})
         commit.alerts[:0] = [
             AlertChange(run.committed.read + run.committed.lost, name, True, f"{name}: alert stands raised")
-            for name, state in commit.memory.get(ALERTS_KEY, {}).items()
+            for name, state in commit.state.get(ALERTS_KEY, {}).items()
             if state["raised"]
         ]
 

@@ -99,6 +99,3 @@ def _read_dark(source: Source, seconds: float) -> DarkReading | None:
     if not levels or not all(math.isfinite(each.level + each.noise) for each in levels):
         return None
     return DarkReading(tuple(each.level for each in levels), tuple(each.noise for each in levels))
-
-
-lit = wet_end_on  # SHIM

@@ -20,6 +20,7 @@ from edge.runtime.cycle import wet_end_on
 from edge.runtime.restart_reason import FAILED, STARTED, STOPPED, start_event
 from edge.runtime.run import POLL_S, AcquisitionRun, RunSummary, TimeLimit
 from edge.runtime.sources import StopReason, open_source
+from edge.updates.probation import describe_error
 from edge.updates.settings_supervisor import SettingsSupervisor
 from edge.wet_end.switch_off import IN_USE_FILE, switch_off
 
@@ -115,8 +116,7 @@ class NodeDaemon:
             try:
                 ending = self._runs(settings, seconds)
             except Exception as error:
-                cause = str(error) if isinstance(error, PolarpulseError) else repr(error)
-                self._log(Event(FAILED, cause))
+                self._log(Event(FAILED, describe_error(error)))
                 raise
             self._supervisor.close()
             cause = "it was told to stop" if ending is StopReason.STOPPED else f"its {ending}"

@@ -17,8 +17,8 @@ from edge.quantify.monitor import Monitor
 from edge.quantify.outages import Outages
 from edge.quantify.quality import Reference
 from edge.quantify.usual_pulses import UsualPulses
-from edge.records.commit import ALERT_MEMORY, AlertChange
-from edge.updates.workable import require_flow_for_alerts
+from edge.records.commit import ALERTS_KEY, AlertChange
+from edge.updates.validation import require_flow_for_alerts
 
 
 class QualityMonitor:
@@ -45,7 +45,7 @@ class QualityMonitor:
     def load_state(self, memory: Mapping[str, Any]) -> Iterator[AlertChange]:
         """Yields the end of each raised alert that the settings no longer have."""
         self._saved = dict(memory)
-        for name, state in memory.get(ALERT_MEMORY, {}).items():
+        for name, state in memory.get(ALERTS_KEY, {}).items():
             if name in self._alerts:
                 self._alerts[name] = AlertState(**state)
             elif state.get("raised"):
@@ -67,7 +67,7 @@ class QualityMonitor:
         """What must be committed with the intervals closed so far, for `load_state` to carry on from them."""
         if not self._has_changed:
             return {}
-        memory: dict[str, Any] = {ALERT_MEMORY: {name: asdict(state) for name, state in self._alerts.items()}}
+        memory: dict[str, Any] = {ALERTS_KEY: {name: asdict(state) for name, state in self._alerts.items()}}
         monitor, outages = self.monitor, self.outages
         memory[self._outage_key] = {"standing": int(monitor.standing), "new_water_s": monitor.new_water_s} | {
             name: getattr(outages, name) for name in ("is_dark", "is_blocked", "usual_s")
@@ -89,7 +89,7 @@ class QualityMonitor:
         """Yields each warning that begins with this interval, and each alert that it raises or clears."""
         if self._segmented:
             return
-        self._has_changed, faults = True, closed.row.verdict.faults
+        self._has_changed, faults = True, closed.row.qc.flags
         begun, self._warned = faults & ~self._warned, faults
         for name, advice in WARNINGS.items():
             if QcFlag[name.upper()] & begun:

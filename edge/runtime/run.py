@@ -237,7 +237,7 @@ class AcquisitionRun:
             # A source's first anchor can trail its first samples, and no interval may be without a time.
             self._anchor(front_end.position, time.monotonic_ns())
         commit.events, self._log.pending = self._log.pending, []
-        commit.memory = self._quality.changed_state() | self._waveforms.changed_state()
+        commit.state = self._quality.changed_state() | self._waveforms.changed_state()
         commit.health = self._source.health() | {
             "trigger_noise": front_end.noise,
             "model_in_use": self._model_id,

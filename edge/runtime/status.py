@@ -10,11 +10,10 @@ from edge.contracts.settings import read_node_instrument, read_settings
 from edge.records.database import DAMAGED_FOLDER
 from edge.records.intervals import latest_interval
 from edge.records.reader import Records
-from edge.records.retention import storage_outlook
+from edge.records.retention import forecast_storage
 from edge.runtime.folder import is_running
-from edge.updates.install import installed_model_id
-from edge.updates.standing import Standing, read_standing
-from edge.updates.version_store import Subject
+from edge.updates.probation import UpdateStatus, read_update_status
+from edge.updates.version_store import Subject, installed_model_id
 
 
 def node_status(node: Path, events: int = 5) -> dict[str, Any]:
@@ -22,7 +21,7 @@ def node_status(node: Path, events: int = 5) -> dict[str, Any]:
         "instrument": read_node_instrument(node).name,
         "running": is_running(node),
         "model_id": installed_model_id(node),
-        "updates": {subject: read_standing(node, subject).model_dump() for subject in get_args(Subject)},
+        "updates": {subject: read_update_status(node, subject).model_dump() for subject in get_args(Subject)},
     }
     with Records(node) as records:
         interval = latest_interval(records)
@@ -35,7 +34,7 @@ def node_status(node: Path, events: int = 5) -> dict[str, Any]:
             }
             for alert in records.raised_alerts()
         ]
-        status["storage"] = asdict(storage_outlook(records, read_settings(node)))
+        status["storage"] = asdict(forecast_storage(records, read_settings(node)))
         status["events"] = records.events(events)
         status["damaged"] = sorted(map(str, node.glob(f"{DAMAGED_FOLDER}/*")))
         return status | records.totals()
@@ -50,7 +49,7 @@ def _as_json(interval: Interval) -> dict[str, Any]:
 
 
 def describe_status(status: dict[str, Any]) -> str:
-    model, configuration = (Standing(**status["updates"][subject]) for subject in get_args(Subject))
+    model, configuration = (UpdateStatus(**status["updates"][subject]) for subject in get_args(Subject))
     lines = {
         "instrument": status["instrument"],
         "state": "running" if status["running"] else "not running",
@@ -89,7 +88,7 @@ def _describe_storage(
     if mb_per_day and days_left is not None:
         parts.append(f"{format_number(days_left)} days left at {format_number(mb_per_day)} MB a day")
     if particles_dropped:
-        parts.append(f"the rows of {particles_dropped:,} particles have given way")
+        parts.append(f"the rows of {particles_dropped:,} particles were dropped to save space")
     return "; ".join(parts)
 
 

@@ -198,6 +198,3 @@ def _alternatives(annotation: Any) -> Iterator[Any]:
     else:
         for each in typing.get_args(annotation):
             yield from _alternatives(each)
-
-
-Change = ConfigurationChange  # SHIM

@@ -16,11 +16,11 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import write_atomically
 from edge.contracts.instrument import Instrument
 from edge.contracts.settings import DATABASE_FILE, Alert, NodeSettings, read_node_instrument, require_node
-from edge.records.retention import Limits
+from edge.records.retention import StorageLimits
 from edge.updates import baseline_metrics
 from edge.updates.configuration import Configuration, ConfigurationChange
 from edge.updates.configuration_store import finish_switch, read_stored, steps_to_intact, store, switch
-from edge.updates.contact import LinkGuard, OverTheAir, adopt_edits, carry_links
+from edge.updates.link_fallback import LinkGuard, OverTheAir, adopt_edits, carry_links
 from edge.updates.probation import UpdateStatus, read_update_status, reserve_progress_file
 from edge.updates.validation import (
     describe_missing,
@@ -199,9 +199,9 @@ def _require_room_for_records(node: Path, old: Configuration, settings: NodeSett
     path = node / DATABASE_FILE
     if not path.exists():
         return
-    limit, size = Limits.of(path, settings.storage).by_quota, path.stat().st_size
+    limit, size = StorageLimits.of(path, settings.storage).by_quota, path.stat().st_size
     with suppress(PolarpulseError):
-        if Limits.of(path, old.parsed()[0].storage).by_quota <= limit:
+        if StorageLimits.of(path, old.parsed()[0].storage).by_quota <= limit:
             return
     if size > limit:
         raise PolarpulseError(
@@ -255,8 +255,3 @@ def _updating(node: Path) -> Iterator[Ledger]:
             yield ledger
     except OSError as error:
         raise PolarpulseError(f"{node}: cannot store the update: {error.strerror}") from None
-
-
-from edge.updates.version_store import installed_model_id as installed_model_id  # noqa  # SHIM
-from edge.updates.version_store import read_installed_model as read_installed_model  # noqa  # SHIM
-# mypy: implicit-reexport

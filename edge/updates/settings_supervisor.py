@@ -19,7 +19,7 @@ from edge.updates.configuration_store import (
     steps_to_intact,
     switch,
 )
-from edge.updates.contact import LINK_PATIENCE_S, adopt_edits, fall_back, roll_back_keeping_links
+from edge.updates.link_fallback import LINK_TIMEOUT_S, adopt_edits, fall_back, roll_back_keeping_links
 from edge.updates.probation import (
     MAX_CRASHES,
     PROBATION_S,
@@ -59,7 +59,7 @@ class SettingsPolicy:
     def observe(self, probation: Probation, ledger: Ledger) -> Iterator[Input]:
         yield Input.LINK_PENDING if ledger.awaits_link else Input.LINK_CONNECTED
         # Only `edge link` can tell that the fallback fails too, so any later change is left to it.
-        if probation.progress.awake_s >= LINK_PATIENCE_S and not ledger.configuration.rejected:
+        if probation.progress.awake_s >= LINK_TIMEOUT_S and not ledger.configuration.rejected:
             yield Input.LINK_TIMEOUT
         if probation.has_enough_signal:
             yield Input.COMPLETE

@@ -183,12 +183,3 @@ def _make_key(path: Path) -> None:
         os.fsync(scratch.fileno())
         os.link(scratch.name, path)
         write_atomically(path.with_name(OWNER_KEY_FILE), _as_pem(key.public_key()))
-
-
-Offer = SignedUpdate  # SHIM
-sign_offer = sign_update  # SHIM
-verify_offer = verify_update  # SHIM
-spend_offer = consume_update  # SHIM
-raise_count = raise_counter  # SHIM
-read_count = read_counter  # SHIM
-Count = ReplayCounter  # SHIM

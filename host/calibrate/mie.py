@@ -10,8 +10,8 @@ from threadpoolctl import threadpool_limits
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from edge.contracts.optics import stokes_vector
-from hw_sim.optics.aperture import COLUMNS, ROWS, Aperture
 from hw_sim.optics.spheres import amplitudes, coated_coefficients
+from hw_sim.optics.table import COLUMNS, ROWS, Aperture
 
 Array = NDArray[np.float64]
 

@@ -11,8 +11,8 @@ import typer
 from edge.cli.options import InstrumentOption
 from edge.console import JsonFlag, progress, report
 from edge.contracts.errors import PolarpulseError
+from host.cli.options import RecordingArgument, TableOption
 from host.cli.reading import ArrayOption, ChannelsOption, LayoutOption, RateOption, UnitOption, reading_of
-from host.cli.tables import RecordingArgument, TableOption
 
 if TYPE_CHECKING:
     from edge.contracts.instrument import Instrument

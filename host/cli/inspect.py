@@ -136,7 +136,7 @@ def _find_trigger(
 def _recording_facts(result: "RecordingDescription") -> dict[str, str | None]:
     samples = f"{result['samples']:,}" + (f" ({result['duration_s']:g} s)" if result["duration_s"] else "")
     if result["windows"] is not None:
-        samples = f"up to {samples} in each of {result['windows']:,} cut windows"
+        samples = f"up to {samples} in each of {result['windows']:,} windows"
     channels = ", ".join(result["channels"])
     if result["instrument_channels"]:
         channels += f", taken {result['matched']} for {', '.join(result['instrument_channels'])}"

@@ -60,7 +60,7 @@ def export(
     Example: host export buoy --out june.nc --per hour --start 2026-06-01 --end 2026-07-01
     """
     from edge.records.reader import Records
-    from host.deploy.copies import node_folder
+    from host.deploy.mirror import node_folder
     from host.export.formats import export_records, site_of
     from host.export.waveforms import export_waveforms
     from host.store.filters import RecordFilter
@@ -101,7 +101,7 @@ def write_report(
 
     Example: host report buoy --out june.html --start 2026-06-01 --end 2026-07-01
     """
-    from host.deploy.copies import node_folder
+    from host.deploy.mirror import node_folder
     from host.store.filters import RecordFilter
     from host.web.node_report import write_node_report
 
@@ -129,7 +129,7 @@ def dashboard(
 
     Example: host dashboard fleet
     """
-    from host.deploy.copies import node_folder
+    from host.deploy.mirror import node_folder
     from host.web.dashboard.app import serve
 
     serve(node_folder(folder) if "://" in folder else Path(folder), listen, port)
@@ -150,7 +150,7 @@ def unknowns(
 
     Example: host unknowns buoy --cluster 2 --out cultures/wild-strain
     """
-    from host.deploy.copies import node_folder
+    from host.deploy.mirror import node_folder
     from host.web.unknowns import PAGE, export_unknowns
 
     result = export_unknowns(node_folder(node), out, cluster or ())

@@ -11,7 +11,7 @@ import typer
 
 from edge.console import JsonFlag, format_table, new_app, note, report
 from edge.contracts.errors import PolarpulseError
-from host.cli.tables import TableOption
+from host.cli.options import TableOption
 
 if TYPE_CHECKING:
     from host.research.taos.classifier import PatternScores

@@ -15,7 +15,7 @@ from edge.links.mqtt.connection import Connection, LinkDown
 from edge.links.mqtt.messages import topic
 from edge.records.shore.folder import locked_store
 from host.collect.ingest import Ingester
-from host.deploy.mqtt_broker import broker_of, connect, is_mqtt
+from host.deploy.mqtt import broker_of, connect, is_mqtt
 from host.store.folders import log, mark_listening
 
 FILES_EVERY_S = 10.0

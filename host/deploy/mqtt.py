@@ -19,8 +19,8 @@ from edge.contracts.files import write_atomically
 from edge.contracts.links import Broker, parse_broker
 from edge.contracts.settings import NODE_NAME
 from edge.links.mqtt.connection import Connection, LinkDown
-from edge.links.mqtt.messages import ONLINE, topic
-from edge.links.mqtt.ota import PIECE_BYTES, UpdateReport
+from edge.links.mqtt.messages import ONLINE, UpdateReport, topic
+from edge.links.mqtt.ota import PIECE_BYTES
 from edge.updates.install import InstallResult, UpdateKind
 from edge.updates.signing import (
     MAX_UPDATE_BYTES,

@@ -4,7 +4,7 @@ import math
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,7 @@ from edge.contracts.files import replacing
 from edge.contracts.particles import Flag
 from edge.contracts.settings import Site
 from edge.records.clock import utc_from_microseconds
+from host.export.arrays import from_values, to_floats
 from host.export.particle_tables import FLAG_NAMES, dropped_particles, node_tables
 from host.store.filters import RecordFilter, iso
 from host.store.intervals import IntervalStore
@@ -112,7 +113,7 @@ class _EventSpool:
         for column in self.texts.keys() & table.column_names:
             self.texts[column].update(dict.fromkeys(table[column].unique().drop_null().to_pylist()))
         rows = np.empty(len(table), self._row)
-        rows["utc_us"] = table["time_utc"].cast(pa.int64()).to_numpy()
+        rows["utc_us"] = to_floats(table["time_utc"].cast(pa.int64()))
         for at, parameter in enumerate(self._parameters):
             rows["values"][:, at] = self._numbers(table, parameter.column) * parameter.scale
         self._highest = np.fmax(self._highest, np.fmax.reduce(rows["values"]))
@@ -121,13 +122,13 @@ class _EventSpool:
         self._spool.write(rows.tobytes())
         self.count += len(rows)
 
-    def _numbers(self, table: pa.Table, column: str) -> Any:
+    def _numbers(self, table: pa.Table, column: str) -> NDArray[np.float64]:
         if column == "flags":
-            return pc.index_in(table[column], pa.array(FLAG_NAMES)).to_numpy()
+            return to_floats(pc.index_in(table[column], from_values(FLAG_NAMES, pa.string())))
         if column in _NUMBERED:
-            known = pa.array(list(self.texts[column]), pa.string())
-            return pc.index_in(table[column], known).fill_null(-1).to_numpy() + 1
-        return table[column].to_numpy()
+            known = from_values(self.texts[column], pa.string())
+            return np.nan_to_num(to_floats(pc.index_in(table[column], known)) + 1)
+        return to_floats(table[column])
 
     @property
     def data_bytes(self) -> int:

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any, cast, get_args
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from edge.console import note
 from edge.contracts.documents import validate
@@ -78,7 +77,7 @@ def _export_interval_table(info: DatasetInfo, period: Period | None, site: Site,
     def counted() -> Iterator[pa.Table]:
         nonlocal intervals
         for table in interval_tables(info, period, site):
-            intervals += len(table.filter(pc.field("kind") == TOTAL))
+            intervals += table["kind"].to_pylist().count(TOTAL)
             yield table
 
     write_tables(counted(), path)

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from edge.contracts.intervals import Abundance, Interval, Period
 from edge.contracts.settings import TOTAL, Site
+from host.export.arrays import UTC_TIME, from_values, repeated
 from host.export.columns import (
     ABUNDANCE,
     CONDITIONS,
@@ -24,7 +24,6 @@ INTERVALS_PER_BATCH = 256
 UNKNOWN = "unknown"
 
 _TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
-_TIME = pa.timestamp("us", "UTC")
 
 
 def interval_batches(info: DatasetInfo, period: Period | None) -> Iterator[list[Interval]]:
@@ -50,27 +49,27 @@ def interval_tables(info: DatasetInfo, period: Period | None, site: Site) -> Ite
 
 def _table(intervals: list[Interval], info: DatasetInfo, site: Site) -> pa.Table:
     rows = [(at, *each) for at, interval in enumerate(intervals) for each in abundances_of(interval)]
-    owners = np.array([row[0] for row in rows], np.int64)
+    owners = from_values([row[0] for row in rows], pa.int64())
     taxa = [
         info.taxon(intervals[at].model_id, name) if kind == "class" else None for at, kind, name, _ in rows
     ]
 
     def spread(values: Iterable[Any], kind: pa.DataType) -> pa.Array:
-        return pa.array(list(values), kind).take(owners)
+        return from_values(values, kind).take(owners)
 
     def shared(columns: list[ExportColumn]) -> dict[str, pa.Array]:
         return {column.name: spread(map(column.read, intervals), _TYPES[column.kind]) for column in columns}
 
     table = {
-        "start_utc": spread((one.start_utc for one in intervals), _TIME),
-        "end_utc": spread((one.end_utc for one in intervals), _TIME),
-        "kind": pa.array([row[1] for row in rows], pa.string()),
-        "class": pa.array([row[2] for row in rows], pa.string()),
-        "taxon": pa.array([taxon and taxon.name for taxon in taxa], pa.string()),
-        "taxon_lsid": pa.array([taxon and taxon.lsid for taxon in taxa], pa.string()),
+        "start_utc": spread((one.start_utc for one in intervals), UTC_TIME),
+        "end_utc": spread((one.end_utc for one in intervals), UTC_TIME),
+        "kind": from_values([row[1] for row in rows], pa.string()),
+        "class": from_values([row[2] for row in rows], pa.string()),
+        "taxon": from_values([taxon and taxon.name for taxon in taxa], pa.string()),
+        "taxon_lsid": from_values([taxon and taxon.lsid for taxon in taxa], pa.string()),
     }
     for column in ABUNDANCE:
-        table[column.name] = pa.array([column.read(row[3]) for row in rows], _TYPES[column.kind])
+        table[column.name] = from_values([column.read(row[3]) for row in rows], _TYPES[column.kind])
     for test in QARTOD_TESTS:
         table[f"qc_{test}"] = spread((int(one.flags[test]) for one in intervals), pa.int64())
     table["warnings"] = spread(("|".join(one.warnings) for one in intervals), pa.string())
@@ -82,5 +81,5 @@ def _table(intervals: list[Interval], info: DatasetInfo, site: Site) -> pa.Table
             table[f"{name}_{channel}"] = spread(levels, pa.float64())
     table |= shared(PROVENANCE)
     for key, value in site.model_dump(exclude_none=True).items():
-        table["site" if key == "name" else key] = pa.repeat(value, len(rows))
+        table["site" if key == "name" else key] = repeated(value, len(rows), _TYPES[type(value)])
     return pa.table(table)

@@ -1,12 +1,12 @@
 """The particle table: a row per particle, built the same way from a recording and from a node's records."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from edge.acquire.source import Source
 from edge.console import note
@@ -22,11 +22,12 @@ from edge.pulses.front_end import BATCH_PULSES
 from edge.pulses.scan import Samples, scan
 from edge.pulses.stokes import StokesSolver
 from edge.records.reader import ModelEntry, Records, Run
+from host.export.arrays import UTC_TIME, from_codes, from_numpy, repeated
 from host.store.filters import ALL_TIME, RecordFilter, RunClock
 from host.store.intervals import IntervalStore
 
 ROWS_PER_TABLE = 32 * BATCH_PULSES
-NODE_COLUMNS = {"run": pa.int64(), "time_utc": pa.timestamp("us", "UTC"), "clock": pa.string()}
+NODE_COLUMNS = {"run": pa.int64(), "time_utc": UTC_TIME, "clock": pa.string()}
 FLAG_NAMES = [
     "|".join(name.lower() for name, flag in Flag.__members__.items() if bits & flag)
     for bits in range(1 << len(Flag))
@@ -50,22 +51,22 @@ class TableMaker:
         numbers["width_s"] = particles.width_s
         for prefix, values in (("height", particles.heights), ("area", particles.areas)):
             numbers |= zip((f"{prefix}_{name}" for name in self._instrument.channels), values.T, strict=True)
-        columns = {name: _numbers(values) for name, values in numbers.items()}
+        columns = {name: from_numpy(values) for name, values in numbers.items()}
         columns |= {
-            name: _numbers(values, ~np.isnan(values))
+            name: from_numpy(values, ~np.isnan(values))
             for name, values in self._stokes(particles.areas).items()
         }
-        columns["flags"] = _text(FLAG_NAMES, particles.flags)
+        columns["flags"] = from_codes(FLAG_NAMES, particles.flags)
         if model:
             names_from_empty = [RESERVED_LABELS.get(label) for label in range(EMPTY, 0)] + list(model.classes)
-            columns["model_id"] = _repeated(model.model_id, rows)
-            columns["top_class"] = _text(names_from_empty, particles.top_class - EMPTY)
-            columns["score"] = _numbers(particles.score, ~np.isnan(particles.score))
-            columns["label"] = _text(names_from_empty, particles.label - EMPTY)
-            columns["model_origin"] = _repeated(model.origin, rows)
-        columns["calibration_id"] = _repeated(self._instrument.calibration_id, rows)
-        columns["unit"] = _repeated(self._instrument.unit, rows)
-        columns["origin"] = _repeated(self._origin, rows)
+            columns["model_id"] = repeated(model.model_id, rows)
+            columns["top_class"] = from_codes(names_from_empty, particles.top_class - EMPTY)
+            columns["score"] = from_numpy(particles.score, ~np.isnan(particles.score))
+            columns["label"] = from_codes(names_from_empty, particles.label - EMPTY)
+            columns["model_origin"] = repeated(model.origin, rows)
+        columns["calibration_id"] = repeated(self._instrument.calibration_id, rows)
+        columns["unit"] = repeated(self._instrument.unit, rows)
+        columns["origin"] = repeated(self._origin, rows)
         return pa.table(columns)
 
     def empty(self, model: ModelEntry | None) -> pa.Table:
@@ -130,7 +131,7 @@ def node_tables(store: IntervalStore, wanted: RecordFilter = ALL_TIME) -> Iterat
     shapes = shared.values() or [TableMaker(read_node_instrument(records.node), False, "unknown")]
     empty = [maker.empty(any_model) for maker in shapes]
     schema = pa.unify_schemas([pa.schema(NODE_COLUMNS), *(table.schema for table in empty)])
-    yield schema.empty_table()
+    yield pa.table([pa.nulls(0, field.type) for field in schema], schema=schema)
 
     def pieces(run: Run) -> Iterator[pa.Table]:
         clock = RunClock(records, run)
@@ -140,7 +141,7 @@ def node_tables(store: IntervalStore, wanted: RecordFilter = ALL_TIME) -> Iterat
                 table = makers[run.id](particles, models[model_id] if model_id else None)
                 table = with_schema(table, schema, time_columns(run.id, clock, particles.position))
                 accepted = clock.accepts(wanted, particles.position)
-                yield table if accepted.all() else table.filter(accepted)
+                yield table if accepted.all() else table.filter(from_numpy(accepted))
 
     yield from rechunk((table for run in runs.values() for table in pieces(run)), pa.concat_tables)
 
@@ -173,11 +174,11 @@ def rechunk(pieces: Iterable[Piece], join: Callable[[list[Piece]], Piece]) -> It
 
 
 def time_columns(run: int, clock: RunClock, position: NDArray[np.float64]) -> dict[str, Any]:
-    columns: dict[str, Any] = {"run": np.full(len(position), run)}
+    columns: dict[str, Any] = {"run": repeated(run, len(position), pa.int64())}
     if clock.qualities:
         utc_us, anchor = clock.locate(position)
-        columns["time_utc"] = pa.array(utc_us, NODE_COLUMNS["time_utc"])
-        columns["clock"] = _text(clock.qualities, anchor)
+        columns["time_utc"] = from_numpy(utc_us).view(UTC_TIME)
+        columns["clock"] = from_codes(clock.qualities, anchor)
     return columns
 
 
@@ -188,24 +189,3 @@ def with_schema(table: pa.Table, schema: pa.Schema, more: Mapping[str, Any]) -> 
         [columns[one.name] if one.name in columns else pa.nulls(len(table), one.type) for one in schema],
         schema=schema,
     )
-
-
-def _numbers(values: NDArray[Any], valid: ArrayLike | None = None) -> pa.Array:
-    """From buffers, because `pa.array` imports pandas, which would double the time of a short command."""
-    buffers = [_bitmap(valid), pa.py_buffer(np.ascontiguousarray(values))]
-    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
-
-
-def _text(names: Sequence[str | None], indices: NDArray[Any]) -> pa.Array:
-    encoded = [(name or "").encode() for name in names]
-    offsets, valid = np.cumsum([0, *map(len, encoded)], dtype=np.int32), [name is not None for name in names]
-    buffers = [_bitmap(valid), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
-    return pa.Array.from_buffers(pa.string(), len(names), buffers).take(_numbers(indices))
-
-
-def _repeated(text: str | None, rows: int) -> pa.Array:
-    return pa.repeat(_text([text], np.zeros(1, int))[0], rows)
-
-
-def _bitmap(valid: ArrayLike | None) -> pa.Buffer | None:
-    return None if valid is None else pa.py_buffer(np.packbits(np.asarray(valid), bitorder="little"))

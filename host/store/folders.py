@@ -80,10 +80,3 @@ def log(text: str) -> None:
 def printable(text: str) -> str:
     """What a node wrote must not drive the terminal, or pass for another line of the log."""
     return "".join(letter if letter.isprintable() else " " for letter in text)
-
-
-from edge.records.shore.folder import MqttContact as Contact  # noqa  # SHIM
-from edge.records.shore.folder import buoy_folder as buoy_folder  # noqa  # SHIM
-from edge.records.shore.folder import read_contact as read_contact  # noqa  # SHIM
-
-__all__ = ["Contact"]  # SHIM

@@ -74,7 +74,7 @@ def fit_arrays(
     round_steps = math.ceil(recipe.steps / ROUNDS)
     stopping, kept = EarlyStopping(labels), model.get_weights()
     with silenced():
-        step = _make_train_step(model, recipe, ROUNDS * round_steps, draw)
+        step = _classifier_step(model, recipe, ROUNDS * round_steps, draw)
         predict = tf.function(
             lambda *inputs: tf.nn.softmax(model(list(inputs))), autograph=False, reduce_retracing=True
         )
@@ -99,21 +99,33 @@ def optimiser_for(model: Model, learning_rate: float, weight_decay: float, steps
     schedule = keras.optimizers.schedules.CosineDecay(learning_rate, steps)
     optimiser = keras.optimizers.AdamW(schedule, weight_decay=weight_decay)
     optimiser.exclude_from_weight_decay(var_list=[one for one in model.trainable_variables if one.ndim == 1])
-    optimiser.build(model.trainable_variables)
     return optimiser
 
 
-def _make_train_step(model: Model, recipe: Hyperparameters, steps: int, draw: Draw) -> Callable[..., None]:
-    optimiser = optimiser_for(model, recipe.learning_rate, recipe.weight_decay, steps)
+def make_train_step(
+    loss: Callable[..., Any], networks: Sequence[Model], optimiser: Any, jit_compile: bool = False
+) -> Callable[..., None]:
+    """A compiled function that takes a batch, and one step down `loss`."""
+    weights = [weight for network in networks for weight in network.trainable_variables]
+    optimiser.build(weights)
 
-    def step(*batch: NDArray[Any]) -> None:
-        *inputs, targets = batch
+    def step(*batch: Any) -> None:
         with tf.GradientTape() as tape:
-            logits = model(inputs, training=True)
-            loss = tf.reduce_mean(tf.nn.softmax_cross_entropy_with_logits(targets, logits))
-        optimiser.apply(tape.gradient(loss, model.trainable_variables))
+            value = loss(*batch)
+        optimiser.apply(tape.gradient(value, weights), weights)
 
-    compiled: Callable[..., None] = tf.function(step, jit_compile=True, autograph=False)
+    compiled: Callable[..., None] = tf.function(step, jit_compile=jit_compile, autograph=False)
+    return compiled
+
+
+def _classifier_step(model: Model, recipe: Hyperparameters, steps: int, draw: Draw) -> Callable[..., None]:
+    def loss(*batch: NDArray[Any]) -> Any:
+        *inputs, targets = batch
+        logits = model(inputs, training=True)
+        return tf.reduce_mean(tf.nn.softmax_cross_entropy_with_logits(targets, logits))
+
+    optimiser = optimiser_for(model, recipe.learning_rate, recipe.weight_decay, steps)
+    compiled = make_train_step(loss, [model], optimiser, jit_compile=True)
     # XLA announces itself when it compiles, which the first call makes it do.
     inputs, targets = draw(BATCH)
     compiled(*inputs, targets)

@@ -28,7 +28,7 @@ from edge.pulses.scan import InMemory, scan
 from edge.pulses.stokes import StokesSolver
 from edge.records.clock import utc_from_microseconds
 from edge.records.reader import Records, Run
-from edge.updates.models import installed_model_id, model_path, read_installed_model
+from edge.updates.version_store import installed_model_id, model_path, read_installed_model
 from host.export.waveforms import sidecar_of
 from host.store.filters import RunClock, iso
 from host.web import markup

@@ -2,9 +2,8 @@
 
 from edge.console import new_app, run_app
 from hw_sim.cli.attach import attach
-from hw_sim.cli.defocused import defocused
+from hw_sim.cli.images import defocused, patterns
 from hw_sim.cli.modem import modem
-from hw_sim.cli.patterns import patterns
 from hw_sim.cli.record import record
 from hw_sim.cli.stream import stream
 

@@ -15,7 +15,6 @@ from pathlib import Path
 import numpy as np
 
 from edge.contracts.errors import PolarpulseError
-from edge.records.intervals import read_intervals
 from edge.records.reader import Records
 from edge.runtime.folder import create_node
 from edge.updates.install import install_model
@@ -23,6 +22,7 @@ from tests.support.bundles import variant
 from tests.support.commands import command
 from tests.support.disks import Card
 from tests.support.signals import seawater_counts
+from tests.support.simulated_water import intervals_of
 from tests.support.waiting import wait_for
 
 SETTINGS = "[storage]\ncommit_interval_s = 0.02\nwaveforms_mb = 1\n[intervals]\nlength_s = 0.5\n"
@@ -88,7 +88,7 @@ def audit(node):
         positions, counted = {}, {}
         for run, _, particles in records.blocks():
             positions.setdefault(run, []).extend(particles.position)
-        for interval in read_intervals(records):
+        for interval in intervals_of(node):
             counted[interval.run] = counted.get(interval.run, 0) + interval.total.count
     for run, (particles, _) in counters(node).items():
         assert counted.get(run, 0) == particles

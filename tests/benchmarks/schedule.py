@@ -9,7 +9,7 @@ from edge.console import format_table
 from host.collect.iridium import collect_payloads
 from hw_sim.testing import Modem
 from tests.support.commands import run
-from tests.support.scheduled import CYCLE_S, NAME, Buoy, add_cycles, one_cycle
+from tests.support.scheduled import CYCLE_S, NAME, IridiumBuoy, add_cycles, one_cycle
 
 
 def cpu_s(*arguments):
@@ -22,7 +22,7 @@ def by_satellite(folder, cycles):
     """A buoy's folder on shore, after a summary an hour."""
     node = one_cycle(folder / "sender", interval_s=60, rate_per_s=2)
     with Modem() as modem:
-        buoy = Buoy(node, modem)
+        buoy = IridiumBuoy(node, modem)
         for _ in range(cycles // 2):
             add_cycles(node, 2)
             buoy.wait(2 * CYCLE_S)

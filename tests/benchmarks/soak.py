@@ -15,12 +15,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from edge.records.intervals import read_intervals
 from edge.records.reader import Records
 from tests.support.bundles import variant
 from tests.support.clocks import NEW_YEAR_S, FastClock
 from tests.support.commands import command
-from tests.support.simulated_water import new_node, seawater, water
+from tests.support.simulated_water import intervals_of, new_node, seawater, water
 
 DAY_S, WEEK_S, RATE_HZ = 86_400, 7 * 86_400, 12_000
 BEAD = "polystyrene-10um"
@@ -77,7 +76,7 @@ class Soak:
         with Records(node) as records:
             intervals = [
                 (each.start_utc.timestamp(), each.total.count + each.health.too_long, each.warnings)
-                for each in read_intervals(records)
+                for each in intervals_of(node)
             ]
             alerts, totals = records.alerts(), records.totals()
             stored = sum(len(particles) for *_, particles in records.blocks())

@@ -1,3 +1,4 @@
+import sys
 import threading
 import time
 
@@ -78,8 +79,10 @@ def test_an_overrun_is_one_exact_gap_in_its_place():
     assert [ring.take(out, 0)[:2] for _ in range(3)] == [(GAP, 5), (FRAMES, 2), (EMPTY, 0)]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no resource module")
 def test_an_idle_consumer_sleeps_once_instead_of_polling():
-    resource = pytest.importorskip("resource")
+    import resource
+
     ring = Ring(4, 8)
     before = resource.getrusage(resource.RUSAGE_THREAD)
     assert ring.take(np.empty(8, np.uint8), 0.3)[0] == EMPTY

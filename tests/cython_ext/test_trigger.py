@@ -42,6 +42,7 @@ def test_finds_each_pulse_once_from_three_sigmas_up_over_three_decades(width, ra
 
 
 @pytest.mark.parametrize(("width", "rate_hz"), INSTRUMENTS)
+@pytest.mark.slow
 def test_fires_at_most_once_in_a_minute_of_blank(width, rate_hz):
     seconds = (
         noise(rate_hz, seed=second) + restless(rate_hz, rate_hz, second * rate_hz) for second in range(60)

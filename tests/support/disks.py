@@ -4,20 +4,38 @@ import fcntl
 import os
 import struct
 import subprocess
+import tempfile
 from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
 
 import pytest
-
-from tests.support.programs import need
 
 # EXT4_IOC_SHUTDOWN with EXT4_GOING_FLAGS_NOLOGFLUSH: neither the journal nor the page cache is written.
 _SHUT_DOWN, _WITHOUT_FLUSHING = 0x8004587D, 2
 
 
 def _mount(*arguments):
-    done = subprocess.run([need("mount", "umount"), *map(str, arguments)], capture_output=True, text=True)
-    if done.returncode:
-        pytest.skip(f"cannot mount a file system here: {done.stderr.strip()}")
+    subprocess.run(["mount", *map(str, arguments)], check=True)
+
+
+def _skip_unless_mounted(disk):
+    """A mark for tests, decided by mounting one such disk before any of them runs."""
+    try:
+        with tempfile.TemporaryDirectory() as scratch, disk(Path(scratch, "probe")):
+            return pytest.mark.skipif(False, reason="")
+    except (OSError, subprocess.CalledProcessError) as error:
+        return pytest.mark.skip(reason=f"cannot mount a file system here: {error}")
+
+
+@cache
+def needs_small_disk():
+    return _skip_unless_mounted(lambda folder: small_disk(folder, 1))
+
+
+@cache
+def needs_card():
+    return _skip_unless_mounted(Card)
 
 
 @contextmanager
@@ -45,7 +63,7 @@ class Card:
 
     def __enter__(self):
         self.folder.mkdir()
-        subprocess.run([need("mkfs.ext4"), "-q", self._image, "400M"], check=True, capture_output=True)
+        subprocess.run(["mkfs.ext4", "-q", self._image, "400M"], check=True, capture_output=True)
         _mount("-o", "loop", self._image, self.folder)
         return self
 
@@ -60,5 +78,4 @@ class Card:
 
     def restore_power(self):
         subprocess.run(["umount", self.folder], check=True)
-        # It has been mounted before, so a failure now is the test's, and no reason to skip.
-        subprocess.run(["mount", "-o", "loop", self._image, self.folder], check=True)
+        _mount("-o", "loop", self._image, self.folder)

@@ -6,11 +6,10 @@ from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 
 from edge.contracts.bundle import read_bundle
-from edge.contracts.serial_links import IridiumSettings
-from edge.links.duty import Duty
-from edge.links.iridium.link import Sender
-from edge.links.iridium.state import Now
-from edge.links.mqtt.heartbeat import read_vitals
+from edge.contracts.links import IridiumSettings
+from edge.links.context import LinkContext
+from edge.links.iridium.link import IridiumSender
+from edge.links.iridium.state import ClockReading
 from tests.support.bundles import SEAWATER_MODEL
 from tests.support.simulated_water import new_node, run_node, water
 
@@ -64,24 +63,26 @@ def add_alert(node, name, raised, run=1):
         )
 
 
-def duty_of(node, once=False, running=False):
-    return Duty(node, NAME, once, threading.Event(), lambda: running, lambda: read_vitals(node, running))
+def context_of(node, once=False, running=False):
+    return LinkContext(node, NAME, once, threading.Event(), lambda: running)
 
 
-class Buoy:
+class IridiumBuoy:
     """An Iridium link whose time passes only when told to."""
 
     def __init__(self, node, modem, running=False, **settings):
         self.node, self.modem, self.running = node, modem, running
         self.settings = IridiumSettings(to=f"iridium://{modem.port}", **settings)
-        self.now = Now("first boot", 0, BEGAN.timestamp())
+        self.now = ClockReading("first boot", 0, BEGAN.timestamp())
         self.restart()
 
     def restart(self):
-        self.sender = Sender(duty_of(self.node, running=self.running), self.settings, lambda: self.now)
+        self.sender = IridiumSender(
+            context_of(self.node, running=self.running), self.settings, lambda: self.now
+        )
 
     def wait(self, seconds):
-        self.now = Now(self.now.boot, self.now.uptime_s + seconds, self.now.utc_s + seconds)
+        self.now = ClockReading(self.now.boot, self.now.uptime_s + seconds, self.now.utc_s + seconds)
 
     def send(self):
         """All that may go now. Returns what reached the gateway."""

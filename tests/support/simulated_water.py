@@ -6,13 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from edge.acquire.source import Gap
+from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Flow, load_instrument
 from edge.contracts.settings import read_settings
-from edge.records.intervals import read_intervals
 from edge.records.reader import Records
 from edge.runtime.folder import create_node
 from edge.runtime.run import AcquisitionRun
 from edge.updates.install import install_model
+from host.store.filters import RecordFilter
+from host.store.intervals import IntervalStore
 from hw_sim.testing import Simulation
 
 # 0.01 microlitres in a pulse's 2 ms, within one radius of the beam's axis. No signal depends on it.
@@ -94,6 +96,10 @@ def run_node(node, items, instrument=None, live=False):
     return intervals_of(node, run=run)
 
 
-def intervals_of(node, **options):
+def intervals_of(node, start=None, end=None, period=None, run=None):
     with Records(node) as records:
-        return list(read_intervals(records, **options))
+        store = IntervalStore(records)
+        intervals = list(store.intervals(RecordFilter(start, end, run), period))
+    if store.damaged:
+        raise PolarpulseError(next(iter(store.damaged)))
+    return intervals

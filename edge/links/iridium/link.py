@@ -155,6 +155,3 @@ class IridiumSender:
             f"{self._path}: is damaged, so today's bytes count as spent; until tomorrow only alerts are sent"
         )
         return IridiumLinkState(spent=[(0, self._routine_cap)])
-
-
-Sender = IridiumSender  # SHIM

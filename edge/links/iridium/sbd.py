@@ -257,6 +257,3 @@ def unpack(payload: bytes) -> tuple[str, SbdMessage]:
     if bits.bits_left >= 8:
         raise ValueError("it is longer than its content")
     return tag, message
-
-
-pack_summaries = pack_reports  # SHIM

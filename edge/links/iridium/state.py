@@ -83,6 +83,3 @@ class IridiumLinkState(BaseModel):
     @property
     def spent_bytes(self) -> int:
         return sum(count for _, count in self.spent)
-
-
-Now = ClockReading  # SHIM

@@ -131,8 +131,6 @@ class Connection:
         """Wait until the broker has taken all that was published and subscribed to."""
         self.wait_until(lambda: not self._awaited, ANSWER_S)
 
-    settle = flush  # SHIM
-
     def receive(self, wait_s: float) -> list[MQTTMessage]:
         """What has come, waiting this long for the first."""
         deadline = time.monotonic() + wait_s

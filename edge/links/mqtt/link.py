@@ -28,7 +28,7 @@ from edge.links.mqtt.ota import OtaReceiver, TokenBucket
 from edge.records.database import folder_stamp
 from edge.records.outbox import TABLES, Outbox
 from edge.records.reader import Records
-from edge.updates.contact import link_reached
+from edge.updates.link_fallback import link_reached
 
 POLL_S = 1.0
 RECEIPT_S = 5.0

@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 
 from edge.contracts import messages as wire
 from edge.contracts.messages import MalformedMessage
-from edge.updates.standing import Outcome
+from edge.updates.install import InstallResult
 
 MAX_MESSAGE_BYTES = 1_000_000
 # A longer message goes in parts, each of which a slow line carries before the broker times out.
@@ -20,7 +20,7 @@ HEARTBEAT_REQUEST = wire.to_json({"version": 1})
 
 class UpdateAnswer(BaseModel):
     id: str
-    outcome: Outcome | None = None
+    outcome: InstallResult | None = None
     refusal: str | None = None
 
     def __str__(self) -> str:
@@ -115,7 +115,3 @@ class Reassembler:
 
 def _digest(payload: bytes) -> str:
     return hashlib.sha256(payload).hexdigest()[:16]
-
-
-def encode(fields: dict[str, object], version: int = 1) -> bytes:  # SHIM
-    return wire.to_json({"version": version} | fields)  # SHIM

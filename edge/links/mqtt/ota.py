@@ -22,18 +22,17 @@ from edge.contracts.messages import MAX_COUNTER
 from edge.links.context import LinkContext
 from edge.links.mqtt.connection import Connection, LinkDown
 from edge.links.mqtt.messages import UpdateAnswer, UpdateReport, topic
-from edge.updates.contact import OverTheAir
-from edge.updates.install import apply_update
+from edge.updates.install import InstallResult, apply_update
+from edge.updates.link_fallback import OverTheAir
 from edge.updates.signing import (
-    Count,
-    Offer,
+    ReplayCounter,
+    SignedUpdate,
     claimed_size,
-    raise_count,
-    read_count,
-    spend_offer,
-    verify_offer,
+    consume_update,
+    raise_counter,
+    read_counter,
+    verify_update,
 )
-from edge.updates.standing import Outcome
 
 PIECE_BYTES = 32_768
 PIECE_S = 180.0
@@ -79,7 +78,7 @@ class OtaReceiver:
         self._state_file = context.state_file(str(settings.broker))
         self._answers_file = context.node / LINKS_FOLDER / "answers.json"
         # By the last level of their topics.
-        self._offers: dict[str, tuple[Offer, bytes]] = {}
+        self._offers: dict[str, tuple[SignedUpdate, bytes]] = {}
         # The piece that was asked for, since when, and whether it has come.
         self._request: tuple[str, float] | None = None
         self._piece: bytes | None = None
@@ -93,16 +92,16 @@ class OtaReceiver:
             self.on_message(message)
         self._report(self._answers())
 
-    def count(self) -> Count | None:
+    def count(self) -> ReplayCounter | None:
         """For the heartbeat. With a full card there may be none, and then no update is taken either."""
         with suppress(OSError):
-            return read_count(self._node)
+            return read_counter(self._node)
         return None
 
     def raise_count(self, epoch: str, counter: int) -> None:
         if (count := self.count()) and epoch == count.epoch and count.counter < counter < MAX_COUNTER:
             with _LOCK, suppress(OSError):
-                raise_count(self._node, epoch, counter)
+                raise_counter(self._node, epoch, counter)
             self._report(self._answers())
 
     @property
@@ -128,7 +127,7 @@ class OtaReceiver:
             self._clear(update, signed)
         else:
             try:
-                self._offers[update] = verify_offer(self._node, self._name, signed), signed
+                self._offers[update] = verify_update(self._node, self._name, signed), signed
             except (PolarpulseError, OSError) as error:
                 self._finish(UpdateAnswer(id=update, refusal=str(error)), signed)
 
@@ -154,7 +153,7 @@ class OtaReceiver:
             self._finish(answer, signed)
         return False
 
-    def _fetch(self, update: str, offer: Offer, part: Path) -> bool:
+    def _fetch(self, update: str, offer: SignedUpdate, part: Path) -> bool:
         """Whether the content is whole."""
         if not self._bytes_per_day:
             raise PolarpulseError("the node's link has updates_mb_per_day = 0")
@@ -177,7 +176,7 @@ class OtaReceiver:
                 content.write(self._piece)
         return True
 
-    def _request_piece(self, piece_topic: str, length: int, offer: Offer, left: int) -> None:
+    def _request_piece(self, piece_topic: str, length: int, offer: SignedUpdate, left: int) -> None:
         self._cancel_request()
         credit = self._budget.available(self._bytes_per_day)
         # However small the budget, what could raise it again gets through.
@@ -198,10 +197,10 @@ class OtaReceiver:
             self._connection.unsubscribe(self._request[0])
         self._request = self._piece = None
 
-    def _install(self, update: str, signed: bytes, content: bytes) -> Outcome:
+    def _install(self, update: str, signed: bytes, content: bytes) -> InstallResult:
         with _LOCK:
-            offer = verify_offer(self._node, self._name, signed)
-            spend_offer(self._node, offer, content)
+            offer = verify_update(self._node, self._name, signed)
+            consume_update(self._node, offer, content)
             self._save_answer(
                 UpdateAnswer(id=update, refusal="the link was interrupted; see what the node uses now")
             )
@@ -239,6 +238,3 @@ class OtaReceiver:
         with suppress(OSError):
             write_atomically(self._answers_file, UpdateReport(answers=answers).model_dump_json().encode())
         return answers
-
-
-__all__ = ["PIECE_BYTES", "UpdateReport"]  # SHIM

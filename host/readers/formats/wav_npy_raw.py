@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edge.acquire.file_array import RowReader, StoredArray
-from edge.acquire.file_formats import RAW_SUFFIXES, locate_samples
+from edge.acquire.file_formats import RAW_SUFFIXES, RowReader, StoredArray, locate_samples
 from edge.acquire.recording import BLOCK_FRAMES
 from edge.contracts.errors import PolarpulseError
 from host.readers.array_picker import ArrayCatalogue, pick_table

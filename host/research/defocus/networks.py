@@ -27,7 +27,7 @@ from host.research.defocus.anchors import (
 from host.research.defocus.dataset import TrainingImage, TrainingPlan, random_tiles
 from host.research.defocus.evaluation import match_distances
 from host.research.defocus.preprocess import FloatImage
-from host.research.train_step import make_train_step
+from host.training.fitting import make_train_step
 from host.training.networks import Model
 from host.training.tf_import import keras, tf
 

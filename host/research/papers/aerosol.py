@@ -9,8 +9,7 @@ import numpy as np
 from host.research.papers.experiment import Experiment, FittedMethod, Floats, Labels, RawPulses
 from host.research.papers.inputs import PolarisationInputs, Segmenter
 from host.research.papers.results import LearningCurve, MethodDetails, add_epoch
-from host.research.train_step import make_train_step
-from host.training.fitting import EarlyStopping
+from host.training.fitting import EarlyStopping, make_train_step
 from host.training.metrics import balanced_weights
 from host.training.tf_import import keras, silenced, tf
 

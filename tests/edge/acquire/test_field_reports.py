@@ -21,7 +21,7 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.wiring import GpioSettings
 from tests.edge.acquire.delivery import rig
 from tests.edge.acquire.tone_board import acquire, assert_true_to_the_light, make_node
-from tests.support.programs import need
+from tests.support.programs import need, needs
 
 # Stands in for RPi.GPIO and Jetson.GPIO, neither of which imports off a board.
 RPI_GPIO = """
@@ -83,6 +83,7 @@ def test_no_message_nears_512_transfers():
         Poller(replace(plan, transfers=(b"",) * 511 + plan.transfers), Resampler(Ring(1, 16), 1, 1), 1000, -1)
 
 
+@needs("cc")
 def test_a_message_that_reports_success_but_moves_nothing_is_a_fault(tmp_path):
     """The same report, from a kernel that answers every call with 0."""
     compiler = need("cc")

@@ -165,8 +165,8 @@ def test_too_many_gaps_end_the_recording(node, data, water, monkeypatch):
 
 
 def test_a_recording_beyond_a_wav_headers_reach_stays_readable(node, data, water, monkeypatch):
-    header = take.Take._header
-    monkeypatch.setattr(take.Take, "_header", lambda self, size: header(self, size + 2**32))
+    header = take.WavRecorder._header
+    monkeypatch.setattr(take.WavRecorder, "_header", lambda self, size: header(self, size + 2**32))
     record(node, data, water)
     assert np.array_equal(read_back(node, data), np.load(water))
 

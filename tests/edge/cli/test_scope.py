@@ -12,8 +12,8 @@ from rich.console import Console
 from edge.acquire.pipe import open_pipe
 from edge.acquire.recording import open_recording
 from edge.bench import scope
-from edge.bench.session import Watch
-from edge.cli.scope_view import Screen
+from edge.bench.scope import Screen
+from edge.bench.session import BenchSession
 from edge.contracts.bundle import read_bundle
 from edge.contracts.settings import read_settings
 from edge.contracts.sidecar import Sidecar, write_sidecar
@@ -77,7 +77,7 @@ def test_a_silent_pipe_is_said_to_be_and_gets_no_simulated_labels(node, monkeypa
         os.fdopen(writer, "w"),
         closing(open_pipe(reader, bundle.manifest.instrument)) as pipe,
     ):
-        watch = scope.labelling_watch(node, read_settings(node), pipe, 1)
+        watch = scope.labelling_session(node, read_settings(node), pipe, 1)
         screen = Screen(watch)
         screen.show(next(scope.readings(watch, None, 1)))
     assert "trained on simulation" in capsys.readouterr().err
@@ -102,7 +102,7 @@ def test_the_screen_fits_and_names_stay_text(tmp_path, channels, width, height, 
     samples[:, 1] = 0
     np.save(tmp_path / "a.npy", samples.clip(-500, 500))
     with closing(open_recording(tmp_path / "a.npy", instrument)) as source:
-        watch = Watch(source, 0.1)
+        watch = BenchSession(source, 0.1)
         screen = Screen(watch)
         for reading in scope.readings(watch, None, 0.1):
             screen.show(reading)

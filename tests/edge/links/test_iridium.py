@@ -15,7 +15,16 @@ from edge.links.iridium.state import DAY_S, ClockReading
 from edge.links.serial_port import LineError, open_port
 from edge.records.schema import create_database
 from hw_sim.testing import Modem
-from tests.support.scheduled import BEGAN, CYCLE_S, Buoy, add_alert, add_cycles, duty_of, editing, one_cycle
+from tests.support.scheduled import (
+    BEGAN,
+    CYCLE_S,
+    IridiumBuoy,
+    add_alert,
+    add_cycles,
+    context_of,
+    editing,
+    one_cycle,
+)
 from tests.support.simulated_water import run_node, water
 from tests.support.waiting import wait_for
 
@@ -55,7 +64,7 @@ def assert_each_interval_once(payloads, runs):
 
 def test_alerts_go_first_and_nothing_goes_twice(node, modem):
     add_alert(node, "total above 10 per s", True)
-    buoy = Buoy(node, modem)
+    buoy = IridiumBuoy(node, modem)
     sent = buoy.send()
     assert kinds(sent) == [SbdAlert, SbdMetadataPart, SbdReport]
     assert of_kind(SbdAlert, sent)[0].message == "total above 10 per s: alert raised"
@@ -70,7 +79,7 @@ def test_alerts_go_first_and_nothing_goes_twice(node, modem):
 
 
 def test_a_summary_goes_for_each_hour_of_a_schedule(node, modem):
-    buoy = Buoy(node, modem, running=True)
+    buoy = IridiumBuoy(node, modem, running=True)
     for _ in range(8):
         buoy.send()
         buoy.wait(CYCLE_S)
@@ -86,7 +95,7 @@ def test_a_summary_goes_for_each_hour_of_a_schedule(node, modem):
 def test_an_open_interval_waits_while_the_node_runs_but_not_after_a_kill(node, modem):
     with editing(node) as database:
         database.execute("UPDATE intervals SET closed = 0 WHERE number = 2")
-    buoy = Buoy(node, modem, running=True)
+    buoy = IridiumBuoy(node, modem, running=True)
     assert of_kind(SbdReport, buoy.send())[0].last == (1, 1)
     buoy.running = False
     buoy.restart()
@@ -110,7 +119,7 @@ def test_a_summary_ends_where_the_node_may_have_been_restored(node, modem, chang
         database.execute(change)
     with (node / "node.toml").open("a") as settings:
         settings.write(f"\n[schedule]\nsample_s = 3\nevery_s = {every_s}")
-    buoy = Buoy(node, modem)
+    buoy = IridiumBuoy(node, modem)
     for _ in range(2):
         buoy.send()
         buoy.wait(4000)
@@ -124,7 +133,7 @@ def test_a_change_of_model_ends_a_summary_and_brings_a_legend(node, modem):
     run_node(node, [water(1).samples])
     with editing(node) as database:
         database.execute("UPDATE anchors SET utc_ns = ? WHERE run = 2", (int(BEGAN.timestamp() + 9) * 10**9,))
-    buoy = Buoy(node, modem)
+    buoy = IridiumBuoy(node, modem)
     buoy.send()
     buoy.wait(4000)
     buoy.send()
@@ -152,7 +161,7 @@ def test_a_change_of_model_ends_a_summary_and_brings_a_legend(node, modem):
 )
 def test_a_failure_is_named_waited_out_and_loses_nothing(node, modem, failure, message, charged, least_s):
     modem.failures.append(failure)
-    buoy = Buoy(node, modem)
+    buoy = IridiumBuoy(node, modem)
     assert len(buoy.send()) == (failure == "lost-ack")
     assert message in buoy.sender.result()["problem"]
     assert bool(buoy.sender.result()["bytes_today"]) == charged
@@ -168,7 +177,7 @@ def test_statuses_to_2_are_success_and_neither_a_wrap_nor_mail_disturbs(node, mo
     modem.failures += [1, 2]
     modem.sequence = 65_535
     modem.mailbox += [b"reboot", b"x" * 270]
-    buoy = Buoy(node, modem)
+    buoy = IridiumBuoy(node, modem)
     sent = buoy.send()
     assert (kinds(sent), modem.sequence) == ([SbdMetadataPart, SbdReport], 1)
     assert buoy.sender.result()["bytes_today"] == sum(map(len, sent)) + 276
@@ -176,7 +185,7 @@ def test_statuses_to_2_are_success_and_neither_a_wrap_nor_mail_disturbs(node, mo
 
 def test_a_modem_that_restarts_in_a_session_is_paid_for_and_set_up_again(node, modem, monkeypatch):
     modem.failures.append("brownout")
-    buoy = Buoy(node, modem)
+    buoy = IridiumBuoy(node, modem)
     with monkeypatch.context() as patch:
         patch.setattr(iridium_modem, "SESSION_S", 0.05)
         buoy.send()
@@ -189,7 +198,7 @@ def test_a_modem_that_restarts_in_a_session_is_paid_for_and_set_up_again(node, m
 
 
 def test_an_absent_silent_or_taken_port_is_ridden_out(node, modem, monkeypatch):
-    buoy = Buoy(node, modem)
+    buoy = IridiumBuoy(node, modem)
 
     def problem():
         buoy.wait(1800)
@@ -230,7 +239,7 @@ def test_a_modem_unplugged_in_use_or_given_too_much_is_a_line_error(modem):
 
 def test_waits_double_up_to_half_an_hour_whatever_the_calendar_does(node, modem):
     modem.sees_sky = False
-    buoy = Buoy(node, modem)
+    buoy = IridiumBuoy(node, modem)
     for attempt, most_s in enumerate([20, 40, 80, 160, 320, 640, 1280, 1800, 1800], start=1):
         buoy.send()
         buoy.restart()
@@ -243,7 +252,7 @@ def test_waits_double_up_to_half_an_hour_whatever_the_calendar_does(node, modem)
 
 def test_the_cap_survives_restarts_reboots_and_clock_jumps_and_keeps_room_for_alerts(node, modem):
     modem.failures += ["lost-ack"] * 3
-    buoy = Buoy(node, modem, bytes_per_day=500)
+    buoy = IridiumBuoy(node, modem, bytes_per_day=500)
     for jump_days in (0, 2, -900, 5000):
         buoy.now = ClockReading(f"boot {jump_days}", 100, buoy.now.utc_s + jump_days * DAY_S)
         buoy.restart()
@@ -262,7 +271,7 @@ def test_the_cap_survives_restarts_reboots_and_clock_jumps_and_keeps_room_for_al
 
 
 def test_a_node_that_powers_off_between_cycles_gets_its_bytes_back(node, modem):
-    buoy = Buoy(node, modem)
+    buoy = IridiumBuoy(node, modem)
     buoy.send()
     for cycle in range(1, 49):
         assert buoy.sender.result()["bytes_today"] >= 100
@@ -272,8 +281,9 @@ def test_a_node_that_powers_off_between_cycles_gets_its_bytes_back(node, modem):
     assert buoy.sender.result()["bytes_today"] == sum(map(len, modem.delivered[2:]))
 
 
+@pytest.mark.slow
 def test_a_long_outage_is_caught_up_within_one_days_cap(node, modem):
-    buoy = Buoy(node, modem)
+    buoy = IridiumBuoy(node, modem)
     buoy.send()
     add_cycles(node, 14 * 48)
     for raised in (True, False) * 20:
@@ -288,7 +298,7 @@ def test_a_long_outage_is_caught_up_within_one_days_cap(node, modem):
 
 
 def test_a_tight_cap_lengthens_summaries_instead_of_dropping_them(node, modem):
-    buoy = Buoy(node, modem, bytes_per_day=1000)
+    buoy = IridiumBuoy(node, modem, bytes_per_day=1000)
     for _ in range(24):
         buoy.send()
         buoy.wait(2 * CYCLE_S)
@@ -297,9 +307,9 @@ def test_a_tight_cap_lengthens_summaries_instead_of_dropping_them(node, modem):
 
 
 def test_a_damaged_state_file_does_not_refill_the_cap(node, modem):
-    buoy = Buoy(node, modem)
-    duty_of(node).state_file(buoy.settings.to).parent.mkdir(exist_ok=True)
-    duty_of(node).state_file(buoy.settings.to).write_bytes(b"\0" * 50)
+    buoy = IridiumBuoy(node, modem)
+    context_of(node).state_file(buoy.settings.to).parent.mkdir(exist_ok=True)
+    context_of(node).state_file(buoy.settings.to).write_bytes(b"\0" * 50)
     add_alert(node, "bloom", True)
     buoy.restart()
     assert kinds(buoy.send()) == [SbdAlert]
@@ -308,7 +318,7 @@ def test_a_damaged_state_file_does_not_refill_the_cap(node, modem):
 
 
 def test_nothing_is_sent_whose_cost_cannot_be_recorded(node, modem):
-    buoy = Buoy(node, modem)
+    buoy = IridiumBuoy(node, modem)
     shutil.rmtree(node / "links", ignore_errors=True)
     (node / "links").write_text("in the way")
     with pytest.raises(PolarpulseError, match="cannot be recorded"):
@@ -319,7 +329,7 @@ def test_nothing_is_sent_whose_cost_cannot_be_recorded(node, modem):
 def test_a_damaged_interval_is_passed_over(node, modem):
     with editing(node) as database:
         database.execute("UPDATE intervals SET statistics = x'00' WHERE number = 1")
-    buoy = Buoy(node, modem)
+    buoy = IridiumBuoy(node, modem)
     for _ in range(3):
         buoy.send()
         buoy.wait(4000)
@@ -330,7 +340,7 @@ def test_a_damaged_interval_is_passed_over(node, modem):
 
 
 def test_without_a_database_heartbeats_go_and_a_new_one_is_read_from_its_start(node, modem):
-    buoy = Buoy(node, modem)
+    buoy = IridiumBuoy(node, modem)
     (old,) = of_kind(SbdReport, buoy.send())
     for path in node.glob("records.sqlite*"):
         path.unlink()
@@ -344,7 +354,7 @@ def test_without_a_database_heartbeats_go_and_a_new_one_is_read_from_its_start(n
 
 
 def test_once_sends_what_waits_or_says_why_not(node, modem):
-    context, settings = duty_of(node, once=True), IridiumSettings(to=f"iridium://{modem.port}")
+    context, settings = context_of(node, once=True), IridiumSettings(to=f"iridium://{modem.port}")
     result = iridium.run_link(context, settings)
     assert json.loads(json.dumps(result))["sent"] == 2
     add_alert(node, "bloom", True)
@@ -355,7 +365,7 @@ def test_once_sends_what_waits_or_says_why_not(node, modem):
 
 def test_a_stop_ends_the_link_in_mid_session(node, modem):
     modem.failures.append("brownout")
-    context, settings = duty_of(node), IridiumSettings(to=f"iridium://{modem.port}")
+    context, settings = context_of(node), IridiumSettings(to=f"iridium://{modem.port}")
     (link := threading.Thread(target=iridium.run_link, args=(context, settings))).start()
     wait_for(lambda: modem.delivered)
     context.stop.set()

@@ -15,7 +15,7 @@ from edge.contracts.intervals import WARNINGS, Abundance, Estimate, QcFlag
 from edge.contracts.links import NmeaSettings
 from edge.links import nmea
 from edge.links.nmea import interval_sentences, is_poll
-from tests.support.scheduled import add_alert, add_cycles, duty_of, editing, one_cycle
+from tests.support.scheduled import add_alert, add_cycles, context_of, editing, one_cycle
 from tests.support.simulated_water import intervals_of
 from tests.support.waiting import wait_for
 
@@ -90,7 +90,7 @@ def logger(tmp_path, monkeypatch):
 
 @contextmanager
 def linked(node, logger, **settings):
-    context, link = duty_of(node), NmeaSettings(to=f"nmea://{logger.port}", **settings)
+    context, link = context_of(node), NmeaSettings(to=f"nmea://{logger.port}", **settings)
     (thread := threading.Thread(target=nmea.run_link, args=(context, link))).start()
     try:
         yield
@@ -100,7 +100,7 @@ def linked(node, logger, **settings):
 
 
 def once(node, logger):
-    return nmea.run_link(duty_of(node, once=True), NmeaSettings(to=f"nmea://{logger.port}"))
+    return nmea.run_link(context_of(node, once=True), NmeaSettings(to=f"nmea://{logger.port}"))
 
 
 def test_a_sentence_for_each_class_gives_the_nodes_figures(template):
@@ -194,12 +194,12 @@ def test_a_full_disk_does_not_silence_it_but_no_port_is_an_error(node, logger, m
     assert "No space left" in once(node, logger)["problem"]
     assert types(logger.report()) == REPORT
     with pytest.raises(PolarpulseError, match="No such file"):
-        nmea.run_link(duty_of(node, once=True), NmeaSettings(to=f"nmea://{node}/absent"))
+        nmea.run_link(context_of(node, once=True), NmeaSettings(to=f"nmea://{node}/absent"))
 
 
 def test_polled_it_speaks_only_when_asked_and_always_answers(node, logger):
     settings = NmeaSettings(to=f"nmea://{logger.port}", polled=True)
-    assert nmea.run_link(duty_of(node, once=True), settings)["sent"] == 0
+    assert nmea.run_link(context_of(node, once=True), settings)["sent"] == 0
     add_cycles(node, 1)
     with linked(node, logger, polled=True):
         answer = logger.report(b"noise" * 50 + b"$PPLSQ*4E\r\n")

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from edge.acquire.source import Anchor, Gap, Notice
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.instrument import Trigger, load_instrument
+from edge.contracts.instrument import TriggerSettings, load_instrument
 from edge.contracts.particles import UNLABELLED
 from edge.pulses.checkpoints import IntervalEnd, Probe
 from edge.pulses.classifier import Classifier, summary_codes
@@ -49,7 +49,7 @@ def test_a_pulse_cut_by_a_gap_is_counted_but_not_labelled():
 
 def test_a_stream_needs_a_pulse_width():
     with pytest.raises(PolarpulseError, match=r"test: a continuous signal needs a trigger; add \[trigger\]"):
-        classified(SEAWATER.model_copy(update={"trigger": Trigger()}))
+        classified(SEAWATER.model_copy(update={"trigger": TriggerSettings()}))
 
 
 def train(pulses):

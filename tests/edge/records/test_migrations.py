@@ -12,7 +12,7 @@ import pytest
 
 from edge.records import migrations
 from edge.records.schema import create_database, open_database
-from tests.support.disks import Card, fill, small_disk
+from tests.support.disks import Card, fill, needs_card, needs_small_disk, small_disk
 from tests.support.fleet import sql
 from tests.support.simulated_water import intervals_of, run_node, water
 
@@ -80,6 +80,7 @@ def test_a_migration_that_is_killed_at_any_statement_changes_nothing(released, n
     assert intervals_of(folder) == intervals
 
 
+@needs_card()
 def test_a_migration_survives_a_power_cut(released, tmp_path):
     intervals = intervals_of(released / "north")
     with Card(tmp_path / "card") as card:
@@ -97,6 +98,7 @@ def test_a_migration_survives_a_power_cut(released, tmp_path):
 
 @pytest.mark.parametrize("trouble", ["read-only", "full"])
 @pytest.mark.parametrize("beside", [(), ("-wal",), ("-wal", "-shm")])
+@needs_small_disk()
 def test_a_card_that_cannot_be_written_is_read_whole_with_its_log(released, tmp_path, trouble, beside):
     node = released / "north"
     with small_disk(tmp_path / "card", 8) as card:

@@ -1,7 +1,7 @@
 import random
 
 from tests.benchmarks.power_cuts import audit, interrupt, new_node
-from tests.support.disks import Card
+from tests.support.disks import Card, needs_card
 
 
 def test_kills_lose_nothing_committed_and_count_nothing_twice(tmp_path):
@@ -11,6 +11,7 @@ def test_kills_lose_nothing_committed_and_count_nothing_twice(tmp_path):
     audit(node)
 
 
+@needs_card()
 def test_nor_do_power_cuts_which_discard_what_was_not_synchronised(tmp_path):
     with Card(tmp_path / "card") as card:
         node, rng = new_node(card.folder / "node"), random.Random(1)

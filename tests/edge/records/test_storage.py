@@ -14,7 +14,7 @@ from edge.runtime.status import describe_status, node_status
 from tests.benchmarks.soak import Soak
 from tests.support.bundles import variant
 from tests.support.clocks import FastClock
-from tests.support.disks import fill, small_disk
+from tests.support.disks import fill, needs_small_disk, small_disk
 from tests.support.simulated_water import intervals_of, new_node, run_node, water
 
 SHORT = "[intervals]\nlength_s = 5\n[storage]\n"
@@ -79,7 +79,7 @@ def test_waveforms_give_way_first_then_old_particles_and_their_gaps(tmp_path, fi
     assert {each.run for each in intervals_of(node)} == set(range(1, 31))
     assert (node / "records.sqlite").stat().st_size <= 1.5e6
     assert node_status(node)["storage"]["days_left"] == 0
-    assert "have given way" in describe_status(node_status(node))
+    assert "were dropped to save space" in describe_status(node_status(node))
 
 
 def test_summaries_go_on_when_they_alone_pass_the_quota(tmp_path, five_seconds, clock, tiny_quota):
@@ -125,6 +125,7 @@ def test_writes_of_particles_are_bounded_per_day(tmp_path, five_seconds, clock):
     assert "particles_mb_per_day is reached" in messages(node)
 
 
+@needs_small_disk()
 def test_a_disk_that_fills_suddenly_costs_the_oldest_rows_and_no_interval(tmp_path, five_seconds, clock):
     with small_disk(tmp_path / "disk", 32) as disk:
         node = new_node(disk / "node", variant(), SHORT)
@@ -142,6 +143,7 @@ def test_a_disk_that_fills_suddenly_costs_the_oldest_rows_and_no_interval(tmp_pa
         assert stored(node) > 0
 
 
+@needs_small_disk()
 def test_with_no_byte_free_intervals_wait_in_memory_until_there_is(tmp_path, five_seconds, clock):
     with small_disk(tmp_path / "disk", 32) as disk:
         node = new_node(disk / "node", variant(), SHORT)
@@ -165,6 +167,7 @@ def test_with_no_byte_free_intervals_wait_in_memory_until_there_is(tmp_path, fiv
             clock.serve(node, lambda: [five_seconds] * 3)
 
 
+@needs_small_disk()
 def test_a_replay_fails_on_a_full_disk_and_drops_nothing(tmp_path, five_seconds):
     with small_disk(tmp_path / "disk", 32) as disk:
         node = new_node(disk / "node", None, SHORT)

@@ -15,7 +15,7 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import read_settings
 from edge.pulses.scan import Scan
 from edge.records.commit import Commit, Event
-from edge.records.store import Store
+from edge.records.database import NodeDatabase
 from edge.runtime.folder import locked
 from edge.runtime.restart_reason import note_exit
 from edge.runtime.status import describe_status, node_status
@@ -178,7 +178,7 @@ def test_each_start_gives_its_reason(tmp_path, clock, second, monkeypatch):
 
     def die():
         reason()
-        with closing(Store(node)) as store:
+        with closing(NodeDatabase(node)) as store:
             store.write(Commit(events=[Event("started", "and never heard of again")]))
 
     def failing():
@@ -215,7 +215,7 @@ def test_each_start_gives_its_reason(tmp_path, clock, second, monkeypatch):
 def test_the_log_is_bounded_and_a_loop_of_restarts_does_not_flush_it(tmp_path, monkeypatch):
     node = new_node(tmp_path / "node")
     monkeypatch.setattr("edge.records.tables.EVENTS_KEPT", 3)
-    with closing(Store(node)) as store:
+    with closing(NodeDatabase(node)) as store:
         store.write(Commit(events=[Event("warning", message) for message in "ab" + "cd" * 50]))
     status = node_status(node)
     assert [(each["message"], each["repeats"]) for each in status["events"]] == [

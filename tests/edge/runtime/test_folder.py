@@ -8,7 +8,7 @@ import pytest
 from edge.contracts import files
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import NodeSettings, read_node_instrument, read_settings
-from edge.links.mqtt.heartbeat import read_vitals
+from edge.links.context import read_health
 from edge.runtime.daemon import NodeDaemon
 from edge.runtime.folder import create_node
 from edge.runtime.status import node_status
@@ -90,7 +90,7 @@ def test_records_that_a_reboot_would_lose_are_reported(
     (tmp_path / "cmdline").write_text(f"rootwait {arguments}\n")
     (tmp_path / "self/mounts").write_text(f"overlayroot / overlay rw 0 0\ndata {tmp_path} {kind} rw 0 0\n")
     monkeypatch.setattr(files, "_PROC", tmp_path)
-    assert ("lost at every boot" in str(read_vitals(node, False)["problem"])) == is_lost
+    assert ("lost at every boot" in str(read_health(node, False).problem)) == is_lost
     with pytest.raises(PolarpulseError, match="adc"):
         NodeDaemon(node, None).run()
     assert ("lost at every boot" in capsys.readouterr().err) == is_lost

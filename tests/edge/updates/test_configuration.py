@@ -13,8 +13,8 @@ from edge.contracts.settings import read_node_instrument, read_settings
 from edge.runtime.folder import create_node
 from edge.updates import probation, settings_supervisor
 from edge.updates.configuration import MAX_CHANGE_BYTES, Configuration
-from edge.updates.contact import link_reached
 from edge.updates.install import apply_update, install_model
+from edge.updates.link_fallback import link_reached
 from edge.updates.probation import read_update_status
 from tests.edge.updates.harness import configure
 from tests.support.bundles import variant
@@ -260,7 +260,7 @@ def test_a_changed_link_must_reach_its_broker(node, start, monkeypatch, connects
     assert (run.sample(2).runs, state(node)) == (1, "probation")
     if connects:
         link_reached(node, read_settings(node).links[0], node.name)
-    now[0] += settings_supervisor.LINK_PATIENCE_S
+    now[0] += settings_supervisor.LINK_TIMEOUT_S
     assert run.poll().runs == (1 if connects else 2)
     assert state(node) == "proven" if connects else read_settings(node).links == (working,)
 

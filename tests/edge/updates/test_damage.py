@@ -6,6 +6,8 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -21,7 +23,6 @@ from edge.updates.settings_supervisor import SettingsSupervisor
 from edge.updates.version_store import COPIES, installed_model_id, model_path, read_ledger
 from tests.edge.updates.harness import LiveNode, configure
 from tests.support.bundles import variant
-from tests.support.programs import need
 
 OLD, NEW = variant(name="old"), variant(name="new")
 BOTH_FILES = {"name": "new", "trigger.threshold_sigma": "7"}
@@ -185,23 +186,27 @@ def fill_and_roll_back(disk):
     assert not ledger.read_ledger(node).switching
 
 
-@pytest.fixture
-def mounted(tmp_path):
-    """The start of a command that runs with a 2 MB disk at tmp_path."""
-    need("unshare", "mount")
-    words = ["unshare", "-Urm", "sh", "-c", 'mount -t tmpfs -o size=2m none "$0" && exec "$@"', tmp_path]
-    if subprocess.run([*words, "true"]).returncode:
-        pytest.skip("a small file system cannot be mounted here")
-    return words
+def mounted(folder):
+    """The start of a command that runs with a 2 MB disk at this folder."""
+    return ["unshare", "-Urm", "sh", "-c", 'mount -t tmpfs -o size=2m none "$0" && exec "$@"', folder]
 
 
-def test_a_full_disk_refuses_updates_but_not_the_way_back(tmp_path, mounted):
+def can_mount():
+    with suppress(FileNotFoundError), tempfile.TemporaryDirectory() as folder:
+        return subprocess.run([*mounted(folder), "true"], capture_output=True).returncode == 0
+    return False
+
+
+@pytest.mark.skipif("not can_mount()", reason="a small file system cannot be mounted here")
+def test_a_full_disk_refuses_updates_but_not_the_way_back(tmp_path):
     script = (
         "import pathlib, sys; from tests.edge.updates.test_damage import fill_and_roll_back as test; "
         "test(pathlib.Path(sys.argv[1]))"
     )
     subprocess.run(
-        [*mounted, sys.executable, "-c", script, tmp_path], check=True, cwd=Path(__file__).parents[3]
+        [*mounted(tmp_path), sys.executable, "-c", script, tmp_path],
+        check=True,
+        cwd=Path(__file__).parents[3],
     )
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from edge.contracts.bundle import MAX_BUNDLE_BYTES, read_bundle, unpack_bundle
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.instrument import Trigger, load_instrument
+from edge.contracts.instrument import TriggerSettings, load_instrument
 from edge.contracts.optics import Optics
 from edge.pulses.classifier import pack_self_test
 from edge.updates.install import apply_update, install_model
@@ -86,7 +86,7 @@ def test_any_damage_is_refused_or_harmless(at, flipped, cut_short):
         (lambda: trained_on(channels=("p45", "p0", "lcp", "rcp")), "another instrument.* channels"),
         (lambda: trained_on(optics=Optics(wavelength_nm=633)), "optics.wavelength_nm = 633"),
         (lambda: trained_on(unit="count"), "unit 'count'"),
-        (lambda: trained_on(trigger=Trigger(polarity="negative")), "negative pulses"),
+        (lambda: trained_on(trigger=TriggerSettings(polarity="negative")), "negative pulses"),
         (lambda: variant({"model.tflite": b"no network"}), "does not run"),
         (lambda: variant(classes=("a", "b")), "do not fit its manifest"),
         (lambda: variant({"selftest.npz": b"no vectors"}), "damaged: selftest.npz"),

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from edge.bench.wet_end_checks import check_dark
+from edge.bench.checks import check_dark
 from edge.contracts.calibration import Arm, Calibration
 from edge.contracts.documents import validate
 from edge.contracts.errors import PolarpulseError
@@ -129,7 +129,7 @@ def test_a_stop_during_the_warm_up_switches_off_also_when_nothing_can_be_written
             raise InterruptedError
 
     (piped / wet_end_off.IN_USE_FILE).mkdir()
-    with pytest.raises(InterruptedError), cycle.lit(piped, read_settings(piped), "-", wait):
+    with pytest.raises(InterruptedError), cycle.wet_end_on(piped, read_settings(piped), "-", wait):
         pass
     assert levels == {1: False, 2: False}
 
@@ -137,12 +137,12 @@ def test_a_stop_during_the_warm_up_switches_off_also_when_nothing_can_be_written
 def test_a_silent_source_gives_no_dark_reading(piped, levels):
     with (piped / "node.toml").open("a") as settings:
         settings.write("warm_up_s = 0\n")
-    with cycle.lit(piped, read_settings(piped), "-", lambda _seconds: None) as lit:
+    with cycle.wet_end_on(piped, read_settings(piped), "-", lambda _seconds: None) as lit:
         assert (lit.dark, levels) == (None, {1: True, 2: True})
 
 
 def test_a_replay_switches_nothing(piped, levels, water):
-    with cycle.lit(piped, read_settings(piped), str(water), pytest.fail) as lit:
+    with cycle.wet_end_on(piped, read_settings(piped), str(water), pytest.fail) as lit:
         assert (lit.dark, levels) == (None, {})
 
 

@@ -164,6 +164,7 @@ def droplets(folder, instrument, count, **properties):
     return take_beads(folder, instrument, 0, count, kind="droplet", particles={"droplet": droplet})
 
 
+@pytest.mark.slow
 def test_three_angles_fix_a_droplets_size_and_index(first, grid, tmp_path):
     found = sized(droplets(tmp_path, "aerosol", 150, diameter_um=0.8), first.instrument, grid)
     assert (found.fit == "unique").mean() > 0.9
@@ -180,6 +181,7 @@ def one_angle(tmp_path_factory):
     return instrument, SphereGrid(instrument, "test", (1, 8))
 
 
+@pytest.mark.slow
 def test_one_angle_is_ambiguous_and_its_ranges_say_so(one_angle, tmp_path):
     path = droplets(tmp_path, "seawater", 130, diameter_um=3)
     found = sized(path, *one_angle).dropna(subset="diameter_um")

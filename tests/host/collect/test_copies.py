@@ -30,7 +30,7 @@ from host.collect.ingest import Ingester
 from host.collect.iridium import collect_payloads
 from hw_sim.testing import Modem
 from tests.host.export.nodes import prolong
-from tests.support.disks import fill, small_disk
+from tests.support.disks import fill, needs_small_disk, small_disk
 from tests.support.fleet import (
     collecting,
     count,
@@ -43,7 +43,7 @@ from tests.support.fleet import (
     sql,
 )
 from tests.support.mosquitto import eventually
-from tests.support.scheduled import Buoy, duty_of
+from tests.support.scheduled import IridiumBuoy, context_of
 from tests.support.simulated_water import intervals_of, new_node, run_node, water
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -126,10 +126,10 @@ class TestCapturedMessages:
 
     def test_an_upgraded_iridium_link_keeps_its_place(self, captured):
         with Modem() as modem:
-            state = duty_of(captured / "north").state_file(f"iridium://{modem.port}")
+            state = context_of(captured / "north").state_file(f"iridium://{modem.port}")
             state.parent.mkdir()
             shutil.copy(captured / "iridium-state.json", state)
-            assert Buoy(captured / "north", modem).send() == []
+            assert IridiumBuoy(captured / "north", modem).send() == []
 
 
 @pytest.mark.parametrize("lost", [(), ("interval",), ("run", "alert", "interval")])
@@ -220,7 +220,7 @@ def test_all_that_can_be_read_of_a_damaged_database_comes_ashore(buoy, store, na
     for path in buoy.glob("records.sqlite*"):
         path.rename(aside / path.name)
     content = (aside / "records.sqlite").read_bytes()
-    assert context.Databases(duty_of(buoy), pytest.fail).names() == ["damaged/1", "."]
+    assert context.Databases(context_of(buoy), pytest.fail).names() == ["damaged/1", "."]
     assert not deliver(store, messages_of(aside / "salvaged"))["set_aside"]
     assert len(ashore := rows_of(store / "north")) == 100 - lost > 50
     assert ashore.items() <= sound.items()
@@ -281,13 +281,14 @@ def test_the_latest_database_to_be_set_aside_comes_last(buoy):
     assert NodeDatabase(buoy).set_aside() == buoy / "damaged/3"
 
 
+@needs_small_disk()
 def test_salvage_waits_for_room_and_for_the_run_that_goes_on(buoy, tmp_path, monkeypatch):
     monkeypatch.setattr(context, "_SALVAGE_RETRY_S", 0)
     with small_disk(tmp_path / "card", 4) as card:
         shutil.copytree(buoy, card / "north/damaged/1")
         said = []
         running, stopped = (
-            context.Databases(duty_of(card / "north", running=each), said.append) for each in (True, False)
+            context.Databases(context_of(card / "north", running=each), said.append) for each in (True, False)
         )
         assert (running.names(), running.are_all_listed, said) == (["."], False, [])
         fill(card)
@@ -303,7 +304,7 @@ def test_a_damaged_page_that_the_node_never_touches_holds_back_no_later_interval
     deliver(store, messages_of(buoy))
     assert count(store / "north") == 100 - lost
     with Modem() as modem:
-        link = Buoy(buoy, modem)
+        link = IridiumBuoy(buoy, modem)
         for _ in range(3):
             link.send()
             link.wait(4000)
@@ -402,6 +403,7 @@ def test_parts_fit_the_broker_and_can_neither_fill_the_memory_nor_be_mixed(buoy,
     assert intervals_of(store / "north") == intervals_of(buoy)
 
 
+@needs_small_disk()
 def test_what_comes_while_the_disk_is_full_is_stored_later_without_the_node(
     north, broker, tmp_path, monkeypatch
 ):
@@ -421,6 +423,7 @@ def test_what_comes_while_the_disk_is_full_is_stored_later_without_the_node(
         assert len(reasons(disk / "store")) == 1
 
 
+@needs_small_disk()
 def test_payloads_wait_in_their_files_while_the_disk_is_full(tmp_path):
     shutil.unpack_archive(FIXTURES / "messages-1.tar.xz", tmp_path)
     (tmp_path / "junk.hex").write_text("00")

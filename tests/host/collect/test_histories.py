@@ -32,14 +32,13 @@ from edge.links.mqtt.connection import Connection, LinkDown
 from edge.records.reader import Records
 from edge.records.satellite import read_alerts
 from edge.runtime.run import AcquisitionRun
-from edge.updates.signing import trust_owner
+from edge.updates.signing import owner_public_key, trust_owner
 from host.collect.iridium import collect_payloads
-from host.deploy import keys
 from host.deploy import mqtt as deploy
 from hw_sim.testing import Modem
 from tests.host.export.nodes import host
 from tests.support.fleet import collecting, link_once, rows_of, sql
-from tests.support.scheduled import Buoy
+from tests.support.scheduled import IridiumBuoy
 from tests.support.simulated_water import RATE_HZ, Replay, intervals_of, new_node, seawater, water
 
 SETTINGS = """
@@ -78,7 +77,7 @@ class Histories(RuleBasedStateMachine):
         self.target = f"{broker.address}/north"
         self.kill_broker()
         node = new_node(self.folder / "node", settings=SETTINGS.format(address=broker.address))
-        trust_owner(broker.admit(node, "north"), keys.owner_public_key())
+        trust_owner(broker.admit(node, "north"), owner_public_key())
         self.nodes, self.backups, self.uptime_s = [node], [], 0
         # Every state in which an interval was ever seen: by start and end, its sums and its particles.
         self.recorded, self.alerts = {}, set()
@@ -216,7 +215,7 @@ class Histories(RuleBasedStateMachine):
 
     @rule(at=NODES)
     def send_by_satellite(self, at):
-        buoy, before = Buoy(self.node(at), self.modem, bytes_per_day=10**6), len(self.modem.delivered)
+        buoy, before = IridiumBuoy(self.node(at), self.modem, bytes_per_day=10**6), len(self.modem.delivered)
         while True:
             self.uptime_s += 4000
             buoy.now = buoy.now._replace(uptime_s=self.uptime_s)

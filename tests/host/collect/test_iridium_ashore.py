@@ -26,7 +26,7 @@ from host.collect.iridium import PayloadCounts, collect_payloads
 from hw_sim.testing import Modem
 from tests.host.export.nodes import host
 from tests.support.bundles import variant
-from tests.support.scheduled import BEGAN, NAME, Buoy, add_alert, add_cycles, editing, one_cycle
+from tests.support.scheduled import BEGAN, NAME, IridiumBuoy, add_alert, add_cycles, editing, one_cycle
 from tests.support.simulated_water import intervals_of
 
 MODEL = variant(taxa={"dunaliella": Taxon(name="Dunaliella salina", aphia_id=178972)})
@@ -40,7 +40,7 @@ def voyage(tmp_path_factory):
     add_cycles(node, 7)
     add_alert(node, "<b>bloom</b>", True, run=8)
     with Modem() as modem:
-        buoy = Buoy(node, modem)
+        buoy = IridiumBuoy(node, modem)
         buoy.send()
         buoy.wait(4000)
         buoy.send()
@@ -241,7 +241,7 @@ def test_the_same_run_numbers_of_another_database_are_other_signal(voyage, store
 def test_a_link_that_lost_its_place_adds_only_what_was_missing(voyage, store, tmp_path):
     node = shutil.copytree(voyage.node, tmp_path / "node")
     with Modem() as modem:
-        buoy = Buoy(node, modem, every_s=7200)
+        buoy = IridiumBuoy(node, modem, every_s=7200)
         buoy.send()
         buoy.wait(9000)
         buoy.send()

@@ -16,14 +16,20 @@ from edge.links.mqtt import ota
 from edge.links.mqtt.connection import Connection, LinkDown
 from edge.links.mqtt.messages import UpdateReport
 from edge.links.mqtt.ota import PIECE_BYTES
-from edge.updates import contact, signing
-from edge.updates.configuration import Change
-from edge.updates.install import installed_model_id
-from edge.updates.signing import Offer, read_count, sign_offer, trust_owner
-from edge.updates.signing_keys import config_folder, owner_private_key
-from edge.updates.standing import read_standing
+from edge.updates import link_fallback, signing
+from edge.updates.configuration import ConfigurationChange
+from edge.updates.probation import read_update_status
+from edge.updates.signing import (
+    SignedUpdate,
+    config_folder,
+    owner_private_key,
+    owner_public_key,
+    read_counter,
+    sign_update,
+    trust_owner,
+)
+from edge.updates.version_store import installed_model_id
 from host.collect.ingest import Ingester
-from host.deploy import keys
 from host.deploy.mqtt import send_update
 from tests.host.export.nodes import host
 from tests.support.bundles import variant
@@ -36,7 +42,7 @@ NEW = variant(name="new")
 
 @pytest.fixture
 def north(north):
-    trust_owner(north, keys.owner_public_key())
+    trust_owner(north, owner_public_key())
     return north
 
 
@@ -76,9 +82,9 @@ def count_ashore(store):
 
 
 def offer_of(folder, content=NEW.packed, **changes):
-    count = read_count(folder)
+    count = read_counter(folder)
     fields = {"node": "north", "epoch": count.epoch, "counter": count.counter + 1, "kind": "model"}
-    return Offer(**fields | changes, size=len(content), sha256=hashlib.sha256(content).hexdigest())
+    return SignedUpdate(**fields | changes, size=len(content), sha256=hashlib.sha256(content).hexdigest())
 
 
 def leave(broker, update, signed, content=NEW.packed):
@@ -142,7 +148,7 @@ def test_a_changed_link_is_taken_up_and_proves_itself(north, broker, target):
     host("configure", "--to", target, "--settings", north.parent / "new.toml")
     with linking(north):
         eventually(lambda: read_settings(north).links[0].heartbeat_s == 0.3)
-        eventually(lambda: not read_standing(north, "configuration").awaits_link)
+        eventually(lambda: not read_update_status(north, "configuration").awaits_link)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +161,7 @@ def test_a_changed_link_is_taken_up_and_proves_itself(north, broker, target):
 )
 def test_links_that_connect_take_updates_however_odd_they_are(template_buoy, broker, target, tmp_path, more):
     north = moored(template_buoy, tmp_path / "north", broker, more.format(address=broker.address))
-    trust_owner(north, keys.owner_public_key())
+    trust_owner(north, owner_public_key())
     assert len(link_once(north)) == 1
     host("configure", "--to", target, "--set", "intervals.length_s=7")
     assert answered(north).outcome
@@ -165,10 +171,10 @@ def test_what_the_owner_did_not_sign_for_this_node_is_refused_unfetched(north, b
     old, key, offer = installed_model_id(north), owner_private_key(), offer_of(north)
     cases = {
         "unsigned": (offer.model_dump_json().encode(), "unsigned"),
-        "foreign": (sign_offer(offer, Ed25519PrivateKey.generate()), "another key"),
-        "altered": (sign_offer(offer, key).replace(b'"model"', b'"rollback"'), "altered"),
-        "misaddressed": (sign_offer(offer_of(north, node="south"), key), "addressed to south"),
-        "old": (sign_offer(offer_of(north, counter=1), key), "older than"),
+        "foreign": (sign_update(offer, Ed25519PrivateKey.generate()), "another key"),
+        "altered": (sign_update(offer, key).replace(b'"model"', b'"rollback"'), "altered"),
+        "misaddressed": (sign_update(offer_of(north, node="south"), key), "addressed to south"),
+        "old": (sign_update(offer_of(north, counter=1), key), "older than"),
     }
     for update, (signed, _) in cases.items():
         leave(broker, update, signed)
@@ -186,14 +192,14 @@ def test_what_the_owner_did_not_sign_for_this_node_is_refused_unfetched(north, b
 def test_altered_or_missing_content_is_refused(north, broker, content, cause, monkeypatch):
     if not content:
         monkeypatch.setattr(ota, "PIECE_S", 0)
-    leave(broker, "one", sign_offer(offer_of(north), owner_private_key()), content)
+    leave(broker, "one", sign_update(offer_of(north), owner_private_key()), content)
     assert cause in answered(north).refusal
     assert installed_model_id(north) != NEW.model_id
     assert not list((north / "links").glob("*.part"))
 
 
 def test_a_replay_is_refused_after_a_rollback_and_the_loss_of_database_or_count(north, broker, target):
-    old, signed = installed_model_id(north), sign_offer(offer_of(north), owner_private_key())
+    old, signed = installed_model_id(north), sign_update(offer_of(north), owner_private_key())
     leave(broker, "first", signed)
     assert answered(north).outcome
     send_update(target, "rollback", b"model")
@@ -221,7 +227,7 @@ def test_a_replay_is_refused_after_a_rollback_and_the_loss_of_database_or_count(
 @pytest.mark.parametrize("reminder", ["broker", "collector"])
 def test_a_restored_node_takes_no_old_update_again(north, broker, store, tmp_path, monkeypatch, reminder):
     monkeypatch.setattr(mqtt, "RECEIPT_S", 60 * (reminder == "collector"))
-    old, signed = installed_model_id(north), sign_offer(offer_of(north), owner_private_key())
+    old, signed = installed_model_id(north), sign_update(offer_of(north), owner_private_key())
     backup = shutil.copytree(north, tmp_path / "backup")
     leave(broker, "first", signed)
     with collecting(store, broker):
@@ -230,7 +236,7 @@ def test_a_restored_node_takes_no_old_update_again(north, broker, store, tmp_pat
             lambda: (
                 link_once(north)
                 and count(store / "north", "update_counts")
-                and count_ashore(store) == read_count(north).counter
+                and count_ashore(store) == read_counter(north).counter
             )
         )
     shutil.rmtree(north)
@@ -258,7 +264,7 @@ def test_no_offer_however_large_or_bad_holds_up_the_next(north, broker, target, 
 
 def test_no_clock_is_trusted(north, target, monkeypatch):
     for number, host_clock_ms in enumerate((10**15, 0), 1):
-        monkeypatch.setattr(keys, "counter_now", lambda now=host_clock_ms: now)
+        monkeypatch.setattr("host.deploy.mqtt.counter_now", lambda now=host_clock_ms: now)
         # As from another computer, which goes by the node's own count.
         (config_folder() / "last-update").unlink(missing_ok=True)
         send_update(target, "model", variant(name=f"at {host_clock_ms}").packed)
@@ -268,7 +274,7 @@ def test_no_clock_is_trusted(north, target, monkeypatch):
 
 def test_a_transfer_keeps_to_its_bytes_and_resumes(template_buoy, broker, target, tmp_path, fetched):
     north = moored(template_buoy, tmp_path / "north", broker, "updates_mb_per_day = 0.06")
-    trust_owner(north, keys.owner_public_key())
+    trust_owner(north, owner_public_key())
     shipped = files("polarpulse_models").joinpath("seawater/seawater.pulsemodel").read_bytes()
     send_update(target, "model", shipped)
     eventually(lambda: link_once(north) and fetched)
@@ -283,7 +289,7 @@ def test_a_transfer_keeps_to_its_bytes_and_resumes(template_buoy, broker, target
 
 def test_no_allowance_is_too_small_for_its_own_undoing(template_buoy, broker, target, tmp_path):
     north = moored(template_buoy, tmp_path / "north", broker, "updates_mb_per_day = 1e-9")
-    trust_owner(north, keys.owner_public_key())
+    trust_owner(north, owner_public_key())
     send_update(target, "model", bytes(2 * PIECE_BYTES))
     for allowance in (0, 5):
         link = f'links=[{{to="{broker.address}", updates_mb_per_day={allowance}}}]'
@@ -296,10 +302,10 @@ def test_no_allowance_is_too_small_for_its_own_undoing(template_buoy, broker, ta
 
 @pytest.mark.parametrize("once", [False, True])
 def test_the_link_alone_comes_back_from_a_name_that_the_broker_refuses(north, target, monkeypatch, once):
-    monkeypatch.setattr(contact, "LINK_PATIENCE_S", 500 if once else 2)
-    send_update(target, "configuration", Change(values={"name": "nobody"}).pack())
+    monkeypatch.setattr(link_fallback, "LINK_TIMEOUT_S", 500 if once else 2)
+    send_update(target, "configuration", ConfigurationChange(values={"name": "nobody"}).pack())
     eventually(lambda: link_once(north) and answers(north))
-    assert read_standing(north, "configuration").awaits_link
+    assert read_update_status(north, "configuration").awaits_link
     if once:
         with pytest.raises(LinkDown, match="refused nobody"):
             link_once(north)
@@ -307,8 +313,8 @@ def test_the_link_alone_comes_back_from_a_name_that_the_broker_refuses(north, ta
     else:
         with linking(north):
             # For a moment between ledger and files, the settings are neither awaited nor proven.
-            eventually(lambda: read_standing(north, "configuration").state == "proven")
-    assert (read_settings(north).name, read_standing(north, "configuration").state) == (None, "proven")
+            eventually(lambda: read_update_status(north, "configuration").state == "proven")
+    assert (read_settings(north).name, read_update_status(north, "configuration").state) == (None, "proven")
 
 
 def test_a_link_that_dies_while_installing_does_not_install_again(north, broker, target, monkeypatch):
@@ -327,7 +333,7 @@ def test_a_link_that_dies_while_installing_does_not_install_again(north, broker,
 def test_a_node_may_be_closed_to_updates(template_buoy, broker, target, tmp_path, link, cause):
     north = moored(template_buoy, tmp_path / "north", broker, link)
     if link:
-        trust_owner(north, keys.owner_public_key())
+        trust_owner(north, owner_public_key())
     send_update(target, "rollback", b"model")
     assert cause in answered(north).refusal
 
@@ -347,11 +353,11 @@ def test_init_installs_the_owners_public_key_and_no_more(tmp_path, monkeypatch):
     monkeypatch.setenv("POLARPULSE_CONFIG", str(tmp_path / "config"))
     run("edge", "init", tmp_path / "a", "--instrument", "seawater")
     private = tmp_path / "config" / "owner.key"
-    assert (tmp_path / "a" / "owner.pub").read_bytes() == keys.owner_public_key()
+    assert (tmp_path / "a" / "owner.pub").read_bytes() == owner_public_key()
     assert private.stat().st_mode & 0o777 == 0o600
     options = ("--instrument", "seawater", "--owner-key", private)
     assert "not an Ed25519 public key" in refusal("edge", "init", tmp_path / "b", *options)
     assert not (tmp_path / "b").exists()
     private.write_text("damaged")
     with pytest.raises(PolarpulseError, match="restore it"):
-        keys.owner_public_key()
+        owner_public_key()

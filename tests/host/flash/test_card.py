@@ -11,6 +11,7 @@ from edge.contracts.settings import read_settings
 from host.flash.payload import Payload
 from tests.host.flash import stock
 from tests.host.flash.laptop import BROKER_PASSWORD, WIFI, WIFI_KEY, contents
+from tests.support.programs import needs
 
 ADC = """[adc]
 chip = "mcp3008"
@@ -48,6 +49,7 @@ def test_each_release_is_recognised_and_a_second_flash_changes_no_boot_file(
         assert (card / command[-1].removeprefix("/boot/firmware/")).is_file()
 
 
+@needs(*(f"/lib/systemd/system-generators/systemd-{name}-generator" for name in ("run", "debug")))
 def test_systemds_own_generators_start_the_installer_in_an_ordinary_boot(laptop, card, tmp_path):
     laptop.flash("--card", card)
     units = tmp_path / "generated"

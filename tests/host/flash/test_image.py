@@ -7,7 +7,7 @@ import pytest
 from host.flash.payload import Payload
 from tests.host.flash import small_wheels, stock
 from tests.host.flash.laptop import BROKER_PASSWORD
-from tests.support.programs import need
+from tests.support.programs import need, needs
 
 BOOT = slice(512 * stock.BOOT_START, 512 * (stock.BOOT_START + stock.BOOT_SECTORS))
 
@@ -22,6 +22,7 @@ def fsck(boot, tmp_path):
     return subprocess.run([need("fsck.vfat"), "-n", tmp_path / "boot.fat"], capture_output=True).returncode
 
 
+@needs("fsck.vfat")
 def test_an_image_flashed_twice_is_clean_and_keeps_nothing_of_the_first_time(laptop, image, tmp_path):
     original, first, second = image.read_bytes(), tmp_path / "first.img", tmp_path / "second.img"
     laptop.flash("--image", image, "--out", first)
@@ -48,6 +49,7 @@ def test_an_image_flashed_twice_is_clean_and_keeps_nothing_of_the_first_time(lap
     assert fsck(broken, tmp_path) != 0
 
 
+@needs("fsck.vfat")
 def test_a_compressed_image_is_read_and_our_own_output_may_be_replaced(laptop, image, tmp_path):
     packed, out = tmp_path / "stock.img.xz", tmp_path / "north.img"
     packed.write_bytes(lzma.compress(image.read_bytes(), preset=0))

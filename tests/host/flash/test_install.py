@@ -21,7 +21,7 @@ from host.flash.target_system import SERVICES, TargetSystem
 from host.flash.wheels import SYSTEMS
 from tests.host.flash import small_wheels, stock
 from tests.host.flash.laptop import BROKER_PASSWORD, WIFI, WIFI_KEY, contents
-from tests.support.programs import need
+from tests.support.programs import need, needs
 
 SYSTEM = next((each for each in SYSTEMS if each.python == "{}.{}".format(*sys.version_info)), None)
 pytestmark = [
@@ -137,8 +137,8 @@ def test_a_card_installs_itself_with_nothing_but_python(laptop, model, card, boa
     assert {path: path.lstat().st_mtime_ns for path in board.root.rglob("*")} == before
 
 
+@needs("sshd")
 def test_sshd_takes_the_card_s_key_and_no_password(laptop, card, board, in_process, tmp_path):
-    need("sshd")
     laptop.flash("--card", card)
     boot(board)
     key = "etc/ssh/polarpulse_host_key"

@@ -10,14 +10,14 @@ from edge.contracts.errors import PolarpulseError
 from host.flash import partition
 from host.flash.target_system import TargetSystem
 from tests.host.flash.stock import tool
-from tests.support.programs import need
+from tests.support.programs import needs
 
 GIB = 1 << 21
 
 
-@pytest.fixture(autouse=True)
-def administrators_tools():
-    need("sfdisk", "blkid", "mkfs.ext4")
+pytestmark = needs(
+    "sfdisk", "blkid", "mkfs.ext4", "e2label", "/lib/systemd/system-generators/systemd-fstab-generator"
+)
 
 
 def write_card(path, card_gib, root_gib=3):

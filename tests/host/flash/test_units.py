@@ -7,7 +7,7 @@ import pytest
 
 from host.flash.system_files import RADIO_FILES, system_files
 from host.flash.target_system import SERVICES
-from tests.support.programs import need
+from tests.support.programs import need, needs
 
 SYSTEM_FILES = system_files(None)
 DAQ_FILES = system_files("printf '%s' \"$POLARPULSE_ORIGIN\" | tr a-z A-Z")
@@ -25,6 +25,7 @@ def analyse(tmp_path, name, text, *words):
 
 
 @pytest.mark.parametrize("name", UNITS)
+@needs("systemd-analyze")
 def test_systemd_takes_each_unit_and_refuses_it_misspelt(tmp_path, name):
     # Without this option a misspelt key is only a warning.
     verify = ("verify", "--recursive-errors=no")
@@ -36,6 +37,7 @@ def test_systemd_takes_each_unit_and_refuses_it_misspelt(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", [*SERVICES, "daq.service"])
+@needs("systemd-analyze")
 def test_the_services_are_hardened_and_never_give_up(tmp_path, name):
     security = ("security", "--offline=true", "--threshold=30")
     assert analyse(tmp_path, name, UNITS[name], *security).returncode == 0
@@ -62,8 +64,8 @@ def test_the_hardware_watchdog_is_within_what_a_pi_can_count():
     assert 0 < int(seconds) <= 15
 
 
+@needs("bash")
 def test_a_daq_feeds_the_services_main_process(tmp_path):
-    need("bash")
     for name, text in {
         "daq": DAQ_FILES["opt/polarpulse/daq"],
         "edge": "#!/bin/sh\necho $$ $4 $(cat)\n",

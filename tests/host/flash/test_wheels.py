@@ -11,6 +11,7 @@ from host.flash import wheel_build
 from host.flash.wheels import BOOKWORM, TRIXIE, choose_wheels, system_named
 from tests.host.flash.laptop import contents
 from tests.host.flash.small_wheels import wheel, wheelhouse
+from tests.support.programs import needs
 from tests.support.sshd import running_sshd
 
 TOO_NEW = {"spidev.so": "libc.so.6\0GLIBC_2.17\0GLIBC_2.43\0"}
@@ -95,6 +96,7 @@ esac
 """
 
 
+@needs("ssh", "sshd", "ssh-keygen")
 def test_a_bench_node_gives_its_settings_and_model_and_builds_the_wheels(
     laptop, model, card, tmp_path, monkeypatch
 ):

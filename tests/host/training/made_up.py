@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from edge.contracts.instrument import Instrument, Trigger
+from edge.contracts.instrument import Instrument, TriggerSettings
 
 RATE_HZ = 10_000
 SPACING = 400
@@ -17,7 +17,11 @@ SHAPES = {
 def instrument(channels=1, **changes):
     names = ("a", "b", "c")[:channels]
     return Instrument(
-        name="rig", sample_rate_hz=RATE_HZ, channels=names, trigger=Trigger(pulse_width_s=0.004), **changes
+        name="rig",
+        sample_rate_hz=RATE_HZ,
+        channels=names,
+        trigger=TriggerSettings(pulse_width_s=0.004),
+        **changes,
     )
 
 

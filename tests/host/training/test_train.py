@@ -151,7 +151,7 @@ def test_inspect_describes_recordings(tmp_path):
     stream = run_json("host", "inspect", tmp_path / "run.npy")
     assert (stream["channels"], stream["samples"], stream["sample_rate_hz"]) == (["ch0", "ch1"], 2000, 4000)
     write_csv(tmp_path / "cut", "round", 7)
-    assert "in each of 7 cut windows" in run("host", "inspect", tmp_path / "cut.csv")
+    assert "in each of 7 windows" in run("host", "inspect", tmp_path / "cut.csv")
     assert "No such file" in refusal("host", "inspect", tmp_path / "absent.pulsemodel")
 
 

@@ -18,7 +18,7 @@ from host.store.intervals import DatasetInfo, IntervalStore
 from host.web import node_report
 from host.web.sample_pulses import node_examples
 from tests.host.export.nodes import BEGAN, CLASSES, FIRST, FORMULA, MARKUP, MATHS, SECOND, host, prolong
-from tests.support.programs import need
+from tests.support.programs import needs
 from tests.support.signals import seawater_counts
 from tests.support.simulated_water import intervals_of, new_node, run_node, seawater, water
 
@@ -84,8 +84,8 @@ def test_examples_have_their_own_labels_and_come_from_sound_intervals(buoy):
         assert np.abs(heights / np.ptp(signal[:, 3]) - 1).min() < 0.25
 
 
+@needs("chromium")
 def test_a_browser_shows_every_figure_and_no_markup_of_a_name(page_file, tmp_path):
-    need("chromium")
     probe = tmp_path / "probe.html"
     shutil.copy(page_file, tmp_path / "page.html")
     probe.write_text(

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.instrument import Instrument, Trigger, load_instrument
+from edge.contracts.instrument import Instrument, TriggerSettings, load_instrument
 from edge.contracts.optics import analyser_row, stokes_vector
 from hw_sim.signal import simulation as simulation_module
 from hw_sim.testing import Simulation
@@ -109,7 +109,7 @@ def test_nearly_all_seawater_pulses_fit_a_small_adc():
 
 @pytest.mark.parametrize(("polarity", "rail"), [("positive", 4095), ("negative", -4096)])
 def test_saturated_pulses_are_clipped_and_marked(polarity, rail):
-    trigger = Trigger(pulse_width_s=0.002, polarity=polarity)
+    trigger = TriggerSettings(pulse_width_s=0.002, polarity=polarity)
     instrument = seawater(clip_counts=(-4096, 4095), trigger=trigger, sample_rate_hz=50_000)
     simulation = Simulation(instrument, mixture=BEADS, rate_per_s=100, evenly_spaced=True)
     counts = simulation.samples(100_000).reshape(200, -1)

@@ -17,10 +17,11 @@ from tests.host.export.nodes import MARKUP
 from tests.host.web.dashboard.browser import chromium, served
 from tests.host.web.dashboard.seasons import add_minutes, restart_at
 from tests.support.mosquitto import DOCS
-from tests.support.programs import need
+from tests.support.programs import needs
 from tests.support.waiting import wait_for
 
 
+@needs("chromium", "chromedriver")
 def test_a_browser_reads_zooms_and_keeps_up(node):
     from selenium.common import WebDriverException
     from selenium.webdriver import ActionChains
@@ -92,12 +93,12 @@ def free_ports():
             yield port
 
 
+@needs("mosquitto")
 def test_the_four_commands_of_the_manual(tmp_path):
     manual = DOCS.with_name("dashboard.md").read_text()
     lines = re.search(r"```sh\n(mosquitto.*?)```", manual, re.DOTALL)[1].splitlines()
     with closing(free_ports()) as free:
         ports = {"1883": next(free), "8050": next(free)}
-    need("mosquitto")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     assert len(lines) == 4
 

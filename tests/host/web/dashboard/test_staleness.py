@@ -182,7 +182,7 @@ def test_by_satellite_an_alert_ends_once_sound_summaries_are_well_below_it(
     flags = dict.fromkeys(first.flags, Qartod.SUSPECT if warnings else Qartod.PASS)
     total = replace(first.total, volume_ml=first.total.volume_ml * 600 / first.live_s)
     whole = replace(first, duration_s=600, live_s=600, total=total, flags=flags, warnings=warnings)
-    payloads = list(sbd.pack_summaries("north", "abcd", [IntervalKey(2, 0)], whole, 1, 9))
+    payloads = list(sbd.pack_reports("north", "abcd", [IntervalKey(2, 0)], whole, 1, 9))
     messages = [(each, 0, sbd.unpack(each)[1]) for each in payloads]
     raised = SbdAlert("abcd", 1, 0, 1000, f"total above {level} per s", True, "")
     add_messages(folder := buoy_folder(tmp_path / "store", "north"), [(b"alert", 0, raised), *messages])

@@ -7,10 +7,10 @@ import pytest
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import read_settings
-from edge.updates import contact, probation
+from edge.updates import link_fallback, probation
 from edge.updates.configuration import Configuration, ConfigurationChange
-from edge.updates.contact import LINK_PATIENCE_S, LinkTimer, OverTheAir, link_reached
 from edge.updates.install import apply_update
+from edge.updates.link_fallback import LINK_TIMEOUT_S, LinkTimer, OverTheAir, link_reached
 from edge.updates.probation import read_update_status
 from edge.updates.settings_supervisor import SettingsSupervisor
 from edge.updates.version_store import COPIES, read_ledger
@@ -45,7 +45,7 @@ def prove(node):
     return read_update_status(node, "configuration").state == "proven"
 
 
-def try_in_vain(node, seconds=LINK_PATIENCE_S, to=None):
+def try_in_vain(node, seconds=LINK_TIMEOUT_S, to=None):
     """As an `edge link` that has just started, with no `edge run`."""
     settings = read_settings(node)
     return LinkTimer(node).count(settings.name_in(node), settings.links_for(to), seconds)
@@ -95,7 +95,7 @@ def test_the_node_tries_both_brokers_until_either_answers(node):
     configure(node, links(2) | LONGER)
     new = Configuration.of(node)
     for port in (1, 2, 1, 2):
-        assert not try_in_vain(node, LINK_PATIENCE_S - 100)
+        assert not try_in_vain(node, LINK_TIMEOUT_S - 100)
         assert try_in_vain(node, 100)
         assert ports(node) == [port]
     connect(node)
@@ -213,18 +213,18 @@ def test_the_wait_ends_if_the_links_are_edited_or_the_fallback_is_lost(node, obs
     else:
         shutil.rmtree(node / "updates" / "configurations" / read_ledger(node).fallback.id)
     before = Configuration.of(node)
-    assert not LinkTimer(node).count(name, tried, LINK_PATIENCE_S)
+    assert not LinkTimer(node).count(name, tried, LINK_TIMEOUT_S)
     assert (Configuration.of(node), read_ledger(node).awaits_link) == (before, False)
 
 
 def test_a_running_link_counts_only_the_time_for_which_it_is_awaited(node, monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(contact, "monotonic", lambda: now[0])
+    monkeypatch.setattr(link_fallback, "monotonic", lambda: now[0])
     moved_to(node, 1)
     wait, outcomes = LinkTimer(node), []
     for values in (LONGER, links(2), LONGER):
         configure(node, values)
-        now[0] += 0.6 * LINK_PATIENCE_S
+        now[0] += 0.6 * LINK_TIMEOUT_S
         outcomes.append(wait.count(node.name, read_settings(node).links))
     assert outcomes == [False, False, True]
 

@@ -33,7 +33,7 @@ from edge.updates.version_store import (
 )
 
 # How long the node tries a link that has not connected, before it tries the fallback.
-LINK_PATIENCE_S = 3600.0
+LINK_TIMEOUT_S = 3600.0
 # A power cut loses this much of that wait.
 _SAVE_EVERY_S = 60.0
 _LINKS_REMEMBERED = 8
@@ -153,7 +153,7 @@ def fall_back(node: Path, ledger: Ledger) -> bool:
         return False
     ledger.fallback, ledger.link_waited_s = history.current, 0.0
     ids = [version.id for version in history.versions]
-    reason = f"their link did not reach its broker in {LINK_PATIENCE_S / 60:.0f} minutes"
+    reason = f"their link did not reach its broker in {LINK_TIMEOUT_S / 60:.0f} minutes"
     if fallback.id in ids:
         history.go_back(ids.index(fallback.id), reason)
     else:
@@ -175,12 +175,12 @@ class LinkTimer:
         waited_s = now - self._since + extra_s
         if not any(map(peek_ledger(self._node).awaits, tried)):
             self._since = now
-        elif waited_s >= min(_SAVE_EVERY_S, LINK_PATIENCE_S):
+        elif waited_s >= min(_SAVE_EVERY_S, LINK_TIMEOUT_S):
             self._since = now
             with suppress(OSError), locked_ledger(self._node) as ledger:
                 if any(map(ledger.awaits, tried)):
                     ledger.link_waited_s += waited_s
-                    if ledger.link_waited_s >= LINK_PATIENCE_S:
+                    if ledger.link_waited_s >= LINK_TIMEOUT_S:
                         return fall_back(self._node, ledger)
                     write_ledger(self._node, ledger)
         return False
@@ -189,6 +189,3 @@ class LinkTimer:
 def _latest_to_connect(ledger: Ledger, versions: Iterable[StoredVersion | None]) -> StoredVersion | None:
     candidates = [version for version in versions if version]
     return next((each for link in ledger.reached for each in candidates if link in each.links), None)
-
-
-LinkWait = LinkTimer  # SHIM

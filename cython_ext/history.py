@@ -1,1 +1,0 @@
-from cython_ext.sample_buffer import LARGEST_SAMPLE as LARGEST_SAMPLE  # SHIM

@@ -1,1 +1,0 @@
-from edge.bench.checks import check_dark as check_dark  # SHIM

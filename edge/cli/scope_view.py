@@ -1,1 +1,0 @@
-from edge.bench.scope import Screen as Screen  # SHIM

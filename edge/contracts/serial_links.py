@@ -1,1 +1,0 @@
-from edge.contracts.links import IridiumSettings as IridiumSettings  # noqa  # SHIM

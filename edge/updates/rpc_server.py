@@ -1,1 +1,0 @@
-from edge.updates.rpc import serve_requests as serve_requests  # noqa  # SHIM

@@ -1,2 +1,0 @@
-# mypy: implicit-reexport
-from edge.updates.configuration_store import recover_switch as settle  # noqa  # SHIM

@@ -1,1 +1,0 @@
-from host.deploy.preflight import require_quiet_on_noise as require_quiet_on_noise  # noqa  # SHIM

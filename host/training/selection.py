@@ -1,1 +1,0 @@
-from host.training.dataset import select_pulses as select_pulses  # SHIM

@@ -1,1 +1,0 @@
-from host.training.fitting import EarlyStopping as EarlyStopping  # SHIM

@@ -1,1 +1,0 @@
-from host.web.charts import draw_overview as draw_overview  # noqa  # SHIM

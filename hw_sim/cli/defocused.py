@@ -1,1 +1,0 @@
-from hw_sim.cli.images import defocused as defocused  # noqa  # SHIM

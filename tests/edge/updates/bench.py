@@ -1,1 +1,0 @@
-from tests.edge.updates.harness import configure as configure  # noqa  # SHIM
