@@ -1,4 +1,4 @@
-"""Faults of the electronics, laid over the detectors' output. Those of the laser and flow are all_series."""
+"""Faults of the electronics, laid over the detectors' output. Those of the laser and flow are time series."""
 
 import math
 from typing import Literal
