@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from edge.contracts.errors import PolarpulseError
-from hw_sim.cli.images import defocused
+from hw_sim.cli.main import defocused
 from hw_sim.images.defocus import random_params, render, scattered
 from tests.support.commands import run_json
 

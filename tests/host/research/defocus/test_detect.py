@@ -22,7 +22,7 @@ from host.research.defocus.detector import DefocusManifest, load_detector
 from host.research.defocus.evaluation import match
 from host.research.defocus.tracking import link_tracks
 from host.training.models import load_model, shipped_models
-from hw_sim.cli.images import defocused
+from hw_sim.cli.main import defocused
 from tests.host.research.defocus.drawn import CROSSING, drawn
 from tests.host.research.defocus.measured import MeasuredStack
 

@@ -14,7 +14,7 @@ from host.research.defocus.detector import Detector, load_detector
 from host.research.defocus.evaluation import score_detector
 from host.research.defocus.refinement import refine
 from host.research.defocus.training import train_detector
-from hw_sim.cli.images import defocused
+from hw_sim.cli.main import defocused
 from tests.host.research.defocus.drawn import drawn
 
 
