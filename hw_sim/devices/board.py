@@ -17,7 +17,6 @@ from edge.contracts.instrument import load_instrument
 from edge.contracts.settings import INSTRUMENT_FILE, SETTINGS_FILE, read_settings
 from edge.contracts.sidecar import ORIGIN_VARIABLE
 from hw_sim.devices.computer import PI_5_LABEL, Computer
-from hw_sim.devices.faults import InjectedFault, parse_fault
 from hw_sim.signal.light_states import Layers
 
 LIGHT_PATIENCE_NS = 10 * 10**9
@@ -54,6 +53,7 @@ class Board:
                 "simulated devices need Linux on x86-64 or aarch64; pipe in `hw-sim stream`"
             )
         # These load compiled code that exists only where the library does.
+        from hw_sim.devices.faults import parse_fault
         from hw_sim.devices.light import LEAD_S, LightSupply, finely_sampled
         from hw_sim.devices.state import BOARD_BYTES, SharedBoard
         from hw_sim.devices.wiring import SimulatedWetEnd, native_wiring
@@ -111,7 +111,7 @@ class Board:
                 virtual_time,
             )
             for fault in planned:
-                self._add(fault, 0.0)
+                fault.add_to(self._shared)
             self._supply = LightSupply(light, self._shared)
             cleanup.callback(self._supply.stop)
             if not precomputed:
@@ -138,7 +138,9 @@ class Board:
 
     def inject(self, fault: str) -> None:
         """Add a fault whose start counts from now."""
-        self._add(parse_fault(fault, self._chip), self._supply.elapsed_s())
+        from hw_sim.devices.faults import parse_fault
+
+        parse_fault(fault, self._chip).add_to(self._shared, self._supply.elapsed_s())
 
     def counters(self) -> dict[str, int]:
         """What the chip and the bus have done so far, and time zero as `epoch_ns`."""
@@ -161,12 +163,3 @@ class Board:
 
     def __exit__(self, *_error: object) -> None:
         self.close()
-
-    def _add(self, fault: InjectedFault, offset_s: float) -> None:
-        from hw_sim.devices.state import FAULT_LIMIT, FaultKind
-
-        if self._shared.fault_count == FAULT_LIMIT:
-            raise PolarpulseError(f"a board takes at most {FAULT_LIMIT} faults; use fewer and longer ones")
-        start_ns = round((offset_s + fault.start_s) * 1e9)
-        kind = FaultKind[fault.kind.upper().replace("-", "_")]
-        self._shared.add_fault(kind, fault.value, start_ns, start_ns + round(fault.duration_s * 1e9))

@@ -4,23 +4,11 @@ import re
 from dataclasses import dataclass
 
 from edge.contracts.errors import PolarpulseError
+from hw_sim.devices.state import FAULT_LIMIT, FaultKind, SharedBoard
 
 FOREVER_S = 1e9
 
-KINDS = (
-    "bit-errors",
-    "miso-high",
-    "miso-low",
-    "stuck-busy",
-    "stuck-drdy",
-    "timeout",
-    "slow-sclk",
-    "slow-bus",
-    "slow-clkin",
-    "reset",
-    "stall",
-    "stuck-plate",
-)
+KINDS = {kind.name.lower().replace("_", "-"): kind for kind in FaultKind}
 # Default, lowest and highest value of the kinds that take one.
 _VALUES = {
     "bit-errors": (1e-4, 1e-12, 0.5),
@@ -40,6 +28,12 @@ class InjectedFault:
     value: float
     start_s: float
     duration_s: float
+
+    def add_to(self, board: SharedBoard, offset_s: float = 0.0) -> None:
+        if board.fault_count == FAULT_LIMIT:
+            raise PolarpulseError(f"a board takes at most {FAULT_LIMIT} faults; use fewer and longer ones")
+        start_ns = round((offset_s + self.start_s) * 1e9)
+        board.add_fault(KINDS[self.kind], self.value, start_ns, start_ns + round(self.duration_s * 1e9))
 
 
 def parse_fault(text: str, chip: str) -> InjectedFault:
