@@ -56,12 +56,6 @@ def scattered_stokes(
     return stokes
 
 
-def mueller_matrices(kind: ParticleType, population: Population, geometry: Geometry) -> Array:
-    """The matrices (particles, angles, knots, 4, 4) behind `scattered_stokes`."""
-    columns = [scattered_stokes(kind, population, geometry, unit) for unit in np.eye(4)]
-    return np.moveaxis(np.stack(columns, axis=-1), 0, -2)
-
-
 def _apply(elements: Array, stokes: Array) -> Array:
     i, q, u, v = stokes
     m11, m12, m21, m22, m33, m34, m43, m44 = elements

@@ -8,7 +8,7 @@ import pytest
 from edge.contracts.optics import stokes_vector
 from hw_sim.optics.geometry import KNOTS, Geometry
 from hw_sim.optics.particles import ParticleType, draw_population
-from hw_sim.optics.scattering import mueller_matrices, scattered_stokes
+from hw_sim.optics.scattering import scattered_stokes
 from hw_sim.testing import Simulation
 
 CENTRE = len(KNOTS) // 2
@@ -19,6 +19,12 @@ BUILT_IN = [
     for blank in (Simulation(name, rate_per_s=0) for name in ("seawater", "aerosol-17"))
     for name, kind in blank.scenario.particles.items()
 ]
+
+
+def mueller_matrices(kind, population, geometry):
+    """The matrices (particles, angles, knots, 4, 4) behind `scattered_stokes`."""
+    columns = [scattered_stokes(kind, population, geometry, unit) for unit in np.eye(4)]
+    return np.moveaxis(np.stack(columns, axis=-1), 0, -2)
 
 
 def pinhole(angle_deg=120, **changes):
