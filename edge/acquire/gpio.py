@@ -2,10 +2,10 @@
 
 import errno
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.wiring import GpioChip, GpioSettings
@@ -19,13 +19,11 @@ _EDGE_ROLES = ("drdy",)
 Wired = Mapping[str, tuple[int, bool | None]]
 
 
-class Line(Protocol):
+class Line(NamedTuple):
+    read: Callable[[], bool]
+    write: Callable[[bool], None]
     # The kernel's request for this one line, which the polling loop can use without the GIL.
-    fd: int | None
-
-    def read(self) -> bool: ...
-
-    def write(self, high: bool) -> None: ...
+    fd: int | None = None
 
 
 class _LibraryUnusable(Exception):
@@ -69,16 +67,12 @@ def claim_lines(settings: GpioChip, wired: Wired, table: str, cleanup: ExitStack
     raise PolarpulseError(f"GPIO: {'. '.join(reasons)}")
 
 
-class _GpiodLine:
-    def __init__(self, request: Any, offset: int, values: Any) -> None:
-        self._request, self._offset, self._values = request, offset, values
-        self.fd: int | None = request.fd
-
-    def read(self) -> bool:
-        return bool(self._request.get_value(self._offset) == self._values.ACTIVE)
-
-    def write(self, high: bool) -> None:
-        self._request.set_value(self._offset, self._values(int(high)))
+def _gpiod_line(request: Any, offset: int, values: Any) -> Line:
+    return Line(
+        read=lambda: request.get_value(offset) == values.ACTIVE,
+        write=lambda high: request.set_value(offset, values(int(high))),
+        fd=request.fd,
+    )
 
 
 def _open_gpiod(settings: GpioChip, wired: Wired, table: str, claimed: ExitStack) -> dict[str, Line]:
@@ -105,7 +99,7 @@ def _open_gpiod(settings: GpioChip, wired: Wired, table: str, claimed: ExitStack
             reason = f"cannot claim line {offset} of {path}: {cause}; check {table}.{role}"
             # No other library is tried on a line that is in use: RPi.GPIO would drive it regardless.
             raise (PolarpulseError(f"GPIO: {reason}") if busy else _LibraryUnusable(reason)) from None
-        lines[role] = _GpiodLine(claimed.enter_context(request), offset, Value)
+        lines[role] = _gpiod_line(claimed.enter_context(request), offset, Value)
     return lines
 
 
@@ -129,17 +123,10 @@ def _find_chip(gpiod: Any, label: str | None, table: str) -> str:
     )
 
 
-class _RpiLine:
-    fd: int | None = None
-
-    def __init__(self, library: Any, number: int) -> None:
-        self._library, self._number = library, number
-
-    def read(self) -> bool:
-        return bool(self._library.input(self._number))
-
-    def write(self, high: bool) -> None:
-        self._library.output(self._number, int(high))
+def _rpi_line(library: Any, number: int) -> Line:
+    return Line(
+        read=lambda: bool(library.input(number)), write=lambda high: library.output(number, int(high))
+    )
 
 
 def _open_rpi(wired: Wired, claimed: ExitStack) -> dict[str, Line]:
@@ -160,4 +147,4 @@ def _open_rpi(wired: Wired, claimed: ExitStack) -> dict[str, Line]:
             f"the RPi.GPIO API fails ({' '.join(str(error).split())}); it needs rpi-lgpio on a Pi or "
             "Jetson.GPIO on a Jetson, and the 'gpio' group"
         ) from None
-    return {role: _RpiLine(library, number) for role, (number, _) in wired.items()}
+    return {role: _rpi_line(library, number) for role, (number, _) in wired.items()}

@@ -11,7 +11,6 @@ from cython_ext.pipe_pump import pump
 from edge.acquire.effective_instrument import amend
 from edge.acquire.live import ANCHOR_INTERVAL_S, LiveSource
 from edge.acquire.samples import declared_origin, rails_of, require_scale
-from edge.acquire.source import Source
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from edge.contracts.sidecar import SampleFormat
@@ -25,16 +24,15 @@ _PIPE_BYTES = 1 << 20
 _begun_frames: dict[tuple[int, int], bytes] = {}
 
 
-def open_pipe(
-    fd: int, instrument: Instrument, *, block_frames: int = 16_384, sample_format: SampleFormat = "int16"
-) -> Source:
-    """Read little-endian frames from `fd`, which stays the caller's to close."""
-    return _Pipe(fd, instrument, block_frames, sample_format)
+class PipeSource(LiveSource):
+    """Reads little-endian frames from `fd`, which stays the caller's to close."""
 
-
-class _Pipe(LiveSource):
     def __init__(
-        self, fd: int, instrument: Instrument, block_frames: int, sample_format: SampleFormat
+        self,
+        fd: int,
+        instrument: Instrument,
+        block_frames: int = 16_384,
+        sample_format: SampleFormat = "int16",
     ) -> None:
         name = "standard input" if fd == 0 else f"file descriptor {fd}"
         stored = np.dtype(sample_format).newbyteorder("<")

@@ -36,11 +36,9 @@ def open_source(node: Path, settings: NodeSettings, source: str | None) -> Sourc
 
         return open_adc(settings.adc, instrument, block_frames=block_frames)
     if source == "-":
-        from edge.acquire.pipe import open_pipe
+        from edge.acquire.pipe import PipeSource
 
-        return open_pipe(
-            sys.stdin.fileno(), instrument, block_frames=block_frames, sample_format=sample_format
-        )
+        return PipeSource(sys.stdin.fileno(), instrument, block_frames, sample_format)
     from edge.acquire.recording import open_recording, require_finite
 
     # Found halfway through, a NaN would leave half a run in the records.

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from cython_ext.pipe_pump import pump
 from cython_ext.ring import ANCHOR, END, FRAMES, Ring
-from edge.acquire.pipe import open_pipe
+from edge.acquire.pipe import PipeSource
 from edge.acquire.source import Anchor
 from edge.contracts.errors import PolarpulseError
 from tests.edge.acquire.delivery import RIG, collect, samples_of
@@ -60,7 +60,7 @@ def test_formats(pipe, sample_format, delivered, clip):
     samples = np.arange(32_000, 35_000).astype(sample_format).reshape(-1, 3)
     writer.write(samples.tobytes())
     writer.close()
-    source = open_pipe(fd, RIG, block_frames=64, sample_format=sample_format)
+    source = PipeSource(fd, RIG, block_frames=64, sample_format=sample_format)
     items = collect(source)
     assert isinstance(items[0], Anchor)
     assert (samples_of(items).dtype, source.instrument.clip_counts) == (delivered, clip)
@@ -69,7 +69,7 @@ def test_formats(pipe, sample_format, delivered, clip):
 
 def test_one_frame_is_delivered_at_once_and_stop_ends_a_silent_pipe(pipe):
     fd, writer = pipe
-    source = open_pipe(fd, RIG)
+    source = PipeSource(fd, RIG)
     items = source.items(0.01)
     assert next(items) is None
     writer.write(bytes(6 + 2))
@@ -83,7 +83,7 @@ def test_a_partial_frame_is_an_error_after_the_whole_ones(pipe):
     fd, writer = pipe
     writer.write(bytes(6 * 5 + 4))
     writer.close()
-    items = open_pipe(fd, RIG).items(30)
+    items = PipeSource(fd, RIG).items(30)
     assert [type(next(items)), len(next(items))] == [Anchor, 5]
     with pytest.raises(PolarpulseError, match=r"4 bytes into a frame of 3 int16.*channel count"):
         next(items)
@@ -92,22 +92,22 @@ def test_a_partial_frame_is_an_error_after_the_whole_ones(pipe):
 def test_a_read_error_names_the_input(tmp_path):
     fd = os.open(tmp_path, os.O_RDONLY)
     with pytest.raises(PolarpulseError, match=f"file descriptor {fd}: Is a directory"):
-        collect(open_pipe(fd, RIG))
+        collect(PipeSource(fd, RIG))
     os.close(fd)
 
 
 def test_origin_is_declared_by_the_environment(pipe, monkeypatch):
     monkeypatch.delenv("POLARPULSE_ORIGIN", raising=False)
-    assert open_pipe(pipe[0], RIG).origin == "unknown"
+    assert PipeSource(pipe[0], RIG).origin == "unknown"
     monkeypatch.setenv("POLARPULSE_ORIGIN", "simulated")
-    assert open_pipe(pipe[0], RIG).origin == "simulated"
+    assert PipeSource(pipe[0], RIG).origin == "simulated"
     monkeypatch.setenv("POLARPULSE_ORIGIN", "fake")
     with pytest.raises(PolarpulseError, match="POLARPULSE_ORIGIN is 'fake'"):
-        open_pipe(pipe[0], RIG)
+        PipeSource(pipe[0], RIG)
 
 
 def test_a_consumer_may_choose_each_wait(pipe):
-    source = open_pipe(pipe[0], RIG)
+    source = PipeSource(pipe[0], RIG)
     source.wait_by(lambda: 0.01)
     assert next(source.items(wait_s=3600)) is None
     source.close()
@@ -116,7 +116,7 @@ def test_a_consumer_may_choose_each_wait(pipe):
 def test_a_consumer_rests_only_on_an_empty_ring_and_not_for_long(pipe, monkeypatch):
     rests = []
     monkeypatch.setattr("edge.acquire.live.time", SimpleNamespace(sleep=rests.append))
-    source = open_pipe(pipe[0], RIG, block_frames=1)
+    source = PipeSource(pipe[0], RIG, block_frames=1)
     source.rest(0.04)
     source.rest(3600)
     frame_bytes = 2 * len(RIG.channels)

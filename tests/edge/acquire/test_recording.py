@@ -9,7 +9,7 @@ import pytest
 import soundfile
 
 from edge.acquire.effective_instrument import amend
-from edge.acquire.pipe import open_pipe
+from edge.acquire.pipe import PipeSource
 from edge.acquire.recording import open_recording, require_finite
 from edge.acquire.source import Gap
 from edge.contracts.errors import PolarpulseError
@@ -224,7 +224,7 @@ def test_counts_are_not_taken_for_volts(save):
     with pytest.raises(PolarpulseError, match="would take each for 1 V"):
         open_recording(save("x.wav", wav()), volts)
     with pytest.raises(PolarpulseError, match="would take each for 1 V"):
-        open_pipe(0, volts)
+        PipeSource(0, volts)
     source = open_recording(save("y.wav", wav(), unit="count"), amend(volts, "test", units_per_count=1e-4))
     source.close()
     assert (source.instrument.unit, source.instrument.units_per_count) == ("V", 1e-4)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from rich.console import Console
 
-from edge.acquire.pipe import open_pipe
+from edge.acquire.pipe import PipeSource
 from edge.acquire.recording import open_recording
 from edge.bench import scope
 from edge.bench.scope import Screen
@@ -75,7 +75,7 @@ def test_a_silent_pipe_is_said_to_be_and_gets_no_simulated_labels(node, monkeypa
     with (
         os.fdopen(reader),
         os.fdopen(writer, "w"),
-        closing(open_pipe(reader, bundle.manifest.instrument)) as pipe,
+        closing(PipeSource(reader, bundle.manifest.instrument)) as pipe,
     ):
         watch = scope.labelling_session(node, read_settings(node), pipe, 1)
         screen = Screen(watch)

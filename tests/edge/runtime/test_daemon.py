@@ -10,7 +10,7 @@ from itertools import repeat
 import numpy as np
 import pytest
 
-from edge.acquire.pipe import open_pipe
+from edge.acquire.pipe import PipeSource
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import read_settings
 from edge.pulses.scan import Scan
@@ -122,7 +122,7 @@ def test_a_frame_that_is_half_read_at_a_stop_opens_the_next_source():
     taken = []
     for part in (frames.tobytes()[:11], frames.tobytes()[11:]):
         os.write(writing, part)
-        with closing(open_pipe(reading, seawater())) as pipe:
+        with closing(PipeSource(reading, seawater())) as pipe:
             taken.append(next(item for item in pipe.items(1) if isinstance(item, np.ndarray)).tolist())
     os.close(reading)
     os.close(writing)

@@ -69,7 +69,7 @@ class LiveNode:
         patch.setattr(time, "monotonic", lambda: monotonic() + self._skipped_s)
         patch.setattr(Writer, "submit", record)
         patch.setattr(sys, "stdin", SimpleNamespace(fileno=lambda: 0))
-        patch.setattr(pipe, "open_pipe", self._open)
+        patch.setattr(pipe, "PipeSource", self._open)
         patch.delenv("NOTIFY_SOCKET", raising=False)
         self._daemon = NodeDaemon(folder, "-")
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -136,7 +136,7 @@ class LiveNode:
             self.is_running = self._idle.get(timeout=_TIMEOUT_S)
         return self
 
-    def _open(self, _descriptor, instrument, **_):
+    def _open(self, _descriptor, instrument, *_):
         self.runs += 1
         self.settings = read_settings(self.folder)
         return SteppedSource(instrument, self._next_item)
