@@ -22,8 +22,7 @@ from edge.contracts.links import NmeaSettings
 from edge.links.context import LinkContext, ProblemLog, read_state
 from edge.links.serial_port import LineError, open_port
 from edge.records.outbox import Outbox
-from edge.records.reader import AlertEntry, Records
-from edge.records.satellite import alert_entry
+from edge.records.reader import AlertEntry, Records, alert_entry
 
 POLL_S = 1.0
 REOPEN_AFTER_S = 5.0

@@ -95,9 +95,6 @@ class NodeDatabase:
             run.id, run.committed = run_id, commit.counters
             run.last_anchor = commit.anchors[-1] if commit.anchors else run.last_anchor
 
-    def log_bytes(self) -> int:
-        return log_bytes(self.path)
-
     def checkpoint(self) -> None:
         """Empty the log as far as readers allow, without waiting for them."""
         self.rows("PRAGMA busy_timeout = 0")
@@ -135,7 +132,7 @@ class NodeDatabase:
     def _connection(self) -> sqlite3.Connection:
         if self._database is None:
             if not self.path.exists():
-                if self.log_bytes():
+                if log_bytes(self.path):
                     raise DamagedRecords(f"{self.path}: is missing, but its log is there")
                 create_database(self.path)
             self._database = open_database(self.path, writable=True)

@@ -208,12 +208,7 @@ class Records:
 
     def alerts(self) -> list[AlertEntry]:
         """Each time that an alert was raised or cleared, oldest first."""
-        return [
-            AlertEntry(
-                utc_from_microseconds(row["start_us"]), row["name"], bool(row["raised"]), row["message"]
-            )
-            for row in self.rows(f"{_ALERTS} ORDER BY t.id")
-        ]
+        return [alert_entry(row) for row in self.rows(f"{_ALERTS} ORDER BY t.id")]
 
     def raised_alerts(self) -> list[AlertEntry]:
         """The latest run's active alerts, each as it was raised."""
@@ -311,6 +306,12 @@ class Records:
             {"time_utc": utc_from_microseconds(row.pop("utc_ns") // 1000).isoformat(timespec="seconds")} | row
             for row in rows
         ]
+
+
+def alert_entry(row: sqlite3.Row) -> AlertEntry:
+    return AlertEntry(
+        utc_from_microseconds(row["start_us"]), row["name"], bool(row["raised"]), row["message"]
+    )
 
 
 def _waveform(row: sqlite3.Row, run: Run) -> StoredWaveform:

@@ -167,12 +167,6 @@ def may_be_same(tag: str | None, other: str | None) -> bool:
     return tag is None or other is None or tag == other
 
 
-def alert_entry(row: sqlite3.Row) -> AlertEntry:
-    return AlertEntry(
-        utc_from_microseconds(row["start_us"]), row["name"], bool(row["raised"]), row["message"]
-    )
-
-
 def _alerts_only_by_satellite(records: Records) -> list[AlertEntry]:
     if not (alerts := read_messages(records.node, SbdAlert)):
         return []

@@ -19,7 +19,7 @@ from edge.contracts.errors import PolarpulseError
 from edge.records.commit import ALERTS_KEY, AlertChange, Commit, Event, RunEntry
 from edge.records.database import NodeDatabase
 from edge.records.retention import StorageLimits
-from edge.records.schema import DamagedRecords, UnreachableRecords
+from edge.records.schema import DamagedRecords, UnreachableRecords, log_bytes
 
 QUEUED_COMMITS = 2
 # Space that is set free when the disk turns out to be full, since even dropping rows needs some.
@@ -199,13 +199,12 @@ class Writer:
         return True
 
     def _is_log_pinned(self, run: RunEntry) -> bool:
+        path = self._database.path
         with suppress(PolarpulseError, OSError):
             # The rest of its share is for the commits that follow.
-            if self._database.log_bytes() > (
-                limit := 0.7 * StorageLimits.of(self._database.path, run.storage).log
-            ):
+            if log_bytes(path) > (limit := 0.7 * StorageLimits.of(path, run.storage).log):
                 self._database.checkpoint()
-                return self._database.log_bytes() > limit
+                return log_bytes(path) > limit
         return False
 
     def _allocate_reserve(self, run: RunEntry) -> None:

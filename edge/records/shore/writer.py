@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from edge.contracts import messages as wire
-from edge.contracts.documents import D, validate
+from edge.contracts.documents import validate
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from edge.contracts.manifest import Manifest
@@ -165,7 +165,7 @@ class ShoreWriter:
                 return self._add_row(stream, batch, fields)
         except Exception as error:
             _raise_unless_bad_row(error)
-            reason = error if isinstance(error, MalformedMessage) else f"could not be stored: {error!r}"
+            reason = error if isinstance(error, PolarpulseError) else f"could not be stored: {error!r}"
         refusals.append(f"{stream} {fields['seq']}: {reason}")
         if stream == "run":
             name = refusal_name(batch.database, fields["seq"], fields.get("mark"))
@@ -332,25 +332,18 @@ def _parse_settings(text: str) -> NodeSettings:
     tables: dict[str, Any] = {}
     for key, table in json.loads(text).items():
         if key in _REPORTED_SETTINGS:
-            with suppress(MalformedMessage):
-                _validate(NodeSettings, {key: table}, "settings")
+            with suppress(PolarpulseError):
+                validate(NodeSettings, {key: table}, "settings")
                 tables[key] = table
-    return _validate(NodeSettings, tables, "settings")
+    return validate(NodeSettings, tables, "settings")
 
 
 # A fleet has few of either, and every run and buoy repeats them.
 @lru_cache(maxsize=256)
 def _parse_instrument(text: str) -> Instrument:
-    return _validate(Instrument, json.loads(text), "instrument")
+    return validate(Instrument, json.loads(text), "instrument")
 
 
 @lru_cache(maxsize=8)
 def _parse_manifest(text: str) -> Manifest:
-    return _validate(Manifest, json.loads(text), "manifest")
-
-
-def _validate(kind: type[D], table: Any, what: str) -> D:
-    try:
-        return validate(kind, table, what)
-    except PolarpulseError as error:
-        raise MalformedMessage(str(error)) from None
+    return validate(Manifest, json.loads(text), "manifest")
