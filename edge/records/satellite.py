@@ -37,7 +37,7 @@ CREATE TABLE IF NOT EXISTS messages (
     payload BLOB NOT NULL UNIQUE,  -- as it arrived
     kind TEXT NOT NULL,            -- a value of _KINDS
     time_s INTEGER,                -- by the buoy's clock; of a report, its end
-    received_s INTEGER NOT NULL,   -- by the gateway's clock if it fields, else by the collector's
+    received_s INTEGER NOT NULL,   -- by the gateway's clock if it says, else by the collector's
     body TEXT NOT NULL             -- JSON
 );
 CREATE INDEX IF NOT EXISTS messages_of_kind ON messages (kind, time_s);

@@ -6,11 +6,11 @@ import typing
 from collections.abc import Iterator, MutableMapping
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from pydantic import Field
 
-from edge.contracts.documents import MAX_DEPTH, StrictModel, parse_json, parse_toml, validate
+from edge.contracts.documents import MAX_DEPTH, D, StrictModel, parse_json, parse_toml, validate
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from edge.contracts.settings import INSTRUMENT_FILE, SETTINGS_FILE, NodeSettings, Site
@@ -24,7 +24,6 @@ _UNIT_SETTINGS = (
 )
 _UNIT_INSTRUMENT_KEYS = ("calibration", "flow")
 
-D = TypeVar("D", bound=StrictModel)
 Table = MutableMapping[str, Any]
 
 

@@ -144,7 +144,7 @@ def link_reached(node: Path, link: LinkSettings, name: str) -> None:
 
 
 def fall_back(node: Path, ledger: Ledger) -> bool:
-    """ConfigurationChange places with the fallback, if it is intact. Call it with the ledger locked."""
+    """Change places with the fallback, if it is intact. Call it with the ledger locked."""
     adopt_edits(node, ledger, Configuration.of(node))
     history, fallback = ledger.configuration, ledger.fallback
     if fallback is None or not read_stored(node, fallback):

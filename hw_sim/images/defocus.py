@@ -1,7 +1,7 @@
 """Defocused particles as a camera sees them: rings and discs, with known centres and diameters.
 
 The model describes appearance and propagates no waves. A ring's diameter is that of its ridge, and a disc's
-is where its edge is half as bright, before any rim is added, which makes it params slightly wider.
+is where its edge is half as bright, before any rim is added, which makes it look slightly wider.
 Pixel centres lie on whole numbers, with x along a row.
 """
 
