@@ -5,6 +5,7 @@ import math
 import sqlite3
 from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
@@ -98,7 +99,7 @@ class AlertEntry:
     message: str
 
 
-class Records:
+class Records(AbstractContextManager["Records"]):
     """The runs that existed when this was opened. Every query is short, so no reader holds the log back."""
 
     def __init__(self, node: Path) -> None:
@@ -110,9 +111,6 @@ class Records:
             table: self.rows(f"SELECT coalesce(max(id), 0) FROM {table}")[0][0]
             for table in ("blocks", "waveforms", "intervals")
         }
-
-    def __enter__(self) -> "Records":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._database.close()

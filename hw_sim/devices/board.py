@@ -5,7 +5,7 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ LIGHT_PATIENCE_NS = 10 * 10**9
 _FLOAT32_BYTES = 4
 
 
-class Board:
+class Board(AbstractContextManager["Board"]):
     """The ADC and wet end of a node folder, as its node.toml wires them. Close it, or use it in `with`.
 
     Time zero, for the light and for `faults`, is when a command first opens the SPI or GPIO device.
@@ -157,9 +157,6 @@ class Board:
 
     def close(self) -> None:
         self._cleanup.close()
-
-    def __enter__(self) -> "Board":
-        return self
 
     def __exit__(self, *_error: object) -> None:
         self.close()

@@ -10,6 +10,7 @@ import time
 import tty
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from edge.contracts.errors import PolarpulseError
@@ -24,7 +25,7 @@ FAILURES = (*STATUSES, "no-signal", "corrupt", "lost-ack", "brownout")
 _TRANSIENT = tuple(name for name in FAILURES if name != "locked")
 
 
-class Modem:
+class Modem(AbstractContextManager["Modem"]):
     """Open `port` as a serial port. `delivered` is what the gateway has received.
 
     `failures` apply to the next attempts in turn, and then a `failure_rate` of attempts fail at random.
@@ -64,9 +65,6 @@ class Modem:
         self._unplugged = threading.Event()
         self._thread: threading.Thread | None = None
         self.plug_in()
-
-    def __enter__(self) -> "Modem":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.unplug()
