@@ -10,15 +10,9 @@ import typer
 
 from edge.console import JsonFlag, format_table, new_app, note, report
 from edge.contracts.errors import PolarpulseError
+from host.cli.options import TableOption
 
-app = new_app(
-    """Find defocused particles in camera images, with their depth and motion.
-
-    \b
-    TrainingImage:
-      host defocus detect frame.tif --out particles.csv
-    """
-)
+app = new_app("Find defocused particles in camera images, with their depth and motion.")
 
 
 def _positive(value: float | None) -> float | None:
@@ -29,7 +23,6 @@ def _positive(value: float | None) -> float | None:
 
 Images = Annotated[Path, typer.Argument(metavar="IMAGES", help="A PNG or TIFF file, or a folder of them.")]
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="Images and truth.csv, as from hw-sim defocused.")]
-TableOut = Annotated[Path, typer.Option("--out", metavar="TABLE", help="A .csv or .parquet file.")]
 Model = Annotated[str, typer.Option("--model", metavar="MODEL", help="A bundle from `host defocus train`.")]
 Dark = Annotated[
     bool | None,
@@ -51,7 +44,7 @@ Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The same seed giv
 @app.command()
 def detect(
     images: Images,
-    out: TableOut,
+    out: TableOption,
     calibration: Calibration = None,
     side: SideOption = None,
     model: Model = "defocus",
@@ -87,9 +80,7 @@ def calibrate(
 ) -> None:
     """Learn depth from diameter, on images of fixed particles at known depths.
 
-    \b
-    TrainingImage:
-      host defocus calibrate stack/stack.csv --out depth.json
+    Example: host defocus calibrate stack/stack.csv --out depth.json
     """
     from edge.contracts.files import write_atomically
     from host.research.defocus.depth import calibrate_depth, stack_images
@@ -108,7 +99,7 @@ def calibrate(
 @app.command()
 def track(
     images: Images,
-    out: TableOut,
+    out: TableOption,
     max_step_px: Annotated[float, typer.Option(callback=_positive, help="Between two frames.")] = 10,
     frame_rate_hz: Annotated[float | None, typer.Option(callback=_positive, help="For speeds per s.")] = None,
     pixel_um: Annotated[float | None, typer.Option(callback=_positive, help="For speeds in um.")] = None,
@@ -122,7 +113,7 @@ def track(
     """Follow particles through a sequence, and write their tracks and velocities.
 
     \b
-    TrainingImage:
+    Example:
       host defocus track frames --calibration depth.json --frame-rate-hz 100 --pixel-um 1.6 --out tracks.csv
     """
     import pyarrow as pa
@@ -158,9 +149,7 @@ def refine(
 ) -> None:
     """Make synthetic images look like yours with MUNIT, keeping their labels, and compare radial profiles.
 
-    \b
-    TrainingImage:
-      host defocus refine data --like frames --out refined
+    Example: host defocus refine data --like frames --out refined
     """
     from host.research.camera.images import image_paths, read_frames
     from host.research.defocus import refinement
@@ -187,9 +176,7 @@ def train(
 ) -> None:
     """Train a detector on images with known particles.
 
-    \b
-    TrainingImage:
-      host defocus train refined --out mine.pulsemodel
+    Example: host defocus train refined --out mine.pulsemodel
     """
     from edge.contracts.bundle import SUFFIX
     from edge.contracts.files import replacing
@@ -221,9 +208,7 @@ def evaluate(
 ) -> None:
     """Compare detectors: precision against recall, and misses and diameter error against overlap.
 
-    \b
-    TrainingImage:
-      host defocus evaluate test defocus hough.pulsemodel mine.pulsemodel --out detectors.html
+    Example: host defocus evaluate test defocus hough.pulsemodel mine.pulsemodel --out detectors.html
     """
     from host.research.defocus import evaluation
     from host.research.defocus.dataset import read_dataset
