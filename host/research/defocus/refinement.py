@@ -32,19 +32,11 @@ _MAX_PIXELS = 30e6
 _NOISE_COUNTS, _BACKGROUND_COUNTS = 16, 500
 
 
-class Comparison(TypedDict):
-    """Synthetic images against the real ones' profile, and their labels against what the detector finds."""
-
-    profile_difference: float | None
-    recall: float | None
-    position_error_px: float | None
-    diameter_error_px: float | None
-
-
 class RefinementResult(TypedDict):
     diameter_px: float
-    plain: Comparison
-    refined: Comparison
+    # Synthetic images against the real ones' profile, and their labels against what the detector finds.
+    plain: dict[str, float | None]
+    refined: dict[str, float | None]
 
 
 def refine(
@@ -79,15 +71,11 @@ def refine(
     diameter_px = float(np.median(diameters))
     profiles = {name: radial_profile(images, diameter_px) for name, images in sets.items()}
 
-    def compare(name: str) -> Comparison:
+    def compare(name: str) -> dict[str, float | None]:
         gap = float(np.sqrt(np.mean((profiles[name] - profiles["real"]) ** 2)))
         found = score_detector(detector, sets[name]).summary(detector.manifest.least_score)
-        return Comparison(
-            profile_difference=gap if np.isfinite(gap) else None,
-            recall=found["recall"],
-            position_error_px=found["position_error_px"],
-            diameter_error_px=found["diameter_error_px"],
-        )
+        of_labels = {key: found[key] for key in ("recall", "position_error_px", "diameter_error_px")}
+        return {"profile_difference": gap if np.isfinite(gap) else None, **of_labels}
 
     result = RefinementResult(diameter_px=diameter_px, plain=compare("plain"), refined=compare("refined"))
     write_atomically(out / REPORT_FILE, _page(sets, profiles, result).encode())

@@ -1,6 +1,6 @@
 """The layout of a study's result, and the papers' own figures, which are of measured particles."""
 
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -100,12 +100,7 @@ class TopRanked(TypedDict):
     examples: dict[str, dict[str, Any]]
 
 
-class _PaperExperiments(TypedDict, total=False):
-    suspensions: Suspensions
-    top_ranked: TopRanked
-
-
-class StudyResult(_PaperExperiments):
+class StudyResult(TypedDict):
     study: str
     origin: str
     instrument: str
@@ -116,6 +111,8 @@ class StudyResult(_PaperExperiments):
     skipped: list[str]
     methods: dict[str, MethodResult]
     published: dict[str, Any]
+    suspensions: NotRequired[Suspensions]
+    top_ranked: NotRequired[TopRanked]
 
 
 def add_epoch(curve: LearningCurve, probabilities: NDArray[Any], labels: NDArray[np.int16]) -> None:

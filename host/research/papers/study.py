@@ -243,13 +243,8 @@ def _method_result(
     confusion = confusion_of(experiment.test.pulses.label, scores.argmax(axis=1), len(answers))
     metrics = scores_of(confusion[: len(experiment.classes)], experiment.classes)
     error = math.sqrt(metrics["accuracy"] * (1 - metrics["accuracy"]) / len(scores))
-    result = {
-        "description": METHODS[name].description,
-        **metrics,
-        "accuracy_error": error,
-        "answers": answers,
-    }
-    return cast("MethodResult", {**result, "cpu_s": cpu_s, **details})
+    result = {"description": METHODS[name].description, **metrics, "accuracy_error": error}
+    return cast("MethodResult", {**result, "answers": answers, "cpu_s": cpu_s, **details})
 
 
 def mixed_suspensions(
