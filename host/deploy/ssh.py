@@ -17,8 +17,6 @@ from edge.contracts.errors import PolarpulseError
 from edge.updates import rpc
 from edge.updates.configuration import Configuration
 from edge.updates.install import InstallResult, UpdateKind
-from edge.updates.probation import UpdateStatus
-from edge.updates.version_store import Subject
 
 SCHEME = "ssh://"
 DEFAULT_NODE = "/var/lib/polarpulse/node"
@@ -118,9 +116,6 @@ class SshSession:
     def update(self, kind: UpdateKind, payload: bytes) -> InstallResult:
         with progress(f"Sending to {self.address.host}", len(payload)) as advance:
             return InstallResult.model_validate(self.ask("update", payload, advance, kind=kind)[0]["outcome"])
-
-    def update_status(self, subject: Subject) -> UpdateStatus:
-        return UpdateStatus.model_validate(self.ask("standing", subject=subject)[0]["standing"])
 
     def configuration(self) -> Configuration:
         """node.toml and instrument.toml. No request returns the node's secrets."""

@@ -83,8 +83,8 @@ def column_of(name: str, head: NDArray[Any], settings: dict[str, Any], channel: 
     return Column(name, head, unit, gain, rate_from_settings(settings), rails)
 
 
-def vector_column(vector: LazyArray, channel: int = 0) -> Column:
-    return column_of(vector.heading or vector.name, vector.values(0, HEAD_ROWS), vector.settings, channel)
+def vector_column(vector: LazyArray) -> Column:
+    return column_of(vector.heading or vector.name, vector.values(0, HEAD_ROWS), vector.settings)
 
 
 def vector_table(kind: str, vectors: list[LazyArray], options: ReadOptions) -> RawTable:

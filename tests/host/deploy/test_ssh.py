@@ -196,11 +196,12 @@ def test_a_running_node_takes_new_settings_and_gives_up_those_that_stop_it(sshd,
         wait_for(lambda: is_counting_in(2))
         session.update("configuration", ConfigurationChange(values={"trigger": None}, force=True).pack())
         wait_for(lambda: is_counting_in(3))
-        assert "needs a trigger" in session.update_status("configuration").reason
+        assert "needs a trigger" in session.ask("standing", subject="configuration")[0]["standing"]["reason"]
         assert read_settings(node).name == "north"
         assert session.configuration() == Configuration.of(node)
         assert session.model().packed == OLD.packed
-        assert session.update_status("configuration").id == Configuration.of(node).id
+        status = session.ask("standing", subject="configuration")[0]["standing"]
+        assert status["id"] == Configuration.of(node).id
     assert host_json("rollback", "--configuration", "--to", address)["configuration_id"] == before.id
     assert Configuration.of(node) == before
 
