@@ -254,10 +254,8 @@ def _table(
 ) -> pa.Table:
     is_wide = found["diameter_high_um"] - found["diameter_low_um"] > UNIQUE_WITHIN[0] * found["diameter_um"]
     is_wide |= found["index_high"] - found["index_low"] > UNIQUE_WITHIN[1]
-    is_unusable, is_poor = (
-        ~signals.is_clean[rows],
-        (found["misfit"] > _POOR_SIGMAS) | (probability < _MIN_PROBABILITY),
-    )
+    is_unusable = ~signals.is_clean[rows]
+    is_poor = (found["misfit"] > _POOR_SIGMAS) | (probability < _MIN_PROBABILITY)
     position = signals.particles.position[rows]
     columns: dict[str, Any] = (
         {"window": position.astype(np.int64)} if source.segmented else {"time_s": position}

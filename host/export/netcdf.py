@@ -176,15 +176,9 @@ class _SeriesWriter:
         count = f"{group.prefix}_{columns.COUNT.name}"
         self._define_quantity(group, columns.COUNT, cell_methods="time: sum")
         for main, *others in families:
-            ancillary = [
-                *(f"{group.prefix}_{other.name}" for other in others),
-                count,
-                "lower_bound",
-                *_QUALITY,
-            ]
-            self._define_quantity(
-                group, main, cell_methods="time: mean", ancillary_variables=" ".join(ancillary)
-            )
+            limits = (f"{group.prefix}_{other.name}" for other in others)
+            ancillary = " ".join([*limits, count, "lower_bound", *_QUALITY])
+            self._define_quantity(group, main, cell_methods="time: mean", ancillary_variables=ancillary)
             for other in others:
                 self._define_quantity(group, other, coverage_content_type="qualityInformation")
 

@@ -60,12 +60,8 @@ class Headlines:
         if not self._latest or not (latest := getattr(read(self._latest), quantity, None)):
             return [mean, highest, "-", "-"]
         limits = "or more" if latest.high is None else f"to {round_figure(latest.high)}"
-        return [
-            mean,
-            highest,
-            shown(_shown_value(latest), [(self._latest, latest)]),
-            f"{round_figure(latest.low)} {limits}",
-        ]
+        value = shown(_shown_value(latest), [(self._latest, latest)])
+        return [mean, highest, value, f"{round_figure(latest.low)} {limits}"]
 
     def higher_suspect(self, quantity: str) -> tuple[Interval, Estimate] | None:
         """The step left out whose total is surely above the highest: a bloom can itself raise a warning."""

@@ -198,14 +198,7 @@ def example_sections(examples: Examples, classes: Sequence[str], origin: str, pi
     if examples.names:
         columns = examples.columns()
         yield element("h2", "Polarisation" if "dop" in columns else "Pulse sizes")
-        yield element(
-            "p",
-            "A sample of the particles that crossed the beam alone."
-            + (
-                ""
-                if "dop" in columns
-                else " The instrument states no analysers, so polarisation is not known."
-            ),
-        )
+        caveat = " The instrument states no analysers, so polarisation is not known." * ("dop" not in columns)
+        yield element("p", f"A sample of the particles that crossed the beam alone.{caveat}")
         chart = polarisation_chart(columns, examples.names, colours_of(classes), instrument.unit, origin)
         yield image(chart, "Scatter plots of single particles, coloured by class")

@@ -69,10 +69,8 @@ class ReportTimeline:
         """Start and length of each run of chosen intervals."""
         marks = np.array(list(chosen), bool)
         continues = marks[1:] & marks[:-1] & self._is_joined
-        starts, ends = (
-            self._starts[marks & np.r_[True, ~continues]],
-            self._ends[marks & np.r_[~continues, True]],
-        )
+        starts = self._starts[marks & np.r_[True, ~continues]]
+        ends = self._ends[marks & np.r_[~continues, True]]
         return list(map(self._visible, starts, ends))
 
     def _visible(self, start: float, end: float) -> tuple[float, float]:

@@ -69,11 +69,8 @@ def _add_variable(catalogue: ArrayCatalogue, path: str, value: Any, kind: str | 
     elif value.dtype.names:
         for index, element in enumerate(value.flat, start=1):
             for name in value.dtype.names:
-                _add_variable(
-                    catalogue,
-                    f"{path}/{name}" if value.size == 1 else f"{path}({index})/{name}",
-                    element[name],
-                )
+                place = f"{path}/{name}" if value.size == 1 else f"{path}({index})/{name}"
+                _add_variable(catalogue, place, element[name])
     elif value.dtype.hasobject:
         if all(
             isinstance(cell, np.ndarray) and cell.dtype.kind == "U" and cell.size == 1 for cell in value.flat

@@ -184,12 +184,8 @@ def _runs(segment: Any, path: str) -> Iterator[tuple[int, int, int, np.dtype[Any
         return
     sizes = [each.data_size for each in objects]
     for chunk in range(whole):
-        yield (
-            segment.data_position + chunk * sum(sizes) + sum(sizes[:place]),
-            own.number_values,
-            dtype.itemsize,
-            dtype,
-        )
+        offset = segment.data_position + chunk * sum(sizes) + sum(sizes[:place])
+        yield offset, own.number_values, dtype.itemsize, dtype
     if rest:
         before = sum(last.get(each.path, 0) * each.data_type.size for each in objects[:place])
         yield segment.data_position + whole * sum(sizes) + before, rest, dtype.itemsize, dtype

@@ -120,10 +120,8 @@ def calibrate_depth(
         raise PolarpulseError(
             f"{source}: particles were found at {len(depths)} depths; {_MIN_DEPTHS} or more are needed"
         )
-    image_px, medians = (
-        shapes.pop(),
-        np.array([np.median(particles[particles[:, 3] == z, 2]) for z in depths]),
-    )
+    image_px = shapes.pop()
+    medians = np.array([np.median(particles[particles[:, 3] == z, 2]) for z in depths])
     focus = int(medians.argmin())
     outwards: dict[Side, slice] = {"below": slice(focus, None, -1), "above": slice(focus, None)}
     sides, residuals = {}, []
@@ -146,10 +144,8 @@ def calibrate_depth(
 def _with_field(curve: DepthCurve, particles: NDArray[np.float64], image_px: tuple[int, int]) -> DepthCurve:
     """A few particles, or many in one corner, say nothing of the rest of the field, which is left flat."""
     residual = particles[:, 3] - curve.depths_um(particles, image_px)
-    terms, residual = (
-        _field_terms(particles, image_px)[np.isfinite(residual)],
-        residual[np.isfinite(residual)],
-    )
+    is_known = np.isfinite(residual)
+    terms, residual = _field_terms(particles, image_px)[is_known], residual[is_known]
     if len(np.unique(np.floor(4 * terms[:, 1:3]), axis=0)) < _MIN_PLACES_FOR_FIELD:
         return curve
     scale_um = float(np.median(np.abs(residual))) + 1e-6

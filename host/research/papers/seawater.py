@@ -262,10 +262,8 @@ def _shuffled_by_sample(experiment: Experiment, parts: int | None, rng: np.rando
             room -= len(taken[-1])
             if not room:
                 break
-    values, labels = (
-        np.concatenate(taken),
-        np.repeat(taken_labels, [len(one) for one in taken]).astype(np.int16),
-    )
+    values = np.concatenate(taken)
+    labels = np.repeat(taken_labels, [len(one) for one in taken]).astype(np.int16)
     trained, tested = np.split(rng.permutation(len(labels)), [round(SHUFFLED_TRAIN_SHARE * len(labels))])
     inputs = PolarisationInputs(experiment.layout.instrument, values[trained])
     train = LabelledRows(inputs(values[trained]), labels[trained])

@@ -151,10 +151,8 @@ def _buoy_page(name: str, folder: Path) -> str:
         abort(400, f"'last' is one of {', '.join(RANGES)}.")
     with Records(folder) as records:
         store = IntervalStore(records, cached=True)
-        history, alerts = (
-            store.history(wanted, RANGES.get(view.get("last", ""))),
-            alert_history(records).changes,
-        )
+        history = store.history(wanted, RANGES.get(view.get("last", "")))
+        alerts = alert_history(records).changes
     timeline = Timeline(history) if history.intervals else None
     offered = (timeline.quantities() if timeline else []) or ["rate"]
     return render_template(

@@ -82,14 +82,8 @@ class Timeline:
         return [name for name, (key, *_) in QUANTITIES.items() if any(getattr(kind, key) for kind in kinds)]
 
     def total(self, quantity: str, log: bool) -> Panel:
-        return self._abundance(
-            "All particles",
-            _TOTAL_COLOUR,
-            [one.total for one in self._intervals],
-            quantity,
-            log,
-            of_total=True,
-        )
+        totals = [one.total for one in self._intervals]
+        return self._abundance("All particles", _TOTAL_COLOUR, totals, quantity, log, of_total=True)
 
     def classes(self, quantity: str, log: bool) -> Iterator[Panel]:
         names = list(dict.fromkeys(name for one in self._intervals for name in one.classes))
@@ -140,27 +134,16 @@ class Timeline:
         }
         strips = [("quality", "the aggregate QARTOD flag", quality)]
         for name, meaning in WARNINGS.items():
-            strips.append(
-                (
-                    name.replace("_", " "),
-                    meaning,
-                    {"suspect": where(name in one.warnings for one in intervals)},
-                )
-            )
+            flagged = where(name in one.warnings for one in intervals)
+            strips.append((name.replace("_", " "), meaning, {"suspect": flagged}))
         for name, spans in self._raised(alerts).items():
             strips.append((name, "while this alert was raised", {"raised": columns(spans)}))
+        simulated = where(one.origin == "simulated" for one in intervals)
+        doubtful = where(one.clock in ("unsynchronised", "replayed") for one in intervals)
         strips += [
-            (
-                "simulated",
-                "not measured",
-                {"simulated": where(one.origin == "simulated" for one in intervals)},
-            ),
+            ("simulated", "not measured", {"simulated": simulated}),
             ("by satellite", "known only from a summary", {"noted": where(one.summary for one in intervals)}),
-            (
-                "time in doubt",
-                "the clock was not set, or a file was replayed",
-                {"noted": where(map(_has_doubtful_time, intervals))},
-            ),
+            ("time in doubt", "the clock was not set, or a file was replayed", {"noted": doubtful}),
         ]
         return [strip for strip in strips if any(strip[2].values())]
 
@@ -212,10 +195,6 @@ class Timeline:
         for colour, values in zip(colours.values(), series, strict=True):
             panel.paths.append(("line", colour, self.axis.steps(values, scale)))
         return panel
-
-
-def _has_doubtful_time(interval: Interval) -> bool:
-    return interval.clock in ("unsynchronised", "replayed")
 
 
 def _caption(one: Interval) -> str:
