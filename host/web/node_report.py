@@ -232,7 +232,8 @@ class _NodeReport:
                 count, (first, last) = f"{recorded.intervals:,}", map(utc_from_microseconds, recorded[1:])
             elif self._step != "interval":
                 count = f"only in the sums of {count} {self._step}s"
-            channels = _dead_channels(hit) * (name == "dead_channel")
+            dead = dict.fromkeys(channel for one in hit for channel in one.health.dead_channels)
+            channels = f" ({', '.join(dead)})" if dead and name == "dead_channel" else ""
             yield [name.replace("_", " "), meaning + channels, count, _when(first), _when(last)]
 
     def _raised_stretches(self) -> dict[str, list[Stretch]]:
@@ -288,11 +289,6 @@ def _latest_rows(header: list[str], rows: list[list[str]], caption: str) -> str:
     if len(rows) > _MOST_ROWS:
         caption = f"{caption} (the latest {_MOST_ROWS} of {len(rows):,})"
     return table(header, rows[-_MOST_ROWS:], caption, words=len(header))
-
-
-def _dead_channels(intervals: list[Interval]) -> str:
-    names = dict.fromkeys(name for one in intervals for name in one.health.dead_channels)
-    return f" ({', '.join(names)})" if names else ""
 
 
 def _when(moment: datetime) -> str:

@@ -9,6 +9,7 @@ from matplotlib.colors import to_hex
 
 from edge.contracts.intervals import WARNINGS, Abundance, Estimate, Interval, Qartod, format_number
 from edge.records.reader import AlertEntry
+from host.export.columns import level_of
 from host.store.intervals import History
 from host.store.reliability import has_failed, is_suspect, without_stubs
 from host.web.charts import colours_of
@@ -165,17 +166,15 @@ class Timeline:
         channels = dict.fromkeys(name for one in whole for name in one.channels)
         unit = " or ".join(dict.fromkeys(one.unit for one in whole))
 
-        def level(key: str, channel: str) -> Callable[[Interval], float | None]:
-            return lambda one: dict(zip(one.channels, getattr(one.health, key) or (), strict=False)).get(
-                channel
-            )
+        def level(name: str, channel: str) -> Callable[[Interval], float | None]:
+            return lambda one: level_of(one, name, channel)
 
         def percent(key: str) -> Callable[[Interval], float | None]:
             return lambda one: 100 * getattr(one.health, key)
 
         if channels:
             yield self._lines("Background", unit, {name: level("baseline", name) for name in channels})
-            yield self._lines("Noise", unit, {name: level("channel_noise", name) for name in channels})
+            yield self._lines("Noise", unit, {name: level("noise", name) for name in channels})
         uses = {
             "live time": lambda one: 100 * one.live_s / one.duration_s if one.duration_s else None,
             "classified": percent("classified_share"),
