@@ -103,18 +103,20 @@ def optimiser_for(model: Model, learning_rate: float, weight_decay: float, steps
 
 
 def make_train_step(
-    loss: Callable[..., Any], networks: Sequence[Model], optimiser: Any, jit_compile: bool = False
-) -> Callable[..., None]:
+    loss: Callable[..., Any], networks: Sequence[Model], optimiser: Any, xla: bool = False
+) -> Callable[..., Any]:
     """A compiled function that takes a batch, and one step down `loss`."""
     weights = [weight for network in networks for weight in network.trainable_variables]
     optimiser.build(weights)
 
-    def step(*batch: Any) -> None:
+    def step(*batch: Any) -> Any:
         with tf.GradientTape() as tape:
             value = loss(*batch)
         optimiser.apply(tape.gradient(value, weights), weights)
+        # The outputs decide how the graph is optimised, and so the rounding that a seed must reproduce.
+        return None if xla else value
 
-    compiled: Callable[..., None] = tf.function(step, jit_compile=jit_compile, autograph=False)
+    compiled: Callable[..., Any] = tf.function(step, jit_compile=xla or None, autograph=False)
     return compiled
 
 
@@ -125,7 +127,7 @@ def _classifier_step(model: Model, recipe: Hyperparameters, steps: int, draw: Dr
         return tf.reduce_mean(tf.nn.softmax_cross_entropy_with_logits(targets, logits))
 
     optimiser = optimiser_for(model, recipe.learning_rate, recipe.weight_decay, steps)
-    compiled = make_train_step(loss, [model], optimiser, jit_compile=True)
+    compiled = make_train_step(loss, [model], optimiser, xla=True)
     # XLA announces itself when it compiles, which the first call makes it do.
     inputs, targets = draw(BATCH)
     compiled(*inputs, targets)
