@@ -5,6 +5,8 @@ from pydantic import Field, field_validator
 from edge.contracts.documents import StrictModel
 
 TAXA_FILE = "classes.toml"
+# Beside recordings of a site's water: what a microscopist counted in each.
+COUNTS_FILE = "counts.csv"
 
 
 class Taxon(StrictModel):

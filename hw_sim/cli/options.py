@@ -26,7 +26,9 @@ EvenFlag = Annotated[bool, typer.Option("--evenly-spaced", help="Space particles
 ScenarioOption = Annotated[
     Path | None,
     typer.Option(
-        "--scenario", metavar="FILE", help="A TOML file of particles, hardware and changes over time."
+        "--scenario",
+        metavar="FILE",
+        help="coastal, urban-air, or a TOML file of particles, hardware and changes over time.",
     ),
 ]
 

@@ -13,6 +13,7 @@ from hw_sim.optics.scattering import scattered_stokes
 from hw_sim.optics.spheres import Array
 from hw_sim.signal.optical_setup import Rig
 from hw_sim.signal.scenario import Scenario, value_at
+from hw_sim.signal.weather import Weather
 
 # What the truth table says of a particle. `kind` indexes the simulation's classes.
 TRUTH_FIELDS = [
@@ -58,14 +59,15 @@ class ParticlePool:
 
     def __init__(self, kind: ParticleType, rig: Rig, rng: np.random.Generator) -> None:
         self._kind, self._rig, self._rng = kind, rig, rng
-        self._batch_factor = math.exp(kind.batch_spread * bounded_normal(rng, 1)[0])
+        # The median diameter's departure from the kind's, in units of its `batch_spread`.
+        self.size_sigmas = float(bounded_normal(rng, 1)[0])
         # From every angle's Stokes vector to every channel's volts.
         weights = np.zeros((4, len(rig.geometry.angles_rad), len(rig.matrix)), np.float32)
         weights[:, rig.angle_of_channel, np.arange(len(rig.matrix))] = (
             rig.matrix.T * rig.volts_per_cross_section
         )
         self._weights = weights.reshape(-1, len(rig.matrix))
-        self._waiting = self._draw()
+        self._waiting = blank_crossings(0, rig)
 
     def take(self, count: int) -> Crossings:
         while len(self._waiting.particles) < count:
@@ -81,7 +83,7 @@ class ParticlePool:
             rng,
             angles=len(rig.geometry.angles_rad),
             tumble_rad=hardware.tumble_rad,
-            batch_factor=self._batch_factor,
+            batch_factor=math.exp(self._kind.batch_spread * self.size_sigmas),
         )
         length_um = population.thickness_um(population.axis[rig.geometry.flow_axis, :, len(KNOTS) // 2])
         broadening, blur = rig.geometry.broadening(length_um), rig.geometry.broadening(population.diameter_um)
@@ -133,7 +135,8 @@ class ParticleArrivals:
         self._rig, self._scenario = rig, scenario
         flowing = any(rate for _, rate in scenario.rate_per_s)
         mixed = [name for name, weight in scenario.mixture.items() if weight and flowing]
-        self.names = tuple(sorted({*mixed, *scenario.added_per_s}))
+        self.names = tuple(sorted({*mixed, *scenario.added_per_s, *scenario.per_ml}))
+        self._weather = Weather(scenario.site)
         self._check_limits()
         kinds = [scenario.particles[name] for name in self.names]
         self._pools = [
@@ -157,16 +160,38 @@ class ParticleArrivals:
     def drawn_until_s(self) -> float:
         return self._slices * self._slice_s
 
+    def rates_per_s(self, times_s: Array) -> Array:
+        """Arrival rates (names, times). A faster flow brings more particles."""
+        scenario = self._scenario
+        mixed = value_at(scenario.rate_per_s, times_s) / (math.fsum(scenario.mixture.values()) or 1)
+        rates = np.outer([scenario.mixture.get(name, 0.0) for name in self.names], mixed)
+        for name, own in zip(self.names, rates, strict=True):
+            if name in scenario.per_ml:
+                own[:] = value_at(scenario.per_ml[name], times_s) * self._rig.ml_per_s
+            elif name in scenario.variation:
+                # Weather changes little within a slice.
+                ends_s = times_s[[0, -1]]
+                factors = self._weather.number_factor(
+                    name, scenario.variation[name], scenario.days_at(ends_s)
+                )
+                own *= np.interp(times_s, ends_s, factors)
+            if name in scenario.added_per_s:
+                own += value_at(scenario.added_per_s[name], times_s)
+        return rates * value_at(scenario.flow_speed, times_s)
+
     def next_slice(self) -> Crossings:
         scenario = self._scenario
         times_s = self._arrival_times_s()
         crossings = blank_crossings(len(times_s), self._rig)
         if not len(times_s):
             return crossings
-        cumulative = scenario.rates_per_s(self.names, times_s).cumsum(axis=0)
+        cumulative = self.rates_per_s(times_s).cumsum(axis=0)
         kinds = (cumulative < self._rng.random(len(times_s)) * cumulative[-1]).sum(axis=0)
         for kind in np.unique(kinds):
             rows = np.flatnonzero(kinds == kind)
+            if variation := scenario.variation.get(name := self.names[kind]):
+                day = float(scenario.days_at(times_s[0]))
+                self._pools[kind].size_sigmas = self._weather.size_sigmas(name, variation, day)
             taken = self._pools[kind].take(len(rows))
             crossings.particles[rows], crossings.knots[rows] = taken.particles, taken.knots
         crossings.particles["time_s"], crossings.particles["kind"] = times_s, kinds
@@ -179,7 +204,7 @@ class ParticleArrivals:
         """Place arrivals uniformly in the expected count, and map that count back to time."""
         grid_s = (self._slices + np.linspace(0, 1, _RATE_POINTS)) * self._slice_s
         self._slices += 1
-        rates = self._scenario.rates_per_s(self.names, (grid_s[1:] + grid_s[:-1]) / 2).sum(axis=0)
+        rates = self.rates_per_s((grid_s[1:] + grid_s[:-1]) / 2).sum(axis=0)
         expected = self._expected_so_far + np.append(0, np.cumsum(rates * np.diff(grid_s)))
         first, last = expected[0], expected[-1]
         self._expected_so_far = last
@@ -193,6 +218,9 @@ class ParticleArrivals:
         scenario, rig = self._scenario, self._rig
         all_series = (scenario.rate_per_s, *scenario.added_per_s.values())
         rate_per_s = sum(max(rate for _, rate in series) for series in all_series)
+        rate_per_s += rig.ml_per_s * sum(
+            max(each for _, each in series) for series in scenario.per_ml.values()
+        )
         most_per_s = MOST_PARTICLES_IN_BEAM / (FOOT_TO_FOOT_SIGMAS * rig.sigma_s)
         if rate_per_s > most_per_s:
             raise PolarpulseError(

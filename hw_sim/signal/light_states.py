@@ -23,7 +23,7 @@ class Layers:
 
     def __init__(self, instrument: Instrument, wet_end: WetEndSettings | None, **settings: Any) -> None:
         self.instrument = instrument
-        still: dict[str, Any] = {"rate_per_s": 0, "added_per_s": {}}
+        still: dict[str, Any] = {"rate_per_s": 0, "added_per_s": {}, "per_ml": {}}
         changes: list[dict[str, Any]] = [{}]
         if wet_end:
             changes += [still, still | {"laser_power": 0}]

@@ -54,6 +54,10 @@ class Rig:
             volts_per_unit * instrument.units_per_count if volts_per_unit else _DEFAULT_VOLTS_PER_COUNT
         )
         self.rails = np.clip(instrument.clip_counts or _INT16_RAILS, *_INT16_RAILS).astype(int).tolist()
+        # The volume whose particles are simulated.
+        flow = instrument.flow
+        ml_per_min = flow.ml_per_min * (1 if flow.focused else hardware.off_centre_radii) if flow else 0
+        self.ml_per_s = (ml_per_min or hardware.ml_per_min) / 60
         self.sign = -1 if instrument.trigger.polarity == "negative" else 1
 
     @cached_property

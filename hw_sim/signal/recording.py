@@ -17,7 +17,7 @@ from edge.contracts.files import replacing, write_atomically
 from edge.contracts.instrument import Instrument
 from edge.contracts.outputs import require_own
 from edge.contracts.sidecar import Sidecar, claim_sidecar, write_sidecar
-from edge.contracts.taxa import TAXA_FILE
+from edge.contracts.taxa import COUNTS_FILE, TAXA_FILE
 from hw_sim.optics.spheres import Array
 from hw_sim.signal.scenario import TimeSeries
 from hw_sim.signal.simulation import Simulation
@@ -29,6 +29,11 @@ _TRUTH_HEADING = b"time_s,class,diameter_um,index,aspect_ratio,"
 _LARGEST_PLAIN_WAV_BYTES = 2**32 - 2**16
 # How much laser power, flow speed and concentration differ between the recordings of a folder.
 _LASER_SPREAD, _FLOW_SPREAD, _RATE_SPREAD = 0.03, 0.04, 0.1
+_DAYS_BETWEEN_SAMPLES = 7
+# A microscopist stops at about this many cells of a kind, or after searching among this many particles.
+_CELLS_COUNTED, _MOST_SEARCHED = 40, 3000
+# Of subsampling and settling, as a share.
+_HANDLING_ERROR = 0.1
 
 Advance = Callable[[float], None]
 
@@ -98,8 +103,7 @@ def record_data(
     folder = Path(folder)
     if per_class < 1 or recordings < 1:
         raise PolarpulseError(f"{folder}: ask for at least one particle and one recording per class")
-    if folder.exists() and any(folder.iterdir()):
-        raise PolarpulseError(f"{folder}: is not empty; give a new folder, so that no old recording mixes in")
+    _require_empty(folder)
     model = Simulation(instrument, seed=seed, **options)
     scenario = model.scenario
     rate_per_s = max(rate for _, rate in scenario.rate_per_s)
@@ -119,6 +123,7 @@ def record_data(
             "flow_speed": _scaled(scenario.flow_speed, flow),
             "rate_per_s": 0 if name == "blank" else rate_per_s * crowding,
             "mixture": {} if name == "blank" else {name: 1},
+            "variation": {},
         }
         seconds = per_class / recordings / (rate_per_s * crowding * flow * scenario.flow_speed[0][1])
         path = folder / name / f"{name}-{number}.wav"
@@ -128,6 +133,55 @@ def record_data(
     if tables := {name: taxon.model_dump(exclude_none=True) for name, taxon in taxa.items() if taxon}:
         write_atomically(folder / TAXA_FILE, tomli_w.dumps(tables).encode())
     return dict(counts)
+
+
+def record_field(
+    folder: str | Path,
+    instrument: Instrument | str | Path,
+    samples: int,
+    seconds: float,
+    *,
+    seed: int = 0,
+    advance: Advance = lambda _share: None,
+    **options: Any,
+) -> dict[str, int]:
+    """Write a week-by-week series of recordings, and in counts.csv a microscopist's count of each water.
+
+    Returns the particles of each kind. Laser power and flow speed differ from one recording to the next.
+    """
+    folder, rng = Path(folder), np.random.default_rng([seed, 6])
+    _require_empty(folder)
+    model = Simulation(instrument, seed=seed, **options)
+    scenario, particles, rows = model.scenario, Counter[str](), [["recording", "class", "cells", "volume_ml"]]
+    for number in range(samples):
+        laser, flow = np.exp(rng.normal(0, [_LASER_SPREAD, _FLOW_SPREAD]))
+        visit = options | {
+            "seed": int(rng.integers(2**62)),
+            "day": scenario.day + _DAYS_BETWEEN_SAMPLES * number + rng.random(),
+            "laser_power": _scaled(scenario.laser_power, laser),
+            "flow_speed": _scaled(scenario.flow_speed, flow),
+        }
+        path = folder / f"week-{number + 1:02}.wav"
+        particles.update(record(path, model.instrument, seconds, **visit))
+        per_ml = Simulation(model.instrument, **visit).per_ml(seconds / 2)
+        for name in scenario.counted or per_ml:
+            cells, volume_ml = count_cells(per_ml.get(name, 0), sum(per_ml.values()), rng)
+            rows.append([path.name, name, str(cells), f"{volume_ml:g}"])
+        advance(1 / samples)
+    write_atomically(folder / COUNTS_FILE, "".join(",".join(row) + "\n" for row in rows).encode())
+    return dict(particles)
+
+
+def count_cells(per_ml: float, all_per_ml: float, rng: np.random.Generator) -> tuple[int, float]:
+    """A microscope count of one kind, and the volume searched: Poisson error, on top of that of handling."""
+    volume_ml = float(f"{1 / max(per_ml / _CELLS_COUNTED, all_per_ml / _MOST_SEARCHED, 1e-9):.2g}")
+    handling = rng.lognormal(-(_HANDLING_ERROR**2) / 2, _HANDLING_ERROR)
+    return int(rng.poisson(per_ml * volume_ml * handling)), volume_ml
+
+
+def _require_empty(folder: Path) -> None:
+    if folder.exists() and any(folder.iterdir()):
+        raise PolarpulseError(f"{folder}: is not empty; give a new folder, so that no old recording mixes in")
 
 
 def _check_space(path: Path, needed_bytes: int) -> None:

@@ -1,10 +1,9 @@
 """What is simulated: the hardware, the particles, and how conditions change over time."""
 
-import math
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, reduce
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt
@@ -17,6 +16,9 @@ from edge.contracts.particles import RESERVED_LABELS
 from hw_sim.optics.particles import ParticleType
 from hw_sim.optics.spheres import Array
 from hw_sim.signal.faults import SignalFault
+from hw_sim.signal.weather import Variation
+
+Setup = Literal["seawater", "aerosol", "coastal", "urban-air"]
 
 _SETUPS = Path(__file__).with_name("setups")
 # An instrument of another name is taken for an aerosol counter if its pulses are shorter than this.
@@ -70,6 +72,8 @@ class Hardware(StrictModel):
     flow_in_scattering_plane: bool = True
     # Particles pass up to this many beam radii to either side of the centre.
     off_centre_radii: float = Field(default=1.0, ge=0, le=3)
+    # The flow that carries them, for an instrument that states no `[flow]`.
+    ml_per_min: float = Field(default=0.3, gt=0, le=1e9)
     speed_spread: float = Field(default=0.08, ge=0, le=0.5)
     tumble_rad: float = Field(default=0.3, ge=0, le=3)
     # The gain at each angle is such that this polystyrene bead gives this height with no analyser.
@@ -92,11 +96,21 @@ class Hardware(StrictModel):
 
 
 class Scenario(StrictModel):
-    setup: Literal["seawater", "aerosol"] | None = None
+    setup: Setup | None = None
     rate_per_s: Rate = ((0.0, 0.0),)
     mixture: dict[str, Annotated[float, Field(ge=0, le=1e12)]] = Field(default_factory=dict)
     # Particles on top of the mixture, such as a bloom, bubbles or debris.
     added_per_s: dict[str, Rate] = Field(default_factory=dict)
+    # Concentrations, which take the place of those kinds' part in the mixture.
+    per_ml: dict[str, Annotated[Varying, _between(0, 1e12)]] = Field(default_factory=dict)
+    # How the mixture's kinds vary, under the weather of this site, from this day on.
+    variation: dict[str, Variation] = Field(default_factory=dict)
+    site: NonNegativeInt = 0
+    day: float = Field(default=0.0, ge=0, le=1e5)
+    # Seconds of weather that pass in a second of signal.
+    time_lapse: float = Field(default=1.0, ge=0, le=1e7)
+    # The kinds that a microscopist counts in a bottle sample.
+    counted: tuple[str, ...] = ()
     evenly_spaced: bool = False
     laser_power: Annotated[Varying, _between(0, 100)] = ((0.0, 1.0),)
     flow_speed: Annotated[Varying, _between(0.1, 10)] = ((0.0, 1.0),)
@@ -109,33 +123,29 @@ class Scenario(StrictModel):
     hardware: Hardware = Field(default_factory=Hardware)
     particles: dict[Annotated[str, AfterValidator(_check_name)], ParticleType] = Field(default_factory=dict)
 
-    def rates_per_s(self, names: tuple[str, ...], times_s: Array) -> Array:
-        """Arrival rates (names, times). A faster flow brings more particles."""
-        mixed = value_at(self.rate_per_s, times_s) / (math.fsum(self.mixture.values()) or 1)
-        rates = np.outer([self.mixture.get(name, 0.0) for name in names], mixed)
-        for name, series in self.added_per_s.items():
-            rates[names.index(name)] += value_at(series, times_s)
-        return rates * value_at(self.flow_speed, times_s)
+    def days_at(self, times_s: Array) -> Array:
+        return self.day + times_s * (self.time_lapse / 86_400)
 
 
 def resolve_scenario(
     instrument: Instrument, path: str | Path | None, settings: Mapping[str, Any]
 ) -> Scenario:
-    """A built-in setup, overlaid with a scenario file and then with settings of the same names."""
-    layers = [read_toml(Scenario, Path(path))] if path else []
+    """A built-in setup, overlaid with a scenario file and then with settings of the same names.
+
+    `path` may also be the name of a setup.
+    """
+    layers = []
+    if str(path) in get_args(Setup) and not Path(str(path)).is_file():
+        layers.append(validate(Scenario, {"setup": str(path)}, "simulation"))
+    elif path:
+        layers.append(read_toml(Scenario, Path(path)))
     layers.append(validate(Scenario, {k: v for k, v in settings.items() if v is not None}, "simulation"))
     chosen = [layer.setup for layer in layers if layer.setup]
-    scenario = _built_in(chosen[-1] if chosen else _likely_setup(instrument))
-    for layer in layers:
-        changes = {key: getattr(layer, key) for key in layer.model_fields_set}
-        changes["particles"] = scenario.particles | layer.particles
-        changes["hardware"] = scenario.hardware.model_copy(
-            update=layer.hardware.model_dump(exclude_unset=True)
-        )
-        scenario = scenario.model_copy(update=changes)
+    scenario = reduce(_overlaid, layers, _built_in(chosen[-1] if chosen else _likely_setup(instrument)))
 
     source = path or instrument.name
-    for name in (*scenario.mixture, *scenario.added_per_s):
+    simulated = (*scenario.mixture, *scenario.added_per_s, *scenario.per_ml)
+    for name in (*simulated, *scenario.variation, *scenario.counted):
         if name not in scenario.particles:
             raise PolarpulseError(
                 f"{source}: no particle is called '{name}'; use {', '.join(scenario.particles)}"
@@ -146,16 +156,24 @@ def resolve_scenario(
     if not any("mixture" in layer.model_fields_set for layer in layers):
         for name in scenario.particles:
             defined = any(name in layer.particles for layer in layers)
-            if defined and name not in (*scenario.mixture, *scenario.added_per_s):
+            if defined and name not in simulated:
                 raise PolarpulseError(
                     f"{source}: '{name}' is defined but never simulated; put it in [mixture] or [added_per_s]"
                 )
     return scenario
 
 
+def _overlaid(scenario: Scenario, layer: Scenario) -> Scenario:
+    changes = {key: getattr(layer, key) for key in layer.model_fields_set}
+    changes["particles"] = scenario.particles | layer.particles
+    changes["hardware"] = scenario.hardware.model_copy(update=layer.hardware.model_dump(exclude_unset=True))
+    return scenario.model_copy(update=changes)
+
+
 @cache
 def _built_in(setup: str) -> Scenario:
-    return read_toml(Scenario, _SETUPS / f"{setup}.toml")
+    own = read_toml(Scenario, _SETUPS / f"{setup}.toml")
+    return own if own.setup in (None, setup) else _overlaid(_built_in(own.setup), own)
 
 
 def _likely_setup(instrument: Instrument) -> str:

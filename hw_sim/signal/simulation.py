@@ -18,7 +18,7 @@ from hw_sim.signal.arrivals import PARTICLE, TRUTH_FIELDS, ParticleArrivals, bla
 from hw_sim.signal.detectors import Detectors
 from hw_sim.signal.faults import FaultInjector
 from hw_sim.signal.optical_setup import Rig
-from hw_sim.signal.scenario import resolve_scenario
+from hw_sim.signal.scenario import resolve_scenario, value_at
 
 # The truth of this many particles waits for `take_truth`; a stream that never asks stays in bounded memory.
 MOST_TRUTH_ROWS = 500_000
@@ -31,7 +31,7 @@ _LONGEST_CHUNK_S = 0.25
 class Simulation:
     """The same seed gives the same stream, however it is cut into calls.
 
-    `scenario` is a TOML file. Any of its keys may also be given as a keyword, which then wins: for example
+    `scenario` is a TOML file or a setup's name. Any key may also be given as a keyword, which then wins:
     `laser_power=0.9`, `added_per_s={"bubble": 1}` or `hardware={"unit": 1}`. `relit` shows the very
     same crossings under another incident polarisation.
     """
@@ -74,6 +74,16 @@ class Simulation:
     def classes(self) -> tuple[str, ...]:
         """The kinds of particle that can arrive, in alphabetical order."""
         return self._arrivals.names
+
+    def rates_per_s(self, times_s: Array) -> Array:
+        """The true arrival rates (classes, times)."""
+        return self._arrivals.rates_per_s(times_s)
+
+    def per_ml(self, time_s: float) -> dict[str, float]:
+        """The true concentration of each kind at this time."""
+        times_s = np.array([time_s])
+        ml_per_s = self.rig.ml_per_s * value_at(self.scenario.flow_speed, times_s)
+        return dict(zip(self.classes, (self.rates_per_s(times_s) / ml_per_s)[:, 0].tolist(), strict=True))
 
     def light(self, frames: int) -> NDArray[np.float32]:
         """The next (frames, channels) detector volts, before any clipping or digitising."""

@@ -169,7 +169,7 @@ def _change_water(drawn, rng, from_s, to_s):
 def _expected(drawn):
     """By class and in total: the particles per millilitre of the water in each interval."""
     water = Simulation(drawn.instrument, **drawn.water)
-    per_s = _by_interval(water.scenario.rates_per_s(water.classes, _times_s(drawn)))
+    per_s = _by_interval(water.rates_per_s(_times_s(drawn)))
     return dict(zip(water.classes, per_s / ML_PER_S, strict=True)) | {"total": per_s.sum(axis=0) / ML_PER_S}
 
 
@@ -183,7 +183,7 @@ def _by_interval(values):
 
 def _truth(drawn, simulation, expected):
     """What really passed, over the volume that it passed in. If little water flowed, what the water held."""
-    flowing = _by_interval(simulation.scenario.rates_per_s(simulation.classes, _times_s(drawn))).sum(axis=0)
+    flowing = _by_interval(simulation.rates_per_s(_times_s(drawn))).sum(axis=0)
     volumes_ml, passed = flowing / expected["total"] * drawn.length_s, simulation.take_truth()
     is_enough, truth = volumes_ml > ML_PER_S * drawn.length_s / 2, {}
     for name, per_ml in expected.items():
