@@ -110,6 +110,15 @@ def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def format_share(share: float | None) -> str:
+    """In percent, with two digits even of a rare class."""
+    if share is None:
+        return "-"
+    return (
+        f"{share:.1%}" if abs(share) >= 0.01 or not share else f"{share:.{2 if abs(share) >= 1e-3 else 3}%}"
+    )
+
+
 def format_table(rows: list[list[object]]) -> str:
     """Align rows of cells: the first column to the left, the others to the right."""
     cells = [[str(cell) for cell in row] for row in rows]

@@ -30,6 +30,7 @@ from host.store.filters import Moment, RecordFilter
 from host.store.intervals import DatasetInfo, IntervalStore
 from host.training.dataset import encode_data
 from host.training.evaluation import evaluate
+from host.training.field.evaluation import evaluate_field
 from host.training.models import load_classifier, load_model
 from host.training.trainer import train
 
@@ -45,6 +46,7 @@ __all__ = [
     "detect",
     "encode_data",
     "evaluate",
+    "evaluate_field",
     "load_instrument",
     "load_model",
     "open_dataset",

@@ -1,4 +1,4 @@
-"""The whole job on simulated seawater, compared with the truth; or a simulated buoy that reports ashore."""
+"""The whole job on simulated harbour water, against the truth; or a simulated buoy that reports ashore."""
 
 import os
 import shutil
@@ -20,7 +20,7 @@ from edge.console import note
 from edge.contracts.documents import validate
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import write_atomically
-from edge.contracts.instrument import Instrument
+from edge.contracts.instrument import Flow, Instrument, load_instrument
 from edge.contracts.settings import INSTRUMENT_FILE, SETTINGS_FILE, NodeSettings
 from edge.runtime.folder import create_node
 from edge.updates.signing import owner_public_key, trust_owner
@@ -28,12 +28,17 @@ from host import api
 from host.store.filters import ALL_TIME
 from host.web.charts import draw_overview
 from host.web.node_report import write_node_report
-from hw_sim.testing import record, record_data, truth_path
+from hw_sim.testing import record, record_data, record_field, truth_path
 
 INSTRUMENT = "seawater"
 PULSES_PER_CLASS = 2500
-WATER_S = 100
-WATER_PARTICLES_PER_S = 20
+# Cultures and field water are sampled more slowly than the node's, which saves disk and changes no pulse.
+LAB_RATE_HZ = 25_000
+HARBOUR: dict[str, Any] = {"scenario": "coastal", "site": 2}
+FIELD_SAMPLES, FIELD_S = 10, 100
+WATER_S, WATER_DAY = 120, 75
+# It has no culture, so the model learns it from the microscope's counts alone.
+BLOOM, BLOOM_PER_ML, ALERT_PER_ML = "karenia", [[20, 0], [80, 2000]], 500
 # So that a run this short fills the report.
 SETTINGS = {
     "intervals": {"length_s": 10},
@@ -48,22 +53,32 @@ MARKER = ".polarpulse-demo"
 
 
 def run_demo(folder: Path, pulses_per_class: int = PULSES_PER_CLASS) -> dict[str, Any]:
-    data, model, node = folder / "cultures", folder / "demo.pulsemodel", folder / "node"
+    data, field, model, node = (
+        folder / "cultures",
+        folder / "field",
+        folder / "demo.pulsemodel",
+        folder / "node",
+    )
     water, picture, page = folder / "water.npy", folder / "demo.png", folder / "report.html"
-    _claim(folder, [data, node])
+    _claim(folder, [data, field, node])
+    instrument = load_instrument(INSTRUMENT).model_copy(update={"flow": Flow.model_validate(FLOW)})
+    in_the_lab = instrument.model_copy(update={"sample_rate_hz": LAB_RATE_HZ})
 
-    note(f"1/5 Simulating a culture of each class into {data}")
-    record_data(data, INSTRUMENT, pulses_per_class, seed=1)
+    note(f"1/5 Simulating a culture of each class into {data}, and weekly harbour samples into {field}")
+    record_data(data, in_the_lab, pulses_per_class, seed=1)
+    record_field(field, in_the_lab, FIELD_SAMPLES, FIELD_S, seed=1, **HARBOUR)
     note(f"2/5 Training and quantising {model}")
-    bundle = api.train(data, INSTRUMENT)
+    bundle = api.train(data, instrument, field=field)
     write_atomically(model, bundle.packed)
     manifest = bundle.manifest
 
     note(f"3/5 Deploying it to {node}")
     _make_node(node, model)
-    note(f"4/5 Running the node on {WATER_S} s of mixed water")
-    mixture = {name: 1.0 + rank % 4 for rank, name in enumerate(manifest.classes)}
-    true = record(water, INSTRUMENT, WATER_S, mixture=mixture, rate_per_s=WATER_PARTICLES_PER_S, seed=2)
+    _configure(
+        node / SETTINGS_FILE, {"alerts": [{"watch": BLOOM, "above_per_ml": ALERT_PER_ML, "for_s": 20}]}
+    )
+    note(f"4/5 Running the node on {WATER_S} s of harbour water, in which {BLOOM} blooms")
+    true = record(water, instrument, WATER_S, day=WATER_DAY, per_ml={BLOOM: BLOOM_PER_ML}, seed=2, **HARBOUR)
     subprocess.run(
         [sys.executable, "-m", "edge", "run", node, "--source", water], stdout=sys.stderr, check=True
     )
@@ -72,24 +87,21 @@ def run_demo(folder: Path, pulses_per_class: int = PULSES_PER_CLASS) -> dict[str
     particles = api.read_particles(node)
     counted = particles["label"].fillna("no label").value_counts()
     corrected = _corrected_counts(node)
-    draw_overview(
-        picture,
-        f"Simulated seawater: {manifest.results['accuracy']:.1%} of held-out pulses labelled correctly",
-        manifest,
-        _typical_pulses(water, manifest.instrument),
-    )
+    true["unknown"] = sum(count for name, count in true.items() if name not in manifest.classes)
+    draw_overview(picture, "Simulated harbour water", manifest, _typical_pulses(water, instrument))
     write_node_report(node, ALL_TIME, page)
     return {
         "origin": manifest.origin,
         "model_id": bundle.model_id,
         "accuracy": manifest.results["accuracy"],
+        "bloom": BLOOM,
         "classes": {
             name: {
                 "true": true.get(name, 0),
                 "counted": int(counted.get(name, 0)),
                 "corrected": corrected.get(name),
             }
-            for name in dict.fromkeys([*manifest.classes, *counted.index])
+            for name in dict.fromkeys([*manifest.outputs, *counted.index])
         },
         "picture": str(picture),
         "report": str(page),
@@ -159,13 +171,14 @@ def _claim(folder: Path, rebuilt: list[Path]) -> None:
 
 
 def _typical_pulses(recording: Path, instrument: Instrument) -> dict[str, NDArray[Any]]:
-    """Of each class, the particle of median height among those that crossed the beam alone."""
+    """Of the commonest kinds, the particle of median height among those that crossed the beam alone."""
     samples, truth = np.load(recording, mmap_mode="r"), pd.read_csv(truth_path(recording))
     reach_s = 0.75 * (instrument.trigger.pulse_width_s or 0)
     room_s = np.diff(truth["time_s"], prepend=0, append=len(samples) / instrument.sample_rate_hz)
     alone = truth[np.minimum(room_s[:-1], room_s[1:]) > 2 * reach_s].sort_values("peak_sigma")
     pulses = {}
-    for name, rows in alone.groupby("class"):
+    for name in alone["class"].value_counts().index[:8]:
+        rows = alone[alone["class"] == name]
         start, end = (
             rows["time_s"].iloc[len(rows) // 2] + np.array([-reach_s, reach_s])
         ) * instrument.sample_rate_hz

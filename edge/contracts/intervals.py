@@ -59,8 +59,8 @@ WARNINGS = {
     "laser_decay": "the light has dimmed or gone out; check the laser and its alignment",
     "stray_light": "the background has risen; look for daylight, or early fouling",
     "noise": "the noise has more than doubled, so dim particles are missed; look for interference",
-    "misfit": "the particles fit no mixture of the model's classes, and untrained ones could pass for any; "
-    "a class's lower limit and alert need a model that was trained on this water and flow",
+    "misfit": "the particles fit no mixture that the model knows, and untrained ones may pass for a class; "
+    "lower limits and alerts need a model that was trained on such water and flow, with --field",
     "interference": "the signal holds a tone or swings both ways, so particles may be missed or invented; "
     "look for a pump, a charger or a ground loop",
     "glitches": "there are spikes or echoes that no particle makes; check the cables and the converter's "

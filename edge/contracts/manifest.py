@@ -3,15 +3,25 @@
 import math
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from edge.contracts.documents import StrictModel
+from edge.contracts.field_model import FieldModel
 from edge.contracts.instrument import Instrument, Name
-from edge.contracts.particles import RESERVED_LABELS
+from edge.contracts.particles import RESERVED_LABELS, UNKNOWN
 from edge.contracts.sidecar import Origin
 from edge.contracts.taxa import Taxon
 
-FORMAT_VERSION = 1
+# Version 2 added `field`. A bundle without one is written as version 1, which every node takes.
+FORMAT_VERSION = 2
 MAX_CLASSES = 200
 MAX_BINS = 256
 MAX_WATCHED_LOGITS = 8
@@ -105,10 +115,11 @@ class ConfusionModel(StrictModel):
     def grades(self) -> int:
         return len(self.margin_steps) + 1
 
-    def check(self, classes: int) -> None:
+    def check(self, classes: int, outcomes: int) -> None:
+        """Each class has a probability for every outcome but the last."""
         lengths = {len(row) for each in self.responses for row in (each.chances, *each.drifts)}
-        if len(self.responses) != classes or lengths != {classes * self.grades}:
-            raise ValueError(f"the correction must have {classes * self.grades} chances for each class")
+        if len(self.responses) != classes or lengths != {outcomes - 1}:
+            raise ValueError(f"the correction must have {outcomes - 1} chances for each class")
         if max(sum(each.chances) for each in self.responses) >= 1:
             raise ValueError("a class's chances must add up to less than 1")
 
@@ -116,7 +127,7 @@ class ConfusionModel(StrictModel):
 class BaseManifest(StrictModel):
     """How the manifest of every kind of bundle begins. Each kind narrows `kind` to its own."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 1
     kind: str
     name: Name
 
@@ -129,17 +140,36 @@ class Manifest(BaseManifest):
     kind: Literal["pulse"] = "pulse"
     instrument: Instrument
     encoding: Encoding
-    classes: tuple[Name, ...] = Field(min_length=2, max_length=MAX_CLASSES)
+    classes: tuple[Name, ...] = Field(min_length=1, max_length=MAX_CLASSES)
     # Of those classes that classes.toml names.
     taxa: dict[Name, Taxon] = Field(default_factory=dict)
     rejection: Rejection
     correction: ConfusionModel | None = None
+    field: FieldModel | None = None
     origin: Origin
     # For people to read. The node acts on neither.
     training: dict[str, Any] = Field(default_factory=dict)
     results: dict[str, Any] = Field(default_factory=dict)
     # Member name to SHA-256.
     members: dict[str, str] = Field(default_factory=dict)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """What the network's logits stand for. A field model's last is the background."""
+        return (*self.classes, RESERVED_LABELS[UNKNOWN]) if self.field else self.classes
+
+    @property
+    def margin_bins(self) -> int:
+        return self.correction.grades if self.correction else 1
+
+    @property
+    def outcomes(self) -> int:
+        """Of a pulse: a field model's cells, or else each label's margin bins and then rejection."""
+        return len(self.field.cells) if self.field else len(self.classes) * self.margin_bins + 1
+
+    @model_serializer(mode="wrap")
+    def _leave_out_no_field(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in serialise(self).items() if key != "field" or value}
 
     @model_validator(mode="after")
     def _check_consistent(self) -> "Manifest":
@@ -148,9 +178,13 @@ class Manifest(BaseManifest):
             raise ValueError(f"the encoding must scale {values} summary values")
         if len({*self.classes, *RESERVED_LABELS.values()}) != len(self.classes) + len(RESERVED_LABELS):
             raise ValueError("classes must differ from each other, and from 'unknown' and 'empty'")
-        self.rejection.check(len(self.classes), values)
+        if len(self.outputs) < 2:
+            raise ValueError("there must be at least 2 classes")
+        self.rejection.check(len(self.outputs), values)
+        if self.field:
+            self.field.check(len(self.classes), values, self.margin_bins)
         if self.correction:
-            self.correction.check(len(self.classes))
+            self.correction.check(len(self.classes), self.outcomes)
         return self
 
 

@@ -22,6 +22,8 @@ MODELS_FOLDER = "models"
 ASHORE_FILE = "ashore"
 # What an alert watches when it is no class, but all particles together.
 TOTAL = "total"
+# Or any population that rises against the site's recent past.
+RISING = "rising"
 NODE_NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$"
 
 
@@ -73,7 +75,7 @@ class QualitySettings(StrictModel):
 
 
 class Alert(StrictModel):
-    # A class, "unknown" or "total".
+    # A class, "unknown", "total" or "rising".
     watch: Name
     above_per_ml: float | None = Field(default=None, gt=0)
     above_per_s: float | None = Field(default=None, gt=0)

@@ -13,6 +13,7 @@ from edge.contracts.bundle import INT8_MODEL, Bundle
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.manifest import INPUT_CODES_PER_UNIT, Encoding, Manifest, feature_count
 from edge.contracts.particles import UNKNOWN, UNLABELLED, Flag
+from edge.pulses.cells import CellFinder
 from edge.pulses.network import Network, self_test
 
 # A live node's batches are of one pulse, or two, or five.
@@ -54,6 +55,10 @@ class Classifier:
         coincident = np.arange(256) & int(Flag.COINCIDENT)
         reach = np.where(coincident, bundle.manifest.rejection.coincident_reach, 1)
         self._reach_by_flags = reach.astype(np.float32)
+        field, outputs = bundle.manifest.field, len(bundle.manifest.outputs)
+        self._cells = (
+            CellFinder(field, outputs, bundle.manifest.margin_bins) if field and field.cells else None
+        )
 
     def decide(
         self, shape: NDArray[np.int8], summary: NDArray[np.float32], flags: NDArray[np.uint8] | None = None
@@ -61,9 +66,18 @@ class Classifier:
         manifest = self.bundle.manifest
         codes = summary_codes(summary, manifest.encoding)
         reach = np.ones(len(codes), np.float32) if flags is None else self._reach_by_flags.take(flags)
-        decision = Decision(*self._decider.decide(self.network(shape, codes), codes, reach))
+        logits = self.network(shape, codes)
+        decision = Decision(*self._decider.decide(logits, codes, reach))
         lowest, highest = manifest.rejection.log2_height
         decision.label[(summary[:, 0] < lowest) | (summary[:, 0] > highest)] = UNKNOWN
+        if self._cells:
+            # What is rejected goes among the background, which is the last output.
+            output = np.maximum(decision.label, -1)
+            decision.grade[:] = self._cells.find(np.hstack([codes, logits]), output, decision.grade)
+            decision.label[:] = self._cells.labels.take(decision.grade)
+        if manifest.field:
+            for column in (decision.top_class, decision.label):
+                column[column == len(manifest.classes)] = UNKNOWN
         return decision
 
     def _check_tensors(self) -> None:
@@ -71,7 +85,7 @@ class Classifier:
         channels = len(manifest.instrument.channels)
         sizes = [math.prod(tensor["shape"][1:]) for tensor in [*network.inputs, network.output]]
         inputs = [manifest.encoding.framing.bins * channels, feature_count(channels)]
-        if sizes != [*inputs[: len(network.inputs)], len(manifest.classes)]:
+        if sizes != [*inputs[: len(network.inputs)], len(manifest.outputs)]:
             raise PolarpulseError(f"{self.bundle.source}: the network's tensors do not fit its manifest")
         takes_codes = all(
             tensor["dtype"] == np.int8
@@ -84,7 +98,7 @@ class Classifier:
 
 
 def _decider(manifest: Manifest, logit_step: float) -> Decider:
-    classes, rejection, steps_below = len(manifest.classes), manifest.rejection, np.arange(256)
+    classes, rejection, steps_below = len(manifest.outputs), manifest.rejection, np.arange(256)
     margin_steps = manifest.correction.margin_steps if manifest.correction else ()
     return Decider(
         # Softmax needs only how many steps each logit lies below the top one.

@@ -48,6 +48,8 @@ class Abundances:
     # water holds only the model's classes.
     unexplained: float
     misfit: bool
+    # Whether labels may be shared with untrained particles: under a misfit, or a field model.
+    is_open: bool
 
 
 class _Bounds(NamedTuple):
@@ -79,6 +81,7 @@ def estimate_abundances(sums: IntervalSums, is_stream: bool, merged: bool) -> Ab
     # Arrays in here have a value per class, then one for unknown particles, then one for all together.
     manifest, flow, live_s = sums.manifest, sums.instrument.flow, sums.live_s
     names = manifest.classes if manifest else ()
+    references = manifest.field.references if manifest and manifest.field else ()
     rows = [*range(FIRST_CLASS_ROW, FIRST_CLASS_ROW + len(names)), UNKNOWN_ROW]
     by_label = sums["heights"]
     heights = np.vstack([by_label[rows], by_label[EMPTY_ROW + 1 :].sum(axis=0)])
@@ -90,12 +93,13 @@ def estimate_abundances(sums: IntervalSums, is_stream: bool, merged: bool) -> Ab
     if shares:
         share, limit = _with_hidden(share, limit, heights, passed.factor)
         blends = _CROWD_UNKNOWN * (1 - 1 / passed.factor) ** 2
-        unexplained = max(share.value[-2] - blends, 0)
+        # A field model expects its background, and widens its own intervals in water that is unlike it.
+        unexplained = 0 if references else max(share.value[-2] - blends, 0)
         most = _MOST_UNKNOWN if shares.corrected else _MOST_UNKNOWN_UNCORRECTED
-        misfit = shares.misfit or shares.unknown_share_low - blends > most
-        if misfit:
+        misfit = shares.misfit or (not references and shares.unknown_share_low - blends > most)
+        if misfit and not references:
             share, limit = _in_open_water(share, limit, shares, unexplained)
-        elif shares.corrected:
+        elif shares.corrected and not references:
             # Too few are rejected to fail the fit, yet their like may pass for a class.
             passing = _PASSING_PER_REJECTED * share.low[-2]
             share.low[:-2] = np.maximum(share.low[:-2] - passing, 0)
@@ -108,8 +112,9 @@ def estimate_abundances(sums: IntervalSums, is_stream: bool, merged: bool) -> Ab
     columns: dict[str, list[object]] = {"count": counts.astype(int).tolist()}
     places = range(len(counts))
     if shares:
-        columns["share"] = [*(share.at(place) for place in places[:-1]), None]
-        columns["detection_limit_share"] = [*limit[:-2].tolist(), None, None]
+        factor = references[0].share_factor if references else 1
+        columns["share"] = [*(_of_all_particles(share, factor).at(place) for place in places[:-1]), None]
+        columns["detection_limit_share"] = [*np.minimum(factor * limit[:-2], 1).tolist(), None, None]
 
     if is_stream and live_s:
         total, live_frames = _total_rate(sums, passed), live_s * sums.instrument.sample_rate_hz
@@ -125,6 +130,13 @@ def estimate_abundances(sums: IntervalSums, is_stream: bool, merged: bool) -> Ab
         if flow:
             # In a crowd the threshold rises, so that the few pulses found would seem to fill a tiny volume.
             ml_per_s, uncertainty = effective_flow(0 * heights if passed.beyond_range else heights, flow)
+            for at, each in enumerate(references):
+                if each.ml_per_s and manifest:
+                    calibrated_at = manifest.instrument.flow or flow
+                    ml_per_s[at] = each.ml_per_s * flow.ml_per_min / calibrated_at.ml_per_min
+                    uncertainty[at] = math.hypot(
+                        each.volume_uncertainty, flow.uncertainty * (flow != calibrated_at)
+                    )
             # The interval holds both the stated flow and the one that the pulses' widths imply.
             slowness = 1 / (1 + float(sums["flow_excess_frames"]) / live_frames)
             per_ml = rate.times(
@@ -143,7 +155,30 @@ def estimate_abundances(sums: IntervalSums, is_stream: bool, merged: bool) -> Ab
         Abundance(**dict(zip(columns, values, strict=True))) for values in zip(*columns.values(), strict=True)
     )
     classes = dict(zip(names, known, strict=True))
-    return Abundances(everything, classes, unknown if shares else None, shares, passed, unexplained, misfit)
+    return Abundances(
+        everything,
+        classes,
+        unknown if shares else None,
+        shares,
+        passed,
+        unexplained,
+        misfit,
+        misfit or bool(references),
+    )
+
+
+def _of_all_particles(share: _Bounds, factor: float) -> _Bounds:
+    """A microscope also counts particles that are too dim to trigger. They join the unknown ones."""
+    if factor == 1:
+        return share
+    scaled = factor * np.array(share)
+    scaled[:, -2] += 1 - factor
+    return _Bounds(*scaled.clip(0, 1))
+
+
+def total_rate(sums: IntervalSums) -> Estimate:
+    """Of all particles, per second. There must be live time."""
+    return _total_rate(sums, arrivals(sums)).at(0)
 
 
 def _in_open_water(

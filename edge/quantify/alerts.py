@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from edge.contracts.intervals import Estimate, QcFlag, format_number
 from edge.contracts.particles import RESERVED_LABELS, UNKNOWN
-from edge.contracts.settings import TOTAL, Alert
+from edge.contracts.settings import RISING, TOTAL, Alert
 from edge.quantify.abundance import Abundances
 from edge.quantify.monitor import HARMLESS
+from edge.quantify.rising import Population
 
 # With any other, a low count is no evidence that a bloom has gone.
 _CLEARING_DESPITE = HARMLESS | QcFlag.STRAY_LIGHT
@@ -20,10 +21,15 @@ class AlertState:
 
 
 def follow_alert(
-    alert: Alert, state: AlertState, abundances: Abundances, faults: QcFlag, duration_s: float
+    alert: Alert,
+    state: AlertState,
+    abundances: Abundances,
+    faults: QcFlag,
+    duration_s: float,
+    rising: Population | None = None,
 ) -> str | None:
     """Take in one interval. Returns a message if that raises or clears the alert."""
-    watched, estimate = _watched(alert, abundances)
+    watched, estimate = _watched(alert, abundances, rising)
     if estimate is None:
         return None
     if state.raised:
@@ -52,12 +58,19 @@ def is_undecided(alert: Alert, abundances: Abundances) -> bool:
     return bool(is_open and estimate and estimate.low <= alert.level < estimate.value)
 
 
-def _watched(alert: Alert, abundances: Abundances) -> tuple[str, Estimate | None]:
+def _watched(
+    alert: Alert, abundances: Abundances, rising: Population | None = None
+) -> tuple[str, Estimate | None]:
     """What cannot be told apart from the watched class stands in for it, so that a bloom is never missed."""
     if alert.watch == TOTAL:
         watched, abundance = "all particles", abundances.total
     elif abundances.arrivals.merged:
         watched, abundance = "pulses merge and cannot be told apart; all particles", abundances.total
+    elif alert.watch == RISING and RISING not in abundances.classes:
+        total = _watched(alert.model_copy(update={"watch": TOTAL}), abundances)[1]
+        if not (rising and total):
+            return "rising populations", total and Estimate(0, 0, 0)
+        return "a rising population", Estimate(rising.share * total.value, rising.share_low * total.low, None)
     elif abundances.unknown is None:
         watched, abundance = "no model is labelling; all particles", abundances.total
     elif alert.watch in abundances.classes:

@@ -7,16 +7,28 @@ count and no share.
 The label of a coincident pulse is too poor to correct, so `estimate_fractions` gives shares of the isolated
 pulses. Some classes are flagged more often than others, and `with_coincident` puts that right: its shares are
 of all pulses, and are the ones to publish.
+
+A field model counts coincident pulses like any other. It has learnt them, and in natural water a large cell
+is often flagged as two.
 """
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edge.contracts.manifest import Manifest
-from edge.contracts.particles import EMPTY, UNKNOWN, Flag, Particles
-from edge.quantify.unmixing import Templates, unmix
+from edge.contracts.field_model import FieldModel
+from edge.contracts.manifest import ConfusionModel, Manifest
+from edge.contracts.particles import UNKNOWN, Flag, Particles
+from edge.quantify.background_fit import (
+    FieldFit,
+    FieldTemplates,
+    field_templates,
+    squared_distances,
+    unmix_field,
+)
+from edge.quantify.unmixing import Mixture, Templates, unmix
 
 # A label's own share of coincident pulses counts as much as that of all labels once it has this many pulses.
 _TRUSTED_COUNT = 20
@@ -54,6 +66,8 @@ class Fractions:
     isolated: float
     # Per class and then for unknown particles: the factor from a share of isolated pulses to one of all.
     coincidence_factor: Vector
+    # Under a field model, if there was a particle.
+    field_fit: FieldFit | None = None
 
     @property
     def particles(self) -> float:
@@ -77,25 +91,39 @@ class Fractions:
 
 
 def histogram_length(manifest: Manifest) -> int:
-    return (len(manifest.classes) + 1) * (_grades(manifest) + 1)
+    return manifest.outcomes if manifest.field else (len(manifest.classes) + 1) * (manifest.margin_bins + 1)
 
 
 def label_histogram(particles: Particles, manifest: Manifest) -> Vector:
-    """Counts by label and margin bin. Those made under one model add up over batches, intervals or days."""
-    # A row for each class and then one for `unknown`; a column for each margin bin and one for coincidence.
-    columns, classes = _grades(manifest) + 1, len(manifest.classes)
-    column = np.where(particles.flags & int(Flag.COINCIDENT), columns - 1, particles.grade)
-    cells = (particles.label.astype(np.intp) - EMPTY) * columns + column
-    table = np.bincount(cells, minlength=(classes - EMPTY) * columns).reshape(-1, columns)
-    return np.concatenate([table[-EMPTY:].ravel(), table[UNKNOWN - EMPTY]], dtype=np.float64)
+    """Counts that add up over batches, intervals or days, if they were made under one model.
+
+    They go label by label, `unknown` last: the isolated pulses in each margin bin, and then the coincident
+    ones. A field model has the pulses in each cell.
+    """
+    row = np.where(particles.label == UNKNOWN, len(manifest.classes), particles.label.astype(np.intp))
+    places, bins = particles.grade.astype(np.intp), manifest.margin_bins
+    if not manifest.field:
+        places = row * (bins + 1) + np.where(particles.flags & int(Flag.COINCIDENT), bins, places)
+    length = histogram_length(manifest)
+    return np.bincount(places[row >= 0], minlength=length)[:length].astype(np.float64)
 
 
 def estimate_fractions(tally: Vector, manifest: Manifest) -> Fractions:
-    table = np.asarray(tally, np.float64).reshape(len(manifest.classes) + 1, _grades(manifest) + 1)
-    seen, counts = np.append(table[:-1, :-1], table[-1, :-1].sum()), table.sum(axis=1)
-    mixture = unmix(seen, _templates(manifest))
+    tally, labels, fit = np.asarray(tally, np.float64), len(manifest.classes) + 1, None
+    if field := manifest.field:
+        observed, coincident, mixture = tally, np.zeros(labels), Mixture.of_nothing(labels)
+        counts = np.bincount(np.array([cell.label for cell in field.cells], int), observed, labels).astype(
+            float
+        )
+        if field.background and observed.any():
+            mixture, fit = unmix_field(observed, _site_templates(manifest.correction, field), field)
+    else:
+        table = tally.reshape(labels, -1)
+        observed = np.append(table[:-1, :-1], table[-1, :-1].sum())
+        counts, coincident = table.sum(axis=1), table[:, -1]
+        mixture = unmix(observed, _templates(manifest.correction, labels, manifest.outcomes))
     # A label with hardly an isolated pulse is either blends of others or a class that looks like blends.
-    swamped = table[:-1, -1] > _SWAMPED * counts[:-1] + _SWAMPED_SLACK
+    swamped = coincident[:-1] > _SWAMPED * counts[:-1] + _SWAMPED_SLACK
     return Fractions(
         classes=manifest.classes,
         count=counts[:-1],
@@ -109,15 +137,22 @@ def estimate_fractions(tally: Vector, manifest: Manifest) -> Fractions:
         unknown_share_high=float(mixture.high[-1]),
         misfit=mixture.misfit,
         corrected=manifest.correction is not None,
-        isolated=float(seen.sum()),
-        coincidence_factor=_coincidence_factor(counts, table[:, -1], mixture.share, manifest),
+        isolated=float(observed.sum()),
+        coincidence_factor=_coincidence_factor(counts, coincident, mixture.share, manifest),
+        field_fit=fit,
     )
 
 
-def _templates(manifest: Manifest) -> Templates:
+@lru_cache(maxsize=4)
+def _site_templates(correction: ConfusionModel, field: FieldModel) -> FieldTemplates:
+    assert field.background
+    classes = _templates(correction, len(field.references), len(field.cells))
+    return field_templates(classes, field.background, squared_distances(field))
+
+
+def _templates(correction: ConfusionModel | None, classes: int, outcomes: int) -> Templates:
     """Without a correction, every label is taken to be right."""
-    classes, outcomes = len(manifest.classes) + 1, len(manifest.classes) * _grades(manifest) + 1
-    known = manifest.correction.responses if manifest.correction else ()
+    known = correction.responses if correction else ()
     chances, template_error, noise = np.eye(classes, outcomes, outcomes - classes), *np.zeros((2, classes))
     drifts = np.zeros((classes, max((len(each.drifts) for each in known), default=0), outcomes))
     for at, each in enumerate(known):
@@ -144,7 +179,3 @@ def _coincidence_factor(counts: Vector, coincident: Vector, share: Vector, manif
     seen, expected = seen / (seen @ share), expected / (expected @ share)
     factor = np.clip(seen, np.minimum(expected, 1) / _MOST_UNEVEN, np.maximum(expected, 1) * _MOST_UNEVEN)
     return np.asarray(factor / (factor @ share))
-
-
-def _grades(manifest: Manifest) -> int:
-    return manifest.correction.grades if manifest.correction else 1

@@ -127,7 +127,7 @@ class Monitor:
         self, sums: IntervalSums, seen: Observations, found: Abundances, usual: UsualPulses | None
     ) -> tuple[QcResult, PulseChange]:
         if reference := self.reference:
-            dimming = reference.dimming(seen.brightness, found.misfit)
+            dimming = reference.dimming(seen.brightness, found.is_open)
             change = usual.compare(sums, seen, found, dimming) if usual else PulseChange()
             was_dim = bool(self.standing & (QcFlag.FOULING | QcFlag.LASER_DECAY))
             return quality.check_levels(sums, seen, reference, dimming, self.settings, was_dim), change

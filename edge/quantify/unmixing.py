@@ -57,19 +57,23 @@ class Mixture(NamedTuple):
     detection_limit: Array
     misfit: bool
 
+    @classmethod
+    def of_nothing(cls, classes: int) -> "Mixture":
+        zeros, ones = np.zeros(classes), np.ones(classes)
+        return cls(zeros, zeros, ones, ones, misfit=False)
+
 
 def unmix(observed: Array, templates: Templates) -> Mixture:
     probabilities, total = templates.probabilities, float(observed.sum())
     if total <= 0:
-        zeros, ones = np.zeros(len(probabilities)), np.ones(len(probabilities))
-        return Mixture(zeros, zeros, ones, ones, misfit=False)
+        return Mixture.of_nothing(len(probabilities))
     assumed = np.full(len(probabilities), total / len(probabilities))
     for _ in range(_REWEIGHTINGS):
         weighted = probabilities / ((assumed + assumed**2 * templates.template_error) @ probabilities)
         normal = weighted @ probabilities.T
         # Classes that the model cannot tell apart then get wide intervals, not an error.
         normal[np.diag_indices_from(normal)] *= 1 + 1e-9
-        particles = _non_negative_solution(normal, weighted @ observed)
+        particles = non_negative_solution(normal, weighted @ observed)
         assumed = particles + 0.5 + _ASSUMED_EXCESS * np.sqrt(np.abs(np.linalg.inv(normal).diagonal()))
     share = particles / particles.sum()
     # What one particle of each outcome adds to the unconstrained estimate of each class.
@@ -82,7 +86,7 @@ def unmix(observed: Array, templates: Templates) -> Mixture:
     return Mixture(share, np.clip(low, 0, share), np.clip(high, share, 1), np.minimum(limit, 1), misfit)
 
 
-def _non_negative_solution(normal: Array, target: Array) -> Array:
+def non_negative_solution(normal: Array, target: Array) -> Array:
     """Block principal pivoting, with Murty's single exchanges once it has had its turn."""
     size = len(target)
     free, tolerance = np.ones(size, bool), 1e-9 * np.abs(target).max()
@@ -117,16 +121,23 @@ def _intervals(
     v0 = other_scatter / total + other_error + _OUTLIER_PARTICLES * templates.template_error.any() / total**2
     v1 = (1 + own_scatter - other_scatter) / total - 2 * other_error
     v2 = own_error + other_error - 1 / total
+    return wilson_bounds(gain @ observed / total, v0, v1, v2, total)
+
+
+def wilson_bounds(
+    estimate: Array, v0: Array, v1: Array, v2: Array, total: float
+) -> tuple[Array, Array, Array]:
+    """Confidence limits and detection limit, if the variance at a share s is v0 + v1 s + v2 s^2."""
 
     def reach(start: Array, z: float, sign: int) -> Array:
         """The share on one side of `start` that is z of its own standard errors away from it."""
         a, b, c = 1 - z * z * v2, start + z * z * v1 / 2, start**2 - z * z * v0
         root = np.sqrt(np.maximum(b * b - a * c, 0))
-        # Where the correction's error outgrows the share itself, no share is ruled out.
+        # Where the template's error outgrows the share itself, no share is ruled out.
         return np.asarray(np.where(a > 0, (b + sign * root) / np.maximum(a, 1e-12), sign))
 
     # Counts are whole, so each bound gives way by half a particle.
-    estimate, slack = np.clip(gain @ observed / total, 0, 1), 0.5 / total
+    estimate, slack = np.clip(estimate, 0, 1), 0.5 / total
     low = reach(np.maximum(estimate - slack, 0), Z_INTERVAL, -1)
     high = reach(np.minimum(estimate + slack, 1), Z_INTERVAL, 1)
     return low, high, reach(np.minimum(slack + Z_INTERVAL * np.sqrt(v0), 1), _Z_POWER, 1)

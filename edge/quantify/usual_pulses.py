@@ -186,7 +186,9 @@ class UsualPulses:
     def unlabelled_excess(self, sums: IntervalSums, found: Abundances) -> float:
         """The pulses beyond the usual rate that no label vouches for."""
         per_s, unknown_share, _ = _rate_and_unknowns(sums, found)
-        is_vouched = found.shares and found.shares.corrected and not found.shares.misfit
+        is_vouched = (
+            found.shares and found.shares.corrected and not (found.shares.misfit or found.shares.field_fit)
+        )
         share = min(1 - self.per_s / per_s, _SPOILT_PER_REJECTED * unknown_share if is_vouched else 1)
         return max(share, 0) * float(sums["pulses"])
 
@@ -241,7 +243,7 @@ class UsualPulses:
         if is_widely_agreed:
             most_widened = _SLICE_WIDTH if is_open else _AGREED_WIDTH
         else:
-            most_widened = _UNLABELLED_WIDTH if found.misfit else _LONE_WIDTH
+            most_widened = _UNLABELLED_WIDTH if found.is_open else _LONE_WIDTH
         speed = self._speed_by_slices(sums, sample, is_labelled and not is_open)
         faults = QcFlag.FLOW_CHANGE.when(speed != 1 or abs(agreed[0]) > math.log(most_widened))
         if speed == 1:
@@ -295,7 +297,7 @@ def _genuine(sample: PulseSample, found: Abundances) -> dict[str, Profile]:
     """The profiles, less those of labels that are mostly mistakes for other classes, or blends."""
     shares = found.shares
     mistaken = np.flatnonzero(2 * shares.share * shares.particles < shares.count).tolist() if shares else []
-    if not found.misfit:
+    if not found.is_open:
         mistaken.append(UNKNOWN)
     return {name: each for name, each in sample.profiles.items() if not name or int(name) not in mistaken}
 

@@ -9,13 +9,14 @@ from typing import Any
 from edge.acquire.source import Source
 from edge.contracts.intervals import WARNINGS, QcFlag
 from edge.contracts.particles import RESERVED_LABELS, UNKNOWN
-from edge.contracts.settings import TOTAL, NodeSettings
+from edge.contracts.settings import RISING, TOTAL, NodeSettings
 from edge.quantify.abundance import estimate_abundances
 from edge.quantify.alerts import AlertState, follow_alert, is_undecided
 from edge.quantify.interval_builder import ClosedInterval
-from edge.quantify.monitor import Monitor
+from edge.quantify.monitor import HARMLESS, Monitor
 from edge.quantify.outages import Outages
 from edge.quantify.quality import Reference
+from edge.quantify.rising import RisingPopulations
 from edge.quantify.usual_pulses import UsualPulses
 from edge.records.commit import ALERTS_KEY, AlertChange
 from edge.updates.validation import require_flow_for_alerts
@@ -30,10 +31,11 @@ class QualityMonitor:
         # A file replayed on a buoy is not held against the buoy's own signal, nor the reverse.
         signal = (source.instrument.model_dump_json(exclude={"flow"}), source.live, source.origin)
         digest = hashlib.sha256(repr((*signal, settings.quality.serviced)).encode()).hexdigest()
-        self._reference_key, self._outage_key, self._usual_key = (
-            f"{kind} {digest[:16]}" for kind in ("reference", "blackout", "pulses")
+        self._reference_key, self._outage_key, self._usual_key, self._rising_key = (
+            f"{kind} {digest[:16]}" for kind in ("reference", "blackout", "pulses", "rising")
         )
         self.monitor, self.outages = Monitor(settings.quality), Outages(source.instrument)
+        self.rising = RisingPopulations(len(source.instrument.channels))
         # The model and the flow under which the monitor's usual pulses were learnt.
         self._setup: Sequence[object] = []
         self._ml_per_min = source.instrument.flow.ml_per_min if source.instrument.flow else None
@@ -59,13 +61,18 @@ class QualityMonitor:
         last = memory.get(self._outage_key, {})
         monitor.standing, outages.is_dark = QcFlag(last.get("standing", 0)), last.get("is_dark", False)
         monitor.new_water_s = last.get("new_water_s", 0)
+        prefix = f"{self._rising_key} "
+        if rising := {
+            key.removeprefix(prefix): each for key, each in memory.items() if key.startswith(prefix)
+        }:
+            self.rising.load_state(rising)
         # A file is a sample of its own.
         outages.is_blocked = self._is_live and last.get("is_blocked", False)
         outages.usual_s = last.get("usual_s") if self._is_live else None
 
-    def changed_state(self) -> dict[str, Any]:
+    def changed_state(self, is_last: bool = False) -> dict[str, Any]:
         """What must be committed with the intervals closed so far, for `load_state` to carry on from them."""
-        if not self._has_changed:
+        if not (self._has_changed or is_last):
             return {}
         memory: dict[str, Any] = {ALERTS_KEY: {name: asdict(state) for name, state in self._alerts.items()}}
         monitor, outages = self.monitor, self.outages
@@ -76,6 +83,10 @@ class QualityMonitor:
             memory[self._reference_key] = asdict(monitor.reference)
         if monitor.usual:
             memory[self._usual_key] = asdict(monitor.usual) | {"setup": self._setup}
+        if not self._segmented:
+            memory |= {
+                f"{self._rising_key} {key}": each for key, each in self.rising.dump_state(is_last).items()
+            }
         changed = {key: value for key, value in memory.items() if value != self._saved.get(key)}
         self._saved, self._has_changed = memory, False
         return changed
@@ -85,7 +96,7 @@ class QualityMonitor:
         if self._setup != (setup := [model_id, self._ml_per_min]):
             self._setup, self.monitor.usual = setup, None
 
-    def review(self, closed: ClosedInterval) -> Iterator[str | AlertChange]:
+    def review(self, closed: ClosedInterval, end_utc_s: float) -> Iterator[str | AlertChange]:
         """Yields each warning that begins with this interval, and each alert that it raises or clears."""
         if self._segmented:
             return
@@ -94,18 +105,34 @@ class QualityMonitor:
         for name, advice in WARNINGS.items():
             if QcFlag[name.upper()] & begun:
                 yield f"{name.replace('_', ' ')}: {advice}"
+        yield from self._search_for_rise(faults, end_utc_s)
         if self._alerts:
             yield from self._follow_alerts(closed, faults)
         # It might be a fault after all, which must not clear the alert of a class that it hides.
-        watching = (TOTAL, RESERVED_LABELS[UNKNOWN])
+        watching = (TOTAL, RESERVED_LABELS[UNKNOWN], RISING)
         if all(each.watch in watching for each in self._settings.alerts if self._alerts[each.name].raised):
             self.monitor.accept_new_water()
+
+    def _search_for_rise(self, flags: QcFlag, utc_s: float) -> Iterator[str]:
+        if flags & ~(HARMLESS | QcFlag.STRAY_LIGHT | QcFlag.UNKNOWN_RISE):
+            self.rising.discard()
+            return
+        before = self.rising.population
+        self.rising.search(utc_s)
+        if (found := self.rising.population) and not before:
+            yield (
+                f"rising population: pulses of one kind, which were rare here, are now over "
+                f"{found.share_low:.1%} "
+                "of all. They are being kept for `host unknowns`; take a sample"
+            )
 
     def _follow_alerts(self, closed: ClosedInterval, faults: QcFlag) -> Iterator[str | AlertChange]:
         abundances = estimate_abundances(closed.sums, True, merged=QcFlag.MERGED_PULSES in faults)
         for alert in self._settings.alerts:
             state = self._alerts[alert.name]
-            if message := follow_alert(alert, state, abundances, faults, closed.sums.duration_s):
+            if message := follow_alert(
+                alert, state, abundances, faults, closed.sums.duration_s, self.rising.population
+            ):
                 yield AlertChange(closed.row.end_frame, alert.name, state.raised, message)
             if not state.raised and alert.name not in self._undecided and is_undecided(alert, abundances):
                 self._undecided.add(alert.name)

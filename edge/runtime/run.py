@@ -95,6 +95,7 @@ class AcquisitionRun:
         self._commit = Commit()
         self._commit_bytes = self._particles = self._unknown = 0
         self._ending, self._is_anchored = StopReason.SOURCE_ENDED, False
+        self._start_utc_s = time.time()
         self.summary = RunSummary()
         # Nobody watches a buoy start, and counts without labels are worth more than nothing.
         _, classifier = self._models.poll(not source.live, self._scan)
@@ -109,7 +110,7 @@ class AcquisitionRun:
         """A run on its own. `start_utc` is when a file's first sample was taken."""
         if start_utc:
             self._commit.anchors.append(stated_anchor(start_utc))
-            self._is_anchored = True
+            self._is_anchored, self._start_utc_s = True, start_utc.timestamp()
         with closing(Writer(self._folder)) as writer, self.recording(writer):
             for _ in self.acquire(None if seconds is None else TimeLimit(seconds)):
                 pass
@@ -194,7 +195,8 @@ class AcquisitionRun:
             self._commit_bytes += event.particles.nbytes
             self._particles += len(event.particles)
             self._unknown += int(np.count_nonzero(event.particles.label == UNKNOWN))
-            for waveform in self._waveforms.select(event):
+            self._quality.rising.add(event.particles)
+            for waveform in self._waveforms.select(event, self._quality.rising.population):
                 commit.waveforms.append(waveform)
                 self._commit_bytes += waveform.counts.nbytes
         elif isinstance(event, Gap):
@@ -206,7 +208,8 @@ class AcquisitionRun:
         if closed := self._intervals.add(event):
             commit.intervals[closed.row.number] = closed.row
             self._commit_bytes += len(closed.row.statistics)
-            self._report(self._quality.review(closed))
+            signal_s = closed.row.end_frame / self._source.instrument.sample_rate_hz
+            self._report(self._quality.review(closed, self._start_utc_s + signal_s))
 
     def _add_all(self, events: Iterable[ScanEvent]) -> None:
         for event in events:
@@ -237,7 +240,7 @@ class AcquisitionRun:
             # A source's first anchor can trail its first samples, and no interval may be without a time.
             self._anchor(front_end.position, time.monotonic_ns())
         commit.events, self._log.pending = self._log.pending, []
-        commit.state = self._quality.changed_state() | self._waveforms.changed_state()
+        commit.state = self._quality.changed_state(bool(commit.ending)) | self._waveforms.changed_state()
         commit.health = self._source.health() | {
             "trigger_noise": front_end.noise,
             "model_in_use": self._model_id,
@@ -249,7 +252,7 @@ class AcquisitionRun:
         try:
             self._waveforms.load_state(self._writer.load_state())
             self._report(self._quality.load_state(self._writer.load_state()))
-        except (TypeError, ValueError, AttributeError):
+        except (TypeError, ValueError, AttributeError, KeyError):
             message = "what the last run left is damaged, so the clean state and the alerts are learnt anew"
             self._log.announce("warning", message)
         self._quality.use(self._model_id)

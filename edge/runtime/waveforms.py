@@ -8,6 +8,7 @@ from edge.contracts.particles import UNKNOWN
 from edge.contracts.settings import StorageSettings
 from edge.pulses.front_end import Counts, FrontEnd
 from edge.pulses.scan import Batch
+from edge.quantify.rising import Population
 from edge.records.commit import Sample, Waveform
 from edge.records.retention import RESERVED_AT_ALERT
 
@@ -52,12 +53,16 @@ class WaveformSampler:
         candidates = (candidates_per_s, CANDIDATE_BURST if candidates_per_s else 0)
         front_end.capture_sample((per_s, _burst(per_s)), candidates)
 
-    def select(self, batch: Batch) -> Iterator[Waveform]:
+    def select(self, batch: Batch, rising: Population | None) -> Iterator[Waveform]:
+        """A rising population's pulses take the place of the unknown ones, whatever their label."""
         for time_s, counts in batch.pulses.waveforms:
             yield self._waveform("all", time_s, counts)
+        if not batch.pulses.candidates:
+            return
+        is_wanted = rising.holds(batch.particles) if rising else batch.particles.label == UNKNOWN
         for row, counts in batch.pulses.candidates:
             time_s = float(batch.particles.position[row])
-            if batch.particles.label[row] == UNKNOWN and self._take_token(time_s):
+            if is_wanted[row] and self._take_token(time_s):
                 yield self._waveform("unknown", time_s, counts)
 
     def _state(self) -> dict[str, Any]:

@@ -8,14 +8,14 @@ from edge.acquire.gpio import HEADER_LABELS
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from edge.contracts.particles import RESERVED_LABELS, UNKNOWN
-from edge.contracts.settings import INSTRUMENT_FILE, SETTINGS_FILE, TOTAL, Alert, NodeSettings
+from edge.contracts.settings import INSTRUMENT_FILE, RISING, SETTINGS_FILE, TOTAL, Alert, NodeSettings
 from edge.updates.configuration_store import MAX_LINKS
 from edge.wet_end.lines import require_own_lines
 from edge.wet_end.wave_plates import plate_angles_deg
 
 # Of a Pi's first bus.
 _SPI_LINES = (7, 8, 9, 10, 11)
-_ALWAYS_WATCHABLE = (TOTAL, RESERVED_LABELS[UNKNOWN])
+_ALWAYS_WATCHABLE = (TOTAL, RESERVED_LABELS[UNKNOWN], RISING)
 
 
 def validate_settings(settings: NodeSettings, instrument: Instrument, *, piped: bool = False) -> None:
@@ -79,7 +79,7 @@ def describe_missing(name: str, classes: Sequence[str]) -> str:
 def require_watched_classes(
     alerts: Iterable[Alert], classes: Sequence[str] | None, excused: Iterable[str] = ()
 ) -> None:
-    """With no model, whose `classes` are None, only a typo in "total" or "unknown" can be detected."""
+    """With no model, whose `classes` are None, only a typo in what needs no class can be detected."""
     for name in missing_classes(alerts, (*(classes or ()), *excused)):
         if classes is not None:
             raise PolarpulseError(

@@ -17,7 +17,7 @@ def demo(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Simulate seawater, train a model, deploy it, run a node and write its report.
+    """Simulate a harbour, train a model, and have a node find a bloom.
 
     Example: host demo --out demo
     """
@@ -36,8 +36,9 @@ def demo(
     totals = [sum(row[key] or 0 for row in classes.values()) for key in keys]
     text = (
         f"\n{format_table([['simulated class', *keys], *rows, ['all', *totals]])}\n\n"
-        f"The int8 model labels {result['accuracy']:.1%} of held-out simulated pulses correctly.\n"
-        "Corrected counts allow for its confusions, and for particles that cross the beam together.\n"
+        f"No culture of {result['bloom']} exists: the model learnt it from microscope counts of mixed "
+        "water.\nCorrected counts allow for the background, the model's confusions and particles that "
+        "overlap.\nSome of the unknown particles are too dim to trigger.\n"
         f"Pulses and confusion matrix: {result['picture']}\n"
         f"To take the data further: host export {result['node']} --out concentrations.nc\n"
         f"Open the node's report in a browser: {result['report']}"

@@ -6,10 +6,16 @@ from typing import Annotated, Any
 import typer
 
 from edge.console import JsonFlag, format_table, report
+from edge.contracts.errors import PolarpulseError
 from host.cli.options import ModelArgument
 
 DataArgument = Annotated[
     Path, typer.Argument(metavar="DATA", help="A folder per class, with recordings in each.")
+]
+
+FieldOption = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Recordings of a site's water, with microscope counts in counts.csv."),
 ]
 
 _SKIPPED_SHOWN = 10
@@ -17,7 +23,10 @@ _SKIPPED_SHOWN = 10
 
 def evaluate(
     model: ModelArgument,
-    data: DataArgument,
+    data: Annotated[
+        Path | None, typer.Argument(metavar="DATA", help="A folder per class, with recordings in each.")
+    ] = None,
+    field: FieldOption = None,
     instrument: Annotated[
         str | None, typer.Option(metavar="INSTRUMENT", help="What recorded DATA. Default: the model's own.")
     ] = None,
@@ -27,10 +36,16 @@ def evaluate(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Score a model on labelled recordings, int8 beside float.
+    """Score a model on labelled recordings, or against microscope counts.
 
     Example: host evaluate algae.pulsemodel cultures-june --out june.html
+
+    Example: host evaluate algae.pulsemodel --field harbour-june --out june.html
     """
+    if field and not data:
+        return _evaluate_field(model, field, instrument, out, as_json)
+    if field or not data:
+        raise PolarpulseError("give either DATA, a folder per class, or --field DIR")
     from host.training.evaluation import evaluate as evaluate_bundle
     from host.training.models import load_model
 
@@ -50,7 +65,27 @@ def evaluate(
         *describe_skipped(result["skipped"]),
         *([f"Wrote {out}"] if out else []),
     ]
-    report(result, "\n".join(lines), as_json)
+    return report(result, "\n".join(lines), as_json)
+
+
+def _evaluate_field(model: str, field: Path, instrument: str | None, out: Path | None, as_json: bool) -> None:
+    from host.training.field.evaluation import agreement_rows, caveats, evaluate_field
+
+    if out is None:
+        result = evaluate_field(model, field, instrument)
+    else:
+        from host.web.field_report import field_page
+        from host.web.markup import saving_page
+
+        with saving_page(out) as save:
+            save(field_page(result := evaluate_field(model, field, instrument)))
+    lines = [
+        f"Model {result['model_id']} against the microscope (origin: {result['origin']}):",
+        format_table(agreement_rows(result)),
+        *caveats(result),
+        f"Wrote {out}" if out else "For a plot, add --out FILE.html.",
+    ]
+    report(dict(result) | ({"report": str(out)} if out else {}), "\n".join(lines), as_json)
 
 
 def describe_scores(result: dict[str, Any]) -> str:

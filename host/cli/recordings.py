@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from edge.cli.options import InstrumentOption
-from edge.console import JsonFlag, format_table, note, progress, report
+from edge.console import JsonFlag, format_share, format_table, note, progress, report
 from host.cli.options import ModelArgument, RecordingArgument, TableOption
 from host.cli.reading import ArrayOption, ChannelsOption, LayoutOption, RateOption, UnitOption, reading_of
 
@@ -128,22 +128,19 @@ def quantify(
     report(dict(result), "\n\n".join(parts + _cautions(result)), as_json)
 
 
-def _percent(share: float | None) -> str:
-    """Two digits even of a rare class."""
-    if share is None:
-        return "-"
-    return (
-        f"{share:.1%}" if abs(share) >= 0.01 or not share else f"{share:.{2 if abs(share) >= 1e-3 else 3}%}"
-    )
-
-
 def _shares(result: "Quantification") -> str:
     keys = ("share", "share_low", "share_high", "detection_limit")
     unknown: dict[str, Any] = {key: result.get(f"unknown_{key}") for key in ("count", *keys)}
     rows: list[list[object]] = [["", "count", "counted", "corrected", "95% from", "to", "detection limit"]]
     for name, each in [*result["classes"].items(), ("unknown", unknown)]:
         shares = (each["count"] / max(result["particles"], 1), *(each[key] for key in keys))
-        rows.append([name, f"{each['count']:,}", *map(_percent, shares)])
+        rows.append([name, f"{each['count']:,}", *map(format_share, shares)])
+    for key, heading in (("limited_by", "limited by"), ("concentration_per_ml", "per mL")):
+        if any(cells := [each.get(key) for each in result["classes"].values()]):
+            shown = [
+                f"{cell:,.4g}" if isinstance(cell, float) else str(cell).replace("_", " ") for cell in cells
+            ]
+            rows = [[*row, cell] for row, cell in zip(rows, [heading, *shown, "-"], strict=True)]
     return (
         f"Model {result['model_id']} (training data: {result['model_origin']}) on {result['particles']:,} "
         f"particles (origin: {result['origin']}):\n{format_table(rows)}"
@@ -161,7 +158,7 @@ def _comparison(result: "Quantification") -> list[str]:
             each["threshold"]["share"],
             each["distribution_fit_share"],
         )
-        rows.append([name, *map(_percent, shares)])
+        rows.append([name, *map(format_share, shares)])
         if refusal := each["threshold"]["refusal"]:
             refusals[name] = refusal
     if not refusals:
@@ -178,7 +175,7 @@ def _cautions(result: "Quantification") -> list[str]:
         "No isolated particle was found, so nothing is known of the shares; check the trigger with "
         "`host detect`.": result["particles"] == result["coincident"],
         "The pulses fit no mixture of the known classes. The sample holds something else, or the instrument "
-        "has changed: go by the limits, not the shares. Lower limits need a model trained on this water.": (
+        "has changed: go by the limits, not the shares. Train with --field on such water.": (
             result["misfit"]
         ),
         "This model has no correction, so the shares are those of its labels; `host quantise` fits one.": (

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from edge.cli.options import InstrumentOption
-from edge.console import JsonFlag, format_table, report
+from edge.console import JsonFlag, format_share, format_table, report
 from edge.contracts.errors import PolarpulseError
-from host.cli.evaluate import DataArgument, describe_scores, describe_skipped
+from host.cli.evaluate import DataArgument, FieldOption, describe_scores, describe_skipped
 
 if TYPE_CHECKING:
     from edge.contracts.bundle import Bundle
@@ -29,12 +29,30 @@ _LEFT_OUT = {
     "coincident": "coincident",
     "surplus": "beyond the memory limit",
 }
+_LIMITS = {
+    "counting": ("(c)", "Counting bounds it. More water lowers it: go by longer intervals, hours or days."),
+    "background": (
+        "(b)",
+        "The background's drift bounds it. More field recordings lower it, if they are long and from other "
+        "seasons and weather.",
+    ),
+    "references": (
+        "(r)",
+        "The microscope counts bound it. More samples with none of the class, or next to none, lower it.",
+    ),
+    "other_classes": (
+        "(o)",
+        "Classes that resemble it bound it. More recordings of their cultures lower it.",
+    ),
+}
+_ADVISED_SAMPLES = 8
 
 
 def train(
     data: DataArgument,
     instrument: InstrumentOption,
     out: OutOption,
+    field: FieldOption = None,
     seed: SeedOption = 0,
     epochs: Annotated[
         int | None, typer.Option(min=1, help="The most passes over the pulses. Default: suited to DATA.")
@@ -55,14 +73,22 @@ def train(
     """Train a classifier, quantise it to int8 and test it on held-out pulses.
 
     Example: host train cultures --instrument seawater --out algae.pulsemodel
+
+    Example: host train cultures --field harbour --instrument seawater --out harbour.pulsemodel
     """
     from host.readers.folder import read_data_folder
     from host.training.trainer import train_folder
 
     require_writable(out)
-    folder = read_data_folder(data, instrument)
+    folder = read_data_folder(data, instrument, least_classes=0 if field else 2)
     make = partial(
-        train_folder, folder, seed=seed, epochs=epochs, architecture=architecture.lower(), like=like
+        train_folder,
+        folder,
+        seed=seed,
+        epochs=epochs,
+        architecture=architecture.lower(),
+        like=like,
+        field=field,
     )
     make_bundle(make, folder, out, as_json)
 
@@ -93,7 +119,7 @@ def make_bundle(make: Callable[[], "Bundle"], folder: "DataFolder", out: Path, a
         "training": manifest.training,
         "skipped": [str(path) for path in folder.skipped],
     }
-    report(result, _describe(result), as_json)
+    report(result, _describe(result | {"classes": manifest.outputs}), as_json)
 
 
 def require_writable(out: Path) -> None:
@@ -145,6 +171,42 @@ def _describe_likeness(like: dict[str, Any]) -> str:
     )
 
 
+def _describe_field(field: dict[str, Any]) -> list[str]:
+    classes = field["classes"]
+    sizes = [f"{each['particles']:,}" for each in next(iter(classes.values()))["detection_limits"]]
+    rows: list[list[object]] = [["detection limit among so many particles", "counts", *sizes]]
+    for name, own in classes.items():
+        limits = (
+            f"{format_share(each['share'])} {_LIMITS[each['limited_by']][0]}"
+            for each in own["detection_limits"]
+        )
+        rows.append([name, own["samples"], *limits])
+    causes = {each["limited_by"] for own in classes.values() for each in own["detection_limits"]}
+    lines = [
+        "Field pulses have no true labels, so above they are scored against the model's own. "
+        "`host evaluate --field` compares it with the microscope.",
+        "",
+        format_table(rows),
+        *(f"{mark} {advice}" for cause, (mark, advice) in _LIMITS.items() if cause in causes),
+    ]
+    if uncounted := [name for name, own in classes.items() if not own["samples"]]:
+        lines.append(
+            "Without counts, only a rise above the poorest field recording is measured for "
+            f"{', '.join(uncounted)}. A count of zero would narrow the upper limits most."
+        )
+    if len(field["samples"]) < _ADVISED_SAMPLES:
+        lines.append(
+            f"{len(field['samples'])} field recordings show little of how the water varies; add more from "
+            "other "
+            f"weeks, tides and weather, for {_ADVISED_SAMPLES} or more."
+        )
+    lines += [
+        f"Left out {name}, which the counts cannot determine: {why}."
+        for name, why in field["undetermined"].items()
+    ]
+    return lines + [f"Skipped {name} in the field folder: not a recording" for name in field["skipped"][:10]]
+
+
 def _describe(result: dict[str, Any]) -> str:
     counts = result["training"]["pulses"]
     reasons = [key for key in _LEFT_OUT if any(row[key] for row in counts.values())]
@@ -171,5 +233,7 @@ def _describe(result: dict[str, Any]) -> str:
         lines.append(
             "This is not clearly better than chance: check the class folders, or record more pulses."
         )
+    if field := result["training"].get("field"):
+        lines += _describe_field(field)
     lines += describe_skipped(result["skipped"])
     return "\n".join([*lines, f"Wrote {result['path']} (model {result['model_id']})"])

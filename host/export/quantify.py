@@ -12,6 +12,7 @@ from edge.contracts.intervals import QcFlag
 from edge.contracts.particles import UNLABELLED, Particles
 from edge.pulses.classifier import Classifier
 from edge.quantify.abundance import estimate_abundances
+from edge.quantify.background_fit import limiting_terms
 from edge.quantify.fractions import Fractions
 from edge.quantify.recording import quantify_recording
 from edge.records.intervals import warning_names
@@ -72,6 +73,13 @@ def quantify_source(
         "share_high": [one.share and one.share.high for one in each],
         "detection_limit": [one.detection_limit_share for one in each],
     }
+    if manifest.field:
+        fit = shares.field_fit
+        columns["limited_by"] = limiting_terms(fit, manifest.field) if fit else [None] * len(each)
+        for suffix, part in (("", "value"), ("_low", "low"), ("_high", "high")):
+            columns[f"concentration_per_ml{suffix}"] = [
+                getattr(one.concentration_per_ml, part, None) for one in each
+            ]
     if baselines:
         columns |= _compared(baselines, baseline_counts, shares, bundle)
     responses = manifest.correction.responses if manifest.correction else ()
@@ -80,7 +88,9 @@ def quantify_source(
         "model_origin": manifest.origin,
         "origin": source.origin,
         "particles": round(shares.particles),
-        "coincident": round(shares.particles - shares.isolated),
+        "coincident": round(
+            statistics["coincident"] if manifest.field else shares.particles - shares.isolated
+        ),
         "unclassified": unclassified,
         "classes": {
             name: {key: values[at] for key, values in columns.items()}

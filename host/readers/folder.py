@@ -5,8 +5,9 @@ import re
 import sys
 import unicodedata
 from collections import defaultdict
+from collections.abc import Collection, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -95,20 +96,29 @@ def read_data_folder(
             files.setdefault(unicodedata.normalize("NFC", folder.name), []).extend(found)
     classes = tuple(sorted(files))
     _check_class_count(path, classes, least_classes)
-    recordings = _open_headers(
+    recordings = open_recordings(
         [(file, label) for label, name in enumerate(classes) for file in files[name]], instrument
     )
-    _check_consistent(recordings)
-    _reject_duplicates([recording.path for recording in recordings] + blanks, instrument)
     skipped.sort(key=_is_hidden_or_note)
-    return DataFolder(
-        path, _as_recorded(recordings[0], instrument), classes, recordings, tuple(blanks), tuple(skipped)
-    )
+    data = DataFolder(path, instrument, classes, recordings, tuple(blanks), tuple(skipped))
+    return _checked(data) if recordings else data
 
 
-def recordings_in(folder: Path) -> tuple[list[Path], list[Path]]:
+def joined_with(folder: DataFolder, name: str, recordings: Sequence[Recording]) -> DataFolder:
+    """With one class more."""
+    added = (replace(each, label=len(folder.classes)) for each in recordings)
+    return _checked(replace(folder, classes=(*folder.classes, name), recordings=(*folder.recordings, *added)))
+
+
+def _checked(folder: DataFolder) -> DataFolder:
+    _check_consistent(folder.recordings)
+    _reject_duplicates([*(each.path for each in folder.recordings), *folder.blanks], folder.instrument)
+    return replace(folder, instrument=_as_recorded(folder.recordings[0], folder.instrument))
+
+
+def recordings_in(folder: Path, but: Collection[Path] = ()) -> tuple[list[Path], list[Path]]:
     """A folder's recordings, and whatever else is there but their sidecars."""
-    entries = _entries(folder)
+    entries = [entry for entry in _entries(folder) if entry not in but]
     found = [entry for entry in entries if _is_recording(entry)]
     belonging = {*found, *map(sidecar_path, found), folder / TAXA_FILE}
     return found, [entry for entry in entries if entry not in belonging]
@@ -166,7 +176,7 @@ def _check_class(folder: Path, found: list[Path], others: list[Path]) -> None:
 
 
 def _check_class_count(path: Path, classes: tuple[str, ...], least: int) -> None:
-    if not classes:
+    if least and not classes:
         raise PolarpulseError(f"{path}: has no class folders; put each class's recordings in a folder in it")
     if len(classes) < least:
         raise PolarpulseError(
@@ -177,7 +187,7 @@ def _check_class_count(path: Path, classes: tuple[str, ...], least: int) -> None
         raise PolarpulseError(f"{path}: has {len(classes)} class folders, and the limit is {MAX_CLASSES}")
 
 
-def _open_headers(files: list[tuple[Path, int]], instrument: Instrument) -> tuple[Recording, ...]:
+def open_recordings(files: list[tuple[Path, int]], instrument: Instrument) -> tuple[Recording, ...]:
     recordings, volts, counts = [], None, None
     for path, label in files:
         with closing(LabRecording(path, instrument)) as source:
@@ -232,11 +242,11 @@ def _reject_duplicates(paths: list[Path], instrument: Instrument) -> None:
     """Compare samples, to catch a copy in another format. Only files that start alike are read whole."""
     by_start: dict[bytes, list[Path]] = defaultdict(list)
     for path in paths:
-        by_start[_fingerprint(path, instrument, _FINGERPRINT_FRAMES)].append(path)
+        by_start[fingerprint(path, instrument)].append(path)
     for alike in (each for each in by_start.values() if len(each) > 1):
         seen: dict[bytes, Path] = {}
         for second in alike:
-            if (first := seen.setdefault(_fingerprint(second, instrument, sys.maxsize), second)) != second:
+            if (first := seen.setdefault(fingerprint(second, instrument, sys.maxsize), second)) != second:
                 harm = (
                     "be held out to test itself" if first.parent == second.parent else "belong to two classes"
                 )
@@ -245,7 +255,8 @@ def _reject_duplicates(paths: list[Path], instrument: Instrument) -> None:
                 )
 
 
-def _fingerprint(path: Path, instrument: Instrument, frames: int) -> bytes:
+def fingerprint(path: Path, instrument: Instrument, frames: int = _FINGERPRINT_FRAMES) -> bytes:
+    """Of the first samples, whatever the file's name and format."""
     digest = hashlib.sha256()
     with closing(open_lab_recording(path, instrument)) as source, np.errstate(over="ignore"):
         for item in source.items(wait_s=1):

@@ -35,15 +35,17 @@ class _TaxaFile(StrictModel):
         return self
 
 
-def read_taxa(path: Path, classes: Collection[str]) -> dict[str, Taxon]:
-    """The taxa of these classes. An extra entry only gets a note, as its class may have been set aside."""
+def read_taxa(path: Path, classes: Collection[str] | None) -> dict[str, Taxon]:
+    """Of these classes, or all. An extra entry only gets a note, as its class may have been set aside."""
     # Normalised as the names of class folders are.
     taxa = {normalize("NFC", name): taxon for name, taxon in read_toml(_TaxaFile, path).classes.items()}
+    if classes is None:
+        return taxa
     if extra := [name for name in taxa if name not in classes]:
         note(f"{path}: not used, as no class has that name: {', '.join(extra)}")
     return {name: taxa[name] for name in classes if name in taxa}
 
 
-def taxa_of_data(folder: Path, classes: Collection[str]) -> dict[str, Taxon]:
+def taxa_of_data(folder: Path, classes: Collection[str] | None) -> dict[str, Taxon]:
     path = folder / TAXA_FILE
     return read_taxa(path, classes) if path.exists() else {}

@@ -1,10 +1,10 @@
 """The training pulses encoded again, as the model may meet them later: sampled slower, or in a stream."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from edge.acquire.effective_instrument import amend
 from edge.acquire.source import Gap, Item, Source
@@ -28,9 +28,16 @@ def augmented_pulses(dataset: Dataset, rng: np.random.Generator) -> PulseSet:
     reach = 0 if folder.segmented else (folder.instrument.trigger.pulse_width_s or 0) / 4
 
     def take(pulses: PulseSet) -> None:
-        known = np.sort(train.position[train.recording == pulses.recording[0]])
-        in_train = _near(pulses.position, known, reach) & (pulses.position < train_until[pulses.recording])
-        reservoir.add(pulses[in_train & ~pulses.having(UNCLASSIFIABLE | Flag.COINCIDENT)])
+        known = train[train.recording == pulses.recording[0]]
+        known = known[np.argsort(known.position)]
+        first = np.searchsorted(known.position, pulses.position - reach)
+        in_train = np.searchsorted(known.position, pulses.position + reach, "right") > first
+        in_train &= pulses.position < train_until[pulses.recording]
+        in_train &= ~pulses.having(UNCLASSIFIABLE | Flag.COINCIDENT)
+        # A field recording's pulses have several labels.
+        pulses = replace(pulses[in_train], label=known.label[first[in_train]])
+        for label in np.unique(pulses.label):
+            reservoir.add(pulses[pulses.label == label])
 
     trained_on = np.flatnonzero(train_until > -np.inf).tolist()
     with progress("Augmenting", len(trained_on)) as advance:
@@ -42,10 +49,6 @@ def augmented_pulses(dataset: Dataset, rng: np.random.Generator) -> PulseSet:
                     scan_recording(folder, index, framing, take, partial(Decimated, factor=factor))
             advance(1)
     return reservoir.pulses()
-
-
-def _near(positions: NDArray[np.float64], known: NDArray[np.float64], reach: float) -> NDArray[np.bool_]:
-    return np.searchsorted(known, positions + reach, "right") > np.searchsorted(known, positions - reach)
 
 
 def _decimation_factors(pulse_samples: float) -> list[int]:

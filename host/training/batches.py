@@ -86,12 +86,16 @@ class Batches:
         encoding: Encoding,
         recipe: Hyperparameters,
         rng: np.random.Generator,
+        has_background: bool = False,
     ) -> None:
+        """A background, which is the last class, gets as many draws as all the others together."""
         self._pulses, self._encoding, self._recipe, self._rng = join([pulses, views]), encoding, recipe, rng
         self._classes = int(pulses.label.max()) + 1
         own, viewed = (np.bincount(part.label, minlength=self._classes) for part in (pulses, views))
         own_share = np.where(viewed, 1 - recipe.view_share, 1)
         weights = np.r_[(own_share / own)[pulses.label], recipe.view_share / viewed[views.label]]
+        if has_background:
+            weights[self._pulses.label == self._classes - 1] *= self._classes - 1
         self._thresholds = np.cumsum(weights / weights.sum())[:-1]
 
     def draw(self, count: int) -> tuple[Inputs, NDArray[np.float32]]:

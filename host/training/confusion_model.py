@@ -135,7 +135,7 @@ def _responses(
     )
 
 
-_MOST_RECORDINGS = 8
+MOST_RECORDINGS = 8
 # A network fits the recordings that it was trained on, so they differ less than new ones do. This ratio of
 # standard deviations was set on simulated cultures.
 _NEW_RECORDING_FACTOR = 1.25
@@ -153,7 +153,7 @@ def fit_batch_effects(chances: Array, outcomes: NDArray[np.intp], pulses: PulseS
     """A class with one recording gets none: nothing shows how its recordings differ."""
     classes, size = chances.shape
     members = [pulses.label == label for label in range(classes)]
-    seen = [_between_recordings(outcomes[own], pulses.recording[own], size) for own in members]
+    seen = [between_recordings(outcomes[own], pulses.recording[own], size) for own in members]
     blurs = [_ExponentialTilt(chances[label], label, classes) for label in range(classes)]
     tilts = np.array([blur.tilt_to_match(drift) for blur, drift in zip(blurs, seen, strict=True)])
     # A few recordings may agree by luck, so no class is taken to be steadier than classes usually are.
@@ -170,12 +170,12 @@ def fit_batch_effects(chances: Array, outcomes: NDArray[np.intp], pulses: PulseS
     ]
 
 
-def _between_recordings(outcomes: NDArray[np.intp], recordings: NDArray[np.int32], size: int) -> BatchEffect:
+def between_recordings(outcomes: NDArray[np.intp], recordings: NDArray[np.int32], size: int) -> BatchEffect:
     """A one-way analysis of variance on a class's longest recordings, scaled to predict a new one."""
     from scipy.stats import norm, t
 
     names, lengths = np.unique(recordings, return_counts=True)
-    longest = names[np.argsort(-lengths, kind="stable")[:_MOST_RECORDINGS]]
+    longest = names[np.argsort(-lengths, kind="stable")[:MOST_RECORDINGS]]
     if len(longest) < 2:
         return BatchEffect(np.empty((0, size)), 1.0)
     table = np.array([np.bincount(outcomes[recordings == name], minlength=size) for name in longest])
@@ -189,7 +189,7 @@ def _between_recordings(outcomes: NDArray[np.intp], recordings: NDArray[np.int32
 
 
 class _ExponentialTilt:
-    """BatchEffect towards being less right. It raises most the rare, confident mistakes that fake a class."""
+    """A batch effect towards being less right. It raises most the rare, confident mistakes that fake a class."""
 
     def __init__(self, chances: Array, label: int, classes: int) -> None:
         grades = len(chances) // classes

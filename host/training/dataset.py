@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge.contracts.errors import PolarpulseError
+from edge.contracts.field_model import FieldModel
 from edge.contracts.instrument import Instrument
 from edge.contracts.manifest import INPUT_CODES_PER_UNIT, Encoding, Framing, Manifest
-from edge.contracts.particles import UNCLASSIFIABLE, Flag
+from edge.contracts.particles import RESERVED_LABELS, UNCLASSIFIABLE, UNKNOWN, Flag
 from edge.contracts.taxa import Taxon
 from host.readers.folder import DataFolder, read_data_folder
 from host.readers.taxa import taxa_of_data
@@ -114,11 +115,14 @@ class Dataset:
         require_no_mixture(self.folder, join([split.train, split.validation, split.test]))
 
     def manifest(self, **training: Any) -> Manifest:
+        has_field = self.folder.classes[-1] == RESERVED_LABELS[UNKNOWN]
         return Manifest(
+            format_version=2 if has_field else 1,
+            field=FieldModel() if has_field else None,
             name=self.folder.instrument.name,
             instrument=self.folder.instrument,
             encoding=self.encoding,
-            classes=self.folder.classes,
+            classes=self.folder.classes[: len(self.folder.classes) - has_field],
             taxa=self.taxa,
             rejection=fit_rejection(join([self.split.train, self.split.validation])),
             origin=self.folder.origin,

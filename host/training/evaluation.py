@@ -42,7 +42,7 @@ def evaluate(
     exact = Network(bundle.members[FLOAT_MODEL], bundle.source) if FLOAT_MODEL in bundle.members else None
     folder = read_data_for(bundle, data, instrument)
     model_labels = np.array([manifest.classes.index(name) for name in folder.classes])
-    classes = len(manifest.classes)
+    classes = len(manifest.outputs)
     int8_confusion, float_confusion = np.zeros((2, classes, classes), np.int64)
     counts = Counter(unclassified=0, coincident=0, unknown=0)
 
@@ -55,7 +55,9 @@ def evaluate(
         decision = classifier.decide(pulses.shape, pulses.summary, pulses.flags)
         counts["coincident"] += int(pulses.having(Flag.COINCIDENT).sum())
         counts["unknown"] += int((decision.label == UNKNOWN).sum())
-        int8_confusion[:] += confusion_of(labels, decision.top_class, classes)
+        int8_confusion[:] += confusion_of(
+            labels, np.where(decision.top_class < 0, classes - 1, decision.top_class), classes
+        )
         if exact:
             answers = answers_of(exact, pulses, manifest.encoding)
             float_confusion[:] += confusion_of(labels, answers, classes)
@@ -71,10 +73,10 @@ def evaluate(
         "model_id": bundle.model_id,
         "model_origin": manifest.origin,
         "origin": folder.origin,
-        "classes": list(manifest.classes),
+        "classes": list(manifest.outputs),
         "pulses": int(int8_confusion.sum()),
-        **scores_of(int8_confusion, manifest.classes),
-        "float": scores_of(float_confusion, manifest.classes) if exact else None,
+        **scores_of(int8_confusion, manifest.outputs),
+        "float": scores_of(float_confusion, manifest.outputs) if exact else None,
         **counts,
         "skipped": [str(path) for path in folder.skipped],
     }

@@ -59,7 +59,7 @@ class _Gaussian(NamedTuple):
 
 
 def fit_regions(network: Network, manifest: Manifest, split: Split, rng: np.random.Generator) -> Rejection:
-    classes = len(manifest.classes)
+    classes = len(manifest.outputs)
     drawn = _jittered(split.train, min(_DRAWS_PER_CLASS, _MOST_DRAWS // classes), rng)
     watched = _watched_logits(logits_of(network, drawn, manifest.encoding), drawn.label)
 

@@ -1,5 +1,6 @@
 """From a float network to a checked int8 bundle."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,7 @@ def package(
     rng: np.random.Generator,
     *,
     beat_chance: bool = False,
+    quantifier: Callable[[Bundle, Split], Bundle] = with_confusion_model,
 ) -> Bundle:
     """Convert a Keras model, score both forms on the held-out pulses, and pack them with `manifest`."""
     from host.training.conversion import pack_keras, to_tflite
@@ -73,11 +75,12 @@ def package(
     inputs = vectors.shape, summary_codes(vectors.summary, encoding)
     members |= {INT8_MODEL: int8_model, SELF_TEST: pack_self_test(*inputs, int8(*inputs))}
     # This runs the node's classifier, so what a node would refuse is refused here.
-    bundle = with_confusion_model(seal(_scores(int8, split.test, manifest) | results, members), split)
+    bundle = quantifier(seal(_scores(int8, split.test, manifest) | results, members), split)
     return _with_rejected_share(bundle, split.test)
 
 
 def _with_rejected_share(bundle: Bundle, test: PulseSet) -> Bundle:
+    test = test[test.label < len(bundle.manifest.classes)]
     rejected = decide_all(Classifier(bundle), test).label == UNKNOWN
     results = bundle.manifest.results | {"rejected_share": float(rejected.mean())}
     manifest = bundle.manifest.model_copy(update={"results": results})
@@ -102,20 +105,20 @@ def _require_better_than_chance(
     if not _beats_chance(accuracy, error, manifest):
         raise PolarpulseError(
             f"{source}: does no better than chance on DATA (balanced accuracy {accuracy:.0%}); train it on "
-            f"the arrays of encode_data, with its outputs in the order {', '.join(manifest.classes)}"
+            f"the arrays of encode_data, with its outputs in the order {', '.join(manifest.outputs)}"
         )
 
 
 def _beats_chance(accuracy: float, error: float, manifest: Manifest) -> bool:
     # Rounded, because one answer to everything scores exactly chance with no error.
-    return round(accuracy - CHANCE_SIGMAS * error - 1 / len(manifest.classes), 9) > 0
+    return round(accuracy - CHANCE_SIGMAS * error - 1 / len(manifest.outputs), 9) > 0
 
 
 def _scores(network: Network, pulses: PulseSet, manifest: Manifest) -> dict[str, Any]:
     answers = metrics.answers_of(network, pulses, manifest.encoding)
-    confusion = metrics.confusion_of(pulses.label, answers, len(manifest.classes))
+    confusion = metrics.confusion_of(pulses.label, answers, len(manifest.outputs))
     accuracy, error = metrics.balanced_mean(answers == pulses.label, pulses.label)
-    return metrics.scores_of(confusion, manifest.classes) | {
+    return metrics.scores_of(confusion, manifest.outputs) | {
         "balanced_accuracy_error": error,
         "beats_chance": _beats_chance(accuracy, error, manifest),
     }

@@ -81,6 +81,8 @@ class Baselines(StrictModel):
 
 
 def read_baselines(bundle: Bundle) -> Baselines:
+    if bundle.manifest.field:
+        raise PolarpulseError(f"{bundle.source}: the paper's methods have no background; leave out --compare")
     if BASELINES not in bundle.members:
         raise PolarpulseError(f"{bundle.source}: has nothing to compare with; `host quantise` adds it")
     try:

@@ -1,6 +1,7 @@
 """`host train` and `host quantise`: from a DATA folder, and perhaps a float network, to a bundle."""
 
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from edge.contracts.instrument import Instrument
 from host.readers.folder import DataFolder, read_data_folder
 from host.training.augment import augmented_pulses
 from host.training.batches import Batches, choose_recipe, pulses_to_learn
+from host.training.confusion_model import with_confusion_model
 from host.training.dataset import load_dataset
 from host.training.encoding import fit_framing
 from host.training.packaging import package
@@ -29,13 +31,15 @@ def train(
     epochs: int | None = None,
     architecture: str = "compact",
     like: str | Path | None = None,
+    field: str | Path | None = None,
 ) -> Bundle:
     """Train, quantise and test. On one machine, the same data and seed give the same bundle.
 
     `like` is an unlabelled recording whose noise, baseline and pulse shape the simulated `data` is given.
+    `field` is a folder of recordings of a site's water, with or without microscope counts.
     """
-    folder = read_data_folder(data, instrument)
-    return train_folder(folder, seed=seed, epochs=epochs, architecture=architecture, like=like)
+    folder = read_data_folder(data, instrument, least_classes=0 if field else 2)
+    return train_folder(folder, seed=seed, epochs=epochs, architecture=architecture, like=like, field=field)
 
 
 def train_folder(
@@ -45,18 +49,34 @@ def train_folder(
     epochs: int | None = None,
     architecture: str = "compact",
     like: str | Path | None = None,
+    field: str | Path | None = None,
 ) -> Bundle:
     if architecture not in ARCHITECTURES:
         raise PolarpulseError(f"no architecture is called '{architecture}'; use {', '.join(ARCHITECTURES)}")
+    if like is not None and field is not None:
+        raise PolarpulseError(
+            f"{like}: --like alters recordings, which field water must not be; give one of them"
+        )
     if like is not None:
         from host.training.domain_adaptation import match_instrument
 
         folder = match_instrument(folder, Path(like))
-    dataset = load_dataset(folder, fit_framing(folder, ARCHITECTURES[architecture]))
-    dataset.require_pure_classes()
+    if field is None:
+        dataset, quantifier = (
+            load_dataset(folder, fit_framing(folder, ARCHITECTURES[architecture])),
+            with_confusion_model,
+        )
+        dataset.require_pure_classes()
+    else:
+        from host.training.field.dataset import load_field_dataset
+        from host.training.field.fitting import with_field_model
+
+        site = load_field_dataset(folder, Path(field), ARCHITECTURES[architecture])
+        dataset, quantifier, folder = site.dataset, partial(with_field_model, data=site), site.dataset.folder
     encoding, split, rng = dataset.encoding, dataset.split, np.random.default_rng(seed)
     hyperparameters = choose_recipe(split.train.label, epochs)
-    batches = Batches(pulses_to_learn(split), augmented_pulses(dataset, rng), encoding, hyperparameters, rng)
+    views = augmented_pulses(dataset, rng)
+    batches = Batches(pulses_to_learn(split), views, encoding, hyperparameters, rng, field is not None)
 
     # Only now, so that a mistake in DATA is reported at once.
     from host.training import networks
@@ -71,12 +91,16 @@ def train_folder(
     manifest = dataset.manifest(
         architecture=architecture, seed=seed, recipe=asdict(hyperparameters), **history
     )
-    return package(model, manifest, split, str(folder.path), rng)
+    return package(model, manifest, split, str(folder.path), rng, quantifier=quantifier)
 
 
 def quantise_bundle(bundle: Bundle, folder: DataFolder, *, seed: int = 0) -> Bundle:
     """Keep the bundle's encoding and classes. `folder` comes from `evaluation.read_data_for`."""
     manifest = bundle.manifest
+    if manifest.field:
+        raise PolarpulseError(
+            f"{bundle.source}: was trained with --field, which this would lose; train it again"
+        )
     if missing := [name for name in manifest.classes if name not in folder.classes]:
         raise PolarpulseError(
             f"{folder.path}: has no folder for {', '.join(missing)}, and int8 ranges set without a class "

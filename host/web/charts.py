@@ -193,7 +193,7 @@ def _placed(axes: Axes, which: str, name: str, values: NDArray[Any], title: str)
 
 def draw_overview(path: Path, title: str, manifest: Manifest, pulses: Mapping[str, NDArray[Any]]) -> None:
     """A pulse of each class, given as (frames, channels) counts, beside the model's confusion matrix."""
-    instrument, classes, origin = manifest.instrument, manifest.classes, manifest.origin
+    instrument, classes, origin = manifest.instrument, manifest.outputs, manifest.origin
     signals = {name: counts * instrument.units_per_count for name, counts in pulses.items()}
     quantity = f"detector signal ({instrument.unit})"
     with replacing(path) as scratch, scratch.open("wb") as file, drawing(6.5, file, 13, "png") as figure:

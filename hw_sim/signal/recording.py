@@ -155,7 +155,7 @@ def record_field(
     scenario, particles, rows = model.scenario, Counter[str](), [["recording", "class", "cells", "volume_ml"]]
     for number in range(samples):
         laser, flow = np.exp(rng.normal(0, [_LASER_SPREAD, _FLOW_SPREAD]))
-        visit = options | {
+        visit: dict[str, Any] = options | {
             "seed": int(rng.integers(2**62)),
             "day": scenario.day + _DAYS_BETWEEN_SAMPLES * number + rng.random(),
             "laser_power": _scaled(scenario.laser_power, laser),

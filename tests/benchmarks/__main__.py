@@ -17,6 +17,7 @@ SPEED = (
 )
 OTHERS = (
     *("trigger", "photometer", "accuracy", "calibration", "quantification", "concentrations"),
+    "natural_water",
     *("faults", "swaps", "power_cuts", "soak", "mixtures", "schedule", "taos", "defocus"),
 )
 
@@ -24,7 +25,7 @@ failed = []
 for name in SPEED + OTHERS if sys.argv[1:] == ["all"] else sys.argv[1:] or SPEED:
     print(f"\n{name}", flush=True)
     with tempfile.TemporaryDirectory() as cache:
-        arguments = [cache] if name == "quantification" else []
+        arguments = [cache] if name in ("quantification", "natural_water") else []
         if subprocess.run([sys.executable, "-m", f"tests.benchmarks.{name}", *arguments]).returncode:
             failed.append(name)
 sys.exit(f"failed: {', '.join(failed)}" if failed else 0)

@@ -82,13 +82,12 @@ class Water:
         return softmax(logits * np.float64(network.output["quantization"][0]), axis=1)
 
 
-def quapy_methods(water, held_out):
-    """QuaPy's own estimators, given the same int8 scores and the same held-out pulses."""
-    from quapy.method.aggregative import ACC, EMQ, PACC, KDEyML
+def pass_through(classes):
+    """A classifier whose input is its own scores."""
     from sklearn.base import BaseEstimator, ClassifierMixin
 
     class PassThrough(ClassifierMixin, BaseEstimator):
-        classes_ = np.arange(len(water.manifest.classes))
+        classes_ = np.arange(classes)
 
         def __sklearn_is_fitted__(self):
             return True
@@ -102,12 +101,20 @@ def quapy_methods(water, held_out):
         def predict(self, scores):
             return scores.argmax(axis=1)
 
+    return PassThrough()
+
+
+def quapy_methods(water, held_out):
+    """QuaPy's own estimators, given the same int8 scores and the same held-out pulses."""
+    from quapy.method.aggregative import ACC, EMQ, PACC, KDEyML
+
     held_out = held_out[~held_out.having(Flag.COINCIDENT)]
     known, scores = (water.softmax(held_out), held_out.label.astype(int)), water.softmax(water.pulses)
     acc, pacc, kde = (
-        kind(PassThrough(), fit_classifier=False, val_split=known).fit(*known) for kind in (ACC, PACC, KDEyML)
+        kind(pass_through(len(water.manifest.classes)), fit_classifier=False, val_split=known).fit(*known)
+        for kind in (ACC, PACC, KDEyML)
     )
-    emq = EMQ(PassThrough(), fit_classifier=False).fit(*known)
+    emq = EMQ(pass_through(len(water.manifest.classes)), fit_classifier=False).fit(*known)
     # The network was trained on classes drawn equally often.
     emq.train_prevalence = np.full(scores.shape[1], 1 / scores.shape[1])
     # KDEy's densities at each pulse are worked out once, by its own estimators' data and bandwidth.

@@ -5,6 +5,8 @@ from pathlib import Path
 from edge.contracts.bundle import pack_bundle, read_bundle, unpack_bundle
 
 SEAWATER_MODEL = Path(__file__).parents[1] / "fixtures" / "seawater-format-1.pulsemodel"
+# Trained with --field on site 2 of the coastal simulation, which has no culture of Karenia.
+HARBOUR_MODEL = SEAWATER_MODEL.with_name("harbour-format-2.pulsemodel")
 
 
 def variant(members=None, **manifest_changes):
