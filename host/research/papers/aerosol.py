@@ -54,6 +54,8 @@ def _dense(units: int) -> list[Any]:
 
 
 def fit_aerosol_network(experiment: Experiment, name: str) -> FittedMethod:
+    # First, as a layer draws its seed when it is made.
+    keras.utils.set_random_seed(experiment.seed)
     stack, peak_only = _layers(name), name == "fc-peak"
     rng, empty = np.random.default_rng(experiment.seed), len(experiment.classes)
     segmenter = Segmenter(experiment.layout, experiment.train.waveforms)
@@ -76,7 +78,6 @@ def fit_aerosol_network(experiment: Experiment, name: str) -> FittedMethod:
         PolarisationInputs(experiment.layout.instrument, particles) if peak_only else _compressor(particles)
     )
 
-    keras.utils.set_random_seed(experiment.seed)
     model = keras.Sequential([keras.Input(scale(signals[:1]).shape[1:]), *stack, layers.Dense(empty + 1)])
     predict = tf.function(
         lambda inputs: tf.nn.log_softmax(model(inputs)), autograph=False, reduce_retracing=True
