@@ -58,6 +58,8 @@ def test_a_node_keeps_its_model_settings_and_history_and_runs_on(stored):
     assert "waveforms_per_minute" not in (node / "node.toml").read_text()
 
 
-@pytest.mark.parametrize("name", ["seawater-format-1.pulsemodel"])
-def test_a_bundle_passes_its_self_test(name):
-    assert len(Classifier(read_bundle(FIXTURES / name)).bundle.manifest.classes) == 8
+@pytest.mark.parametrize(
+    ("name", "classes"), [("seawater-format-1.pulsemodel", 8), ("harbour-format-2.pulsemodel", 9)]
+)
+def test_a_bundle_passes_its_self_test(name, classes):
+    assert len(Classifier(read_bundle(FIXTURES / name)).bundle.manifest.classes) == classes

@@ -189,7 +189,7 @@ def between_recordings(outcomes: NDArray[np.intp], recordings: NDArray[np.int32]
 
 
 class _ExponentialTilt:
-    """A batch effect towards being less right. It raises most the rare, confident mistakes that fake a class."""
+    """A batch effect that lowers recall. It raises most the rare, confident mistakes that fake a class."""
 
     def __init__(self, chances: Array, label: int, classes: int) -> None:
         grades = len(chances) // classes

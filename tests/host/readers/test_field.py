@@ -38,7 +38,7 @@ def amounts(folder):
             "utf-16",
         ),
         (
-            'Harbour, 2026\n\nrecording,class,per_l\nD:\\f\\007.npy,dunaliella,"1,200,500"\n# x\njune,dunaliella,0',
+            'A, 2026\n\nrecording,class,per_l\nD:\\f\\007.npy,dunaliella,"1,200,500"\n# x\njune,dunaliella,0',
             "utf-8",
         ),
         ('recording, class, cells, volume_ml\n007, dunaliella, "2,401", 2\njune, dunaliella, 0, 2', "utf-8"),

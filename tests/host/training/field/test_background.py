@@ -1,4 +1,4 @@
-"""The statistics alone, on counts drawn from a known model: two peaks on a background of three broad kinds."""
+"""The statistics alone, on counts from a known model: two peaks on a background of three broad kinds."""
 
 import numpy as np
 import pytest
