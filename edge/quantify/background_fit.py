@@ -116,21 +116,11 @@ def field_templates(classes: Templates, background: Background, distances: Array
 def unmix_field(observed: Array, templates: FieldTemplates, field: FieldModel) -> tuple[Mixture, FieldFit]:
     """Shares of the classes and then of the background, tied to the microscope's counts."""
     assert field.background
-    total = float(observed.sum())
-    fit = fit_field(observed, templates)
-    zero, covariance, relative, undetected, response = np.transpose(
-        [
-            (
-                each.zero_variance,
-                each.covariance,
-                each.response_variance,
-                each.undetected_share,
-                each.response,
-            )
-            for each in field.references
-        ]
+    fit, references, total = fit_field(observed, templates), field.references, float(observed.sum())
+    covariance, relative, undetected, response = np.transpose(
+        [(one.covariance, one.response_variance, one.undetected_share, one.response) for one in references]
     )
-    v0 = sum(variances_at_zero(fit, field).values(), np.zeros(len(zero)))
+    v0 = sum(variances_at_zero(fit, field).values(), np.zeros(len(references)))
     v1, v2 = fit.own_counting + 2 * covariance, fit.own_template + relative
     low, high, limit = wilson_bounds(fit.share, v0, v1, v2, total)
     misfit = fit.drift > field.background.most_drift
@@ -164,7 +154,7 @@ def limiting_terms(fit: FieldFit, field: FieldModel) -> list[str]:
 
 def fit_field(observed: Array, templates: FieldTemplates) -> FieldFit:
     """There must be a particle in `observed`."""
-    total, usual, cells = observed.sum(), templates.background, np.diag_indices(len(observed))
+    total, usual = observed.sum(), templates.background
     seen, design = observed / total, np.vstack([templates.classes, usual])
     share, assumed = np.zeros((2, len(design) - 1))
     background, drift = usual, 1.0
@@ -176,11 +166,9 @@ def fit_field(observed: Array, templates: FieldTemplates) -> FieldFit:
         systematic = drift * moving + np.tensordot(assumed**2, templates.class_covariance, 1)
         # At first the counts themselves must say how many to expect.
         expected = background + assumed @ templates.classes if iteration else (usual + seen) / 2
-        covariance = systematic.copy()
-        covariance[cells] += (expected + 0.5 / total / len(seen)) / total + (
-            water * templates.mean_error
-        ) ** 2
-        inverse = np.linalg.inv(covariance)
+        mean_variance = (water * templates.mean_error) ** 2
+        counting = (expected + 0.5 / total / len(seen)) / total
+        inverse = np.linalg.inv(systematic + np.diag(counting + mean_variance))
         weighted = design @ inverse
         normal = weighted @ design.T
         normal[np.diag_indices_from(normal)] *= 1 + 1e-9
@@ -203,8 +191,7 @@ def fit_field(observed: Array, templates: FieldTemplates) -> FieldFit:
         share=share,
         unconstrained=gain @ seen,
         counting_variance=(gain**2 @ background + (scatter * others).sum(axis=1)) / total,
-        background_variance=drift * ((gain @ moving) * gain).sum(axis=1)
-        + gain**2 @ (water * templates.mean_error) ** 2,
+        background_variance=drift * ((gain @ moving) * gain).sum(axis=1) + gain**2 @ mean_variance,
         resemblance_variance=(template * others**2).sum(axis=1),
         subtracted=np.maximum(gain, 0) @ background,
         own_counting=scatter.diagonal() / total,

@@ -23,7 +23,9 @@ MEMORY_S = 20 * 86_400
 _LEAST_RENEWED, _MOST_RENEWED = 0.02, 0.25
 # While a population is rising, the past takes it in this many times as slowly.
 _RISING_MEMORY = 4
-_CENTRES, _MOST_AXES = 250, 6
+# Of so many of the latest pulses, a rough look chooses a few as the centres of balls.
+_CANDIDATES, _CENTRES, _ROUGH_PULSES, _ROUGH_NEIGHBOURS = 200, 16, 750, 8
+_MOST_AXES = 6
 # About how much any one kind of particle varies: in the logarithms of height and width, and in a channel's
 # share. Distances are in these units, shrunk along the axes in which the water varies over thrice as much.
 _KIND_SPREADS, _BROAD_VARIANCE = (1.5, 0.2, 0.02), 10
@@ -143,7 +145,7 @@ def find_population(latest: Matrix, past: Matrix, strictness: float = 1) -> Popu
     slower = np.zeros_like(origin)
     slower[1] = np.quantile(latest[:, 1], 0.1) - np.quantile(past[:, 1], 0.1)
     now, before = (latest - slower - origin) @ whitening, (past - origin) @ whitening
-    chosen = np.linspace(0, len(now) - 1, _CENTRES).astype(int)
+    chosen = _most_risen(now, before)
     to_now, to_before = _squared_distances(now[chosen], now), _squared_distances(now[chosen], before)
     # Arrays are (centres, balls) from here on.
     sizes, ring = np.rint(np.multiply(_BALLS, len(now))).astype(int), int(_SURROUNDINGS * len(before))
@@ -162,6 +164,15 @@ def find_population(latest: Matrix, past: Matrix, strictness: float = 1) -> Popu
     return Population(
         latest[chosen[at]], whitening, float(radii[at, ball]), float(excess[at, ball]), float(least)
     )
+
+
+def _most_risen(now: Matrix, before: Matrix) -> NDArray[np.intp]:
+    """Pulses with the fewest past ones among their nearest neighbours."""
+    now_sample, past_sample = (each[:: len(each) // _ROUGH_PULSES] for each in (now, before))
+    candidates = np.linspace(0, len(now) - 1, _CANDIDATES).astype(np.intp)
+    radii = np.sort(_squared_distances(now[candidates], now_sample), axis=1)[:, _ROUGH_NEIGHBOURS, None]
+    was = np.count_nonzero(_squared_distances(now[candidates], past_sample) <= radii, axis=1)
+    return np.asarray(candidates[np.argsort(was, kind="stable")[:_CENTRES]])
 
 
 def _whitening(past: Matrix) -> Matrix:

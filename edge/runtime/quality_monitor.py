@@ -121,9 +121,8 @@ class QualityMonitor:
         self.rising.search(utc_s)
         if (found := self.rising.population) and not before:
             yield (
-                f"rising population: pulses of one kind, which were rare here, are now over "
-                f"{found.share_low:.1%} "
-                "of all. They are being kept for `host unknowns`; take a sample"
+                "rising population: pulses of one kind, which were rare here, are now over "
+                f"{found.share_low:.1%} of all. They are being kept for `host unknowns`; take a sample"
             )
 
     def _follow_alerts(self, closed: ClosedInterval, faults: QcFlag) -> Iterator[str | AlertChange]:

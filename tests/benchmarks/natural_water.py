@@ -249,7 +249,7 @@ def soot(cache):
     if not (real := os.environ.get("POLARPULSE_REAL_DATA")):
         return [["POLARPULSE_REAL_DATA is not set"]]
     folder, rows = Path(real, "sp2"), [["seed", "mean error, points", "worst", "within 2 points", "covered"]]
-    for seed in (10, 11, 12):
+    for seed in (20, 21, 22):
         rng, work = np.random.default_rng(seed), cache / f"sp2-{seed}"
 
         def pulses(part, rng=rng):

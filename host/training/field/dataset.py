@@ -15,7 +15,7 @@ from host.readers.folder import DataFolder, joined_with
 from host.readers.taxa import taxa_of_data
 from host.training.dataset import LEAST_PULSES, Dataset, load_dataset
 from host.training.encoding import fit_encoding, fit_framing
-from host.training.field.label_proportions import completed, find_populations
+from host.training.field.label_proportions import ENOUGH_PULSES, completed, find_populations
 from host.training.pulses import PulseSet, Reservoir, join, scan_recording
 from host.training.split import Split
 
@@ -30,6 +30,7 @@ _HELD_OUT_SHARE = 0.07
 _LEAST_SAMPLES, _LEAST_CONTRAST, _LEAST_SPECIES_PULSES = 3, 3.0, 3 * LEAST_PULSES
 # The pulses found must follow its counts with this t statistic, and be this share of those implied.
 _LEAST_T, _LEAST_FOUND = 4.0, 0.2
+# A forest completes a species of which less than this is found.
 _MOSTLY_FOUND = 0.85
 # Two species whose counts correlate beyond this cannot be told apart.
 _SAME_COURSE = 0.97
@@ -157,7 +158,7 @@ def _label_species(
     probabilities = [np.zeros(len(pulses))]
     for name in species:
         probability, _, found = populations[name]
-        is_partial = are_shares and found < _MOSTLY_FOUND
+        is_partial = are_shares and (found < _MOSTLY_FOUND or len(pulses) < ENOUGH_PULSES)
         probabilities.append(
             completed(pulses, recording, wanted[name], probability) if is_partial else probability
         )

@@ -64,8 +64,11 @@ def with_field_model(bundle: Bundle, split: Split, data: FieldDataset) -> Bundle
     manifest = with_cells(bundle, split.train, split.train.recording >= first)
     assert manifest.field
     classifier = Classifier(replace(bundle, manifest=manifest))
+    sums = []
     with progress("Counting field water", len(data.field.recordings)) as advance:
-        sums = [(_count(each, classifier), advance(1))[0] for each in data.field.recordings]
+        for recording in data.field.recordings:
+            sums.append(_count(recording, classifier))
+            advance(1)
     observed = np.array([each["tally"] for each in sums])
     learnt = split.train[split.train.recording >= first]
     np.subtract.at(observed, (learnt.recording - first, decide_all(classifier, learnt).grade), 1)

@@ -20,6 +20,8 @@ Array = NDArray[np.float64]
 Matrix = NDArray[np.float32]
 
 _MOST_COMPONENTS, _PULSES_PER_COMPONENT = 40, 150
+# With fewer, the mixture is too coarse to follow a species' outline.
+ENOUGH_PULSES = _MOST_COMPONENTS * _PULSES_PER_COMPONENT
 _SHAPE_AXES, _MOST_AXES = 3, 12
 _ITERATIONS, _SEEDS, _MOST_OWN_COMPONENTS = 25, 6, 5
 # A component's weight in a recording is drawn towards its mean as if by this many of its pulses, and a
@@ -62,7 +64,7 @@ def find_populations(
 
 
 def completed(pulses: PulseSet, recording: NDArray[np.intp], shares: Array, probability: Array) -> Array:
-    """For a species too varied for a few Gaussians, whose shares are known: self-training with a forest.
+    """Self-training with a forest, for a species of known shares that the Gaussians fit poorly.
 
     Each round learns the last one's probabilities, out of bag, and rescales them to each recording's share.
     """

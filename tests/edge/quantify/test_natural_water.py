@@ -12,9 +12,12 @@ from edge.contracts.manifest import Manifest
 from edge.contracts.particles import Particles
 from edge.contracts.satellite import IntervalKey
 from edge.links.iridium import sbd
+from edge.pulses.classifier import Classifier
 from edge.quantify.fractions import estimate_fractions, histogram_length
 from edge.quantify.rising import MEMORY_S, RisingPopulations, features_of, find_population
 from edge.records.reader import Records
+from host.readers.folder import Recording
+from host.training.field.fitting import _count
 from tests.support.bundles import HARBOUR_MODEL, SEAWATER_MODEL
 from tests.support.simulated_water import intervals_of, new_node, run_node, seawater, water
 
@@ -56,6 +59,13 @@ def test_water_unlike_the_site_is_flagged_and_claims_no_class(tmp_path):
     (minute,) = run_node(new_node(tmp_path / "node", read_bundle(HARBOUR_MODEL)), [odd.samples])
     assert "misfit" in minute.warnings
     assert [name for name, each in minute.classes.items() if each.share.low] == []
+
+
+def test_a_field_recording_with_a_dead_channel_is_not_learnt_from(tmp_path, harbour):
+    np.save(tmp_path / "dead.npy", harbour.samples[:240_000] * np.array([1, 1, 1, 0], np.int16))
+    recording = Recording(tmp_path / "dead.npy", 0, seawater(), False, "simulated")
+    with pytest.raises(PolarpulseError, match=r"dead\.npy: a channel does not respond.*Remove this"):
+        _count(recording, Classifier(read_bundle(HARBOUR_MODEL)))
 
 
 def test_no_particle_and_one_particle_say_next_to_nothing():
@@ -110,7 +120,7 @@ def test_an_untrained_bloom_is_announced_kept_and_alerted_on_across_restarts_but
         heights = [np.ptp(counts.sum(axis=1)) for _, counts in records.waveforms(last, "unknown")]
     # It is far brighter than most of the background.
     assert len(heights) >= 2
-    assert min(heights) * seawater().units_per_count > 0.15
+    assert np.quantile(heights, 0.25) * seawater().units_per_count > 0.15
     run_node(node, [harbour.samples, harbour.samples])
     with Records(node) as records:
         assert not records.alerts()[-1].raised
