@@ -86,7 +86,7 @@ def estimate_abundances(sums: IntervalSums, is_stream: bool, merged: bool) -> Ab
     by_label = sums["heights"]
     heights = np.vstack([by_label[rows], by_label[EMPTY_ROW + 1 :].sum(axis=0)])
     counts = heights.sum(axis=1)
-    shares = estimate_fractions(sums.effective_tally(), manifest).with_coincident() if manifest else None
+    shares = estimate_fractions(sums.effective_histogram(), manifest).with_coincident() if manifest else None
     share, limit = _share_bounds(shares)
     passed = arrivals(sums)._replace(merged=merged)
     unexplained, misfit = 0.0, False
@@ -211,11 +211,11 @@ def _total_rate(sums: IntervalSums, passed: Arrivals) -> _Bounds:
     counts = sums["heights"].sum(axis=1)
     # Unlabelled pulses are taken to be empty as often as the labelled ones were.
     empty_share = counts[EMPTY_ROW] / max(counts.sum() - counts[UNLABELLED_ROW], 1)
-    worth = (
+    effective_count = (
         max(float(counts.sum() * (1 - empty_share) - sums["pulses_while_blind"]), 0)
         * passed.effective_fraction
     )
-    limits = np.array([[worth], *([each] for each in poisson_limits(worth))])
+    limits = np.array([[effective_count], *([each] for each in poisson_limits(effective_count))])
     return _Bounds(*limits * (passed.factor / passed.effective_fraction / sums.live_s))
 
 

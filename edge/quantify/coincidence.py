@@ -51,10 +51,10 @@ def arrivals(sums: IntervalSums) -> Arrivals:
     may_merge = pulses - far >= _FEWEST_TO_MERGE and most_hidden > pulses / 2
     if not far:
         return Arrivals(1, 1, is_crowded or may_merge, *crowd)
-    per_s, shaded_s = math.log(clear / far) / reach, float(sums["shaded_s"])
-    passed = min(max(clear + per_s * shaded_s, pulses), pulses + most_hidden)
+    per_s, dead_time_s = math.log(clear / far) / reach, float(sums["dead_time_s"])
+    passed = min(max(clear + per_s * dead_time_s, pulses), pulses + most_hidden)
     rate_variance = (1 / far - 1 / clear) / reach**2
-    variance = passed**2 / pulses + rate_variance * shaded_s**2
+    variance = passed**2 / pulses + rate_variance * dead_time_s**2
     merged = per_s * width_s > MERGING_LOAD and may_merge
     return Arrivals(passed / pulses, min(passed**2 / variance / pulses, 1), merged or is_crowded, *crowd)
 
@@ -71,7 +71,7 @@ def rate_between_pauses(sums: IntervalSums) -> tuple[float, float]:
 def echoes(sums: IntervalSums) -> float:
     """The pulses that follow another more closely than random arrivals would: reflections and afterpulses."""
     close = float(sums["pulses"] - sums["clear_spacings"])
-    expected = rate_between_pauses(sums)[0] * float(sums["shaded_s"])
+    expected = rate_between_pauses(sums)[0] * float(sums["dead_time_s"])
     is_real = sums["far_spacings"] >= _FEWEST_TO_MERGE and close - expected > 4 * math.sqrt(
         close + expected + 1
     )

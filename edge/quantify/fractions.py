@@ -108,17 +108,17 @@ def label_histogram(particles: Particles, manifest: Manifest) -> Vector:
     return np.bincount(places[row >= 0], minlength=length)[:length].astype(np.float64)
 
 
-def estimate_fractions(tally: Vector, manifest: Manifest) -> Fractions:
-    tally, labels, fit = np.asarray(tally, np.float64), len(manifest.classes) + 1, None
+def estimate_fractions(histogram: Vector, manifest: Manifest) -> Fractions:
+    histogram, labels, fit = np.asarray(histogram, np.float64), len(manifest.classes) + 1, None
     if field := manifest.field:
-        observed, coincident, mixture = tally, np.zeros(labels), Mixture.of_nothing(labels)
+        observed, coincident, mixture = histogram, np.zeros(labels), Mixture.of_nothing(labels)
         counts = np.bincount(np.array([cell.label for cell in field.cells], int), observed, labels).astype(
             float
         )
         if field.background and observed.any():
             mixture, fit = unmix_field(observed, _site_templates(manifest.correction, field), field)
     else:
-        table = tally.reshape(labels, -1)
+        table = histogram.reshape(labels, -1)
         observed = np.append(table[:-1, :-1], table[-1, :-1].sum())
         counts, coincident = table.sum(axis=1), table[:, -1]
         mixture = unmix(observed, _templates(manifest.correction, labels, manifest.outcomes))

@@ -84,7 +84,7 @@ class IntervalBuilder:
 
     def _begin(self) -> None:
         self._sums = IntervalSums(self._instrument, self._model.manifest if self._model else None)
-        self._census = self._sums.new_census(self._weights)
+        self._accumulator = self._sums.new_accumulator(self._weights)
 
     def _add_mark(self, event: ScanEvent) -> None:
         pass
@@ -96,7 +96,7 @@ class IntervalBuilder:
             self._add(concatenate(batches), *map(np.concatenate, columns))
 
     def _add(self, pulses: Particles, thresholds: NDArray[np.float32], frames: NDArray[np.float64]) -> None:
-        self._census.add(pulses.heights, pulses.areas, pulses.label, pulses.flags, thresholds)
+        self._accumulator.add(pulses.heights, pulses.areas, pulses.label, pulses.flags, thresholds)
         is_repeated = pulses.flags & int(Flag.REPEATED) > 0
         self._sums.add_labels(pulses[~is_repeated] if is_repeated.any() else pulses, self._one_in)
 
@@ -150,7 +150,7 @@ class StreamIntervalBuilder(IntervalBuilder):
         super()._add(pulses, thresholds, frames)
         first, self._added = self._added, self._added + len(pulses)
         is_spaced = pulses.flags & int(Flag.GLITCH | Flag.REPEATED) == 0
-        self._previous_s = self._census.add_spacings(
+        self._previous_s = self._accumulator.add_spacings(
             frames[is_spaced] / self._instrument.sample_rate_hz, self._previous_s
         )
         rows = np.flatnonzero(pulses.flags & int(NO_PARTICLE | Flag.REPEATED) == 0)

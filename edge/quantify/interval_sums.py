@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cython_ext.census import Census
+from cython_ext.accumulate import IntervalAccumulator
 from edge.contracts.instrument import Instrument
 from edge.contracts.manifest import Manifest
 from edge.contracts.particles import EMPTY, UNKNOWN, UNLABELLED, Particles
@@ -16,7 +16,7 @@ from edge.quantify.fractions import histogram_length, label_histogram
 
 Vector = NDArray[np.float64]
 
-# As `Census` counts them.
+# As `IntervalAccumulator` counts them.
 BINS_PER_OCTAVE = 2
 HEIGHT_BINS = 20 * BINS_PER_OCTAVE
 # No pulse hides another whose centre is further away than this many typical widths.
@@ -35,7 +35,7 @@ _ADDED = {
 
 
 @lru_cache(maxsize=16)
-def _layout(version: int, channels: int, classes: int, tallies: int) -> np.dtype[np.void]:
+def _layout(version: int, channels: int, classes: int, histogram_bins: int) -> np.dtype[np.void]:
     shapes: dict[str, tuple[int, ...]] = {
         "frames_read": (),
         "frames_lost": (),
@@ -56,16 +56,16 @@ def _layout(version: int, channels: int, classes: int, tallies: int) -> np.dtype
         "too_long": (),
         "coincident": (),
         "glitches": (),
-        # Of the spacings between pulses: see `Census`.
+        # Of the spacings between pulses: see `IntervalAccumulator`.
         "clear_spacings": (),
         "far_spacings": (),
-        "shaded_s": (),
+        "dead_time_s": (),
         # Particles by label and by height over the threshold.
         "heights": (FIRST_CLASS_ROW + classes, HEIGHT_BINS),
         "areas": (channels,),
-        # A particle classified as one in k stands for k: the tally times k, and times k squared its sum.
-        "tally": (tallies,),
-        "tally_squares": (),
+        # A particle classified as one in k stands for k: the histogram times k, and times k squared its sum.
+        "label_histogram": (histogram_bins,),
+        "label_weights_squared": (),
         # Looks at the raw signal, and sums over them. They come last, in the order of `add_probe`.
         "probes": (),
         "crowded_probes": (),
@@ -154,20 +154,22 @@ class IntervalSums:
         """Of a sum over probes. There must have been one."""
         return self[name] / self["probes"]
 
-    def new_census(self, weights: NDArray[np.float32]) -> Census:
+    def new_accumulator(self, weights: NDArray[np.float32]) -> IntervalAccumulator:
         """What adds particles to these sums. `weights` turn a pulse's heights into the trigger's signal."""
         counts, spacings = self._parts_from("pulses")[:5], self._parts_from("clear_spacings")[:3]
-        return Census(counts, spacings, self["heights"], self["areas"], weights, reach_s(self.instrument))
+        return IntervalAccumulator(
+            counts, spacings, self["heights"], self["areas"], weights, reach_s(self.instrument)
+        )
 
     def _parts_from(self, name: str) -> Vector:
         return self._vector[self._parts.dtype.fields[name][1] // self._vector.itemsize :]
 
     def add_labels(self, particles: Particles, one_in: int) -> None:
-        """Tally these particles, of which one in so many was classified."""
+        """Count the labels of these particles, of which one in so many was classified."""
         if self.manifest:
             counts = label_histogram(particles, self.manifest)
-            self["tally"] += one_in * counts
-            self["tally_squares"] += one_in**2 * counts.sum()
+            self["label_histogram"] += one_in * counts
+            self["label_weights_squared"] += one_in**2 * counts.sum()
 
     def add_probe(self, levels: Levels) -> None:
         """Whether it saw a crowd is decided later, with the others."""
@@ -183,10 +185,14 @@ class IntervalSums:
         ]
         self._vector[-len(sums) :] += sums
 
-    def effective_tally(self) -> Vector:
-        """The tally, scaled to as many particles as it is worth: all of them, unless some were skipped."""
-        weighted: Vector = self["tally"]
-        return weighted * (weighted.sum() / self["tally_squares"]) if self["tally_squares"] else weighted
+    def effective_histogram(self) -> Vector:
+        """Scaled to the effective sample size: all the particles, unless some were skipped."""
+        weighted: Vector = self["label_histogram"]
+        return (
+            weighted * (weighted.sum() / self["label_weights_squared"])
+            if self["label_weights_squared"]
+            else weighted
+        )
 
 
 def reach_s(instrument: Instrument) -> float:

@@ -210,7 +210,7 @@ def _health(sums: IntervalSums, abundances: Abundances, qc: QcResult) -> Health:
     probed, pulses = sums["probes"] > 0, max(float(sums["pulses"]), 1)
     counts = sums["heights"].sum(axis=1)
     classified = counts.sum() - counts[UNLABELLED_ROW] - counts[EMPTY_ROW]
-    represented = sums["tally"].sum()
+    represented = sums["label_histogram"].sum()
     return Health(
         baseline=tuple(sums.mean("baseline").tolist()) if probed else None,
         channel_noise=tuple(np.sqrt(sums.mean("channel_variance")).tolist()) if probed else None,

@@ -31,6 +31,7 @@ class QualityMonitor:
         # A file replayed on a buoy is not held against the buoy's own signal, nor the reverse.
         signal = (source.instrument.model_dump_json(exclude={"flow"}), source.live, source.origin)
         digest = hashlib.sha256(repr((*signal, settings.quality.serviced)).encode()).hexdigest()
+        # The records hold these keys, so they never change.
         self._reference_key, self._outage_key, self._usual_key, self._rising_key = (
             f"{kind} {digest[:16]}" for kind in ("reference", "blackout", "pulses", "rising")
         )
@@ -44,26 +45,26 @@ class QualityMonitor:
         self._saved: dict[str, Any] = {}
         self._has_changed = True
 
-    def load_state(self, memory: Mapping[str, Any]) -> Iterator[AlertChange]:
+    def load_state(self, stored: Mapping[str, Any]) -> Iterator[AlertChange]:
         """Yields the end of each raised alert that the settings no longer have."""
-        self._saved = dict(memory)
-        for name, state in memory.get(ALERTS_KEY, {}).items():
+        self._saved = dict(stored)
+        for name, state in stored.get(ALERTS_KEY, {}).items():
             if name in self._alerts:
                 self._alerts[name] = AlertState(**state)
             elif state.get("raised"):
                 yield AlertChange(0, name, False, f"{name}: alert ended, as it is no longer set")
         monitor, outages = self.monitor, self.outages
-        if self._reference_key in memory:
-            monitor.reference = Reference(**memory[self._reference_key])
-        if usual := dict(memory.get(self._usual_key, {})):
+        if self._reference_key in stored:
+            monitor.reference = Reference(**stored[self._reference_key])
+        if usual := dict(stored.get(self._usual_key, {})):
             self._setup = usual.pop("setup")
             monitor.usual = UsualPulses(**usual)
-        last = memory.get(self._outage_key, {})
+        last = stored.get(self._outage_key, {})
         monitor.standing, outages.is_dark = QcFlag(last.get("standing", 0)), last.get("is_dark", False)
         monitor.new_water_s = last.get("new_water_s", 0)
         prefix = f"{self._rising_key} "
         if rising := {
-            key.removeprefix(prefix): each for key, each in memory.items() if key.startswith(prefix)
+            key.removeprefix(prefix): each for key, each in stored.items() if key.startswith(prefix)
         }:
             self.rising.load_state(rising)
         # A file is a sample of its own.
@@ -74,21 +75,21 @@ class QualityMonitor:
         """What must be committed with the intervals closed so far, for `load_state` to carry on from them."""
         if not (self._has_changed or is_last):
             return {}
-        memory: dict[str, Any] = {ALERTS_KEY: {name: asdict(state) for name, state in self._alerts.items()}}
+        stored: dict[str, Any] = {ALERTS_KEY: {name: asdict(state) for name, state in self._alerts.items()}}
         monitor, outages = self.monitor, self.outages
-        memory[self._outage_key] = {"standing": int(monitor.standing), "new_water_s": monitor.new_water_s} | {
+        stored[self._outage_key] = {"standing": int(monitor.standing), "new_water_s": monitor.new_water_s} | {
             name: getattr(outages, name) for name in ("is_dark", "is_blocked", "usual_s")
         }
         if monitor.reference:
-            memory[self._reference_key] = asdict(monitor.reference)
+            stored[self._reference_key] = asdict(monitor.reference)
         if monitor.usual:
-            memory[self._usual_key] = asdict(monitor.usual) | {"setup": self._setup}
+            stored[self._usual_key] = asdict(monitor.usual) | {"setup": self._setup}
         if not self._segmented:
-            memory |= {
+            stored |= {
                 f"{self._rising_key} {key}": each for key, each in self.rising.dump_state(is_last).items()
             }
-        changed = {key: value for key, value in memory.items() if value != self._saved.get(key)}
-        self._saved, self._has_changed = memory, False
+        changed = {key: value for key, value in stored.items() if value != self._saved.get(key)}
+        self._saved, self._has_changed = stored, False
         return changed
 
     def use(self, model_id: str | None) -> None:

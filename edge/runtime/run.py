@@ -77,7 +77,7 @@ class _EventLog:
 
 
 class AcquisitionRun:
-    """One run. Making it changes nothing in the folder, so a refusal leaves the records as they were."""
+    """One run. Making it writes no records, so a refusal leaves them as they were."""
 
     def __init__(self, folder: Path, settings: NodeSettings, source: Source) -> None:
         self._folder, self._settings, self._source = folder, settings, source

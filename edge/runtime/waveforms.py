@@ -34,9 +34,9 @@ class WaveformSampler:
         self._reserved_in: dict[str, int] = {}
         self._saved = self._state()
 
-    def load_state(self, memory: Mapping[str, Any]) -> None:
-        self._reserved_in = dict(memory.get(_RESERVE_MEMORY, {}))
-        self._owed = int(memory.get(_OWED_MEMORY, 0))
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self._reserved_in = dict(state.get(_RESERVE_MEMORY, {}))
+        self._owed = int(state.get(_OWED_MEMORY, 0))
         self._saved = self._state()
 
     def changed_state(self) -> dict[str, Any]:

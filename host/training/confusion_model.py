@@ -24,11 +24,11 @@ from host.training.split import Split
 
 Array = NDArray[np.float64]
 
-# Calibrated log-odds of the top class against the next, at which grades change.
+# Calibrated log-odds of the top class against the next, at which margin bins change.
 _MARGINS = (10.0, 7.0, 4.0, 2.0, 1.0)
-# Beyond this many classes the table of chances would be too large to hold grades as well.
+# Beyond this many classes the table of probabilities would be too large to hold margin bins as well.
 _MOST_GRADED_CLASSES = 40
-# Chances are part counted and part implied by the calibrated scores, which are worth this many pulses.
+# Probabilities are part counted and part implied by the calibrated scores, which are worth this many pulses.
 _SCORES_WORTH_PULSES = 500
 # Standard deviations of the priors on the log of the logits' scale, and on each logit's bias.
 _SCALE_PRIOR, _BIAS_PRIOR = 1.0, 0.3
@@ -139,7 +139,7 @@ MOST_RECORDINGS = 8
 # A network fits the recordings that it was trained on, so they differ less than new ones do. This ratio of
 # standard deviations was set on simulated cultures.
 _NEW_RECORDING_FACTOR = 1.25
-# In log-odds a grade.
+# In log-odds a margin bin.
 _MOST_TILT = 0.5
 
 

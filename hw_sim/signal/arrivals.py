@@ -11,7 +11,7 @@ from hw_sim.optics.geometry import FOOT_TO_FOOT_SIGMAS, KNOT_SHARES, KNOTS, REAC
 from hw_sim.optics.particles import CUT_OFF_SIGMAS, ParticleType, Population, bounded_normal, draw_population
 from hw_sim.optics.scattering import scattered_stokes
 from hw_sim.optics.spheres import Array
-from hw_sim.signal.optical_setup import Rig
+from hw_sim.signal.optical_setup import OpticalSetup
 from hw_sim.signal.scenario import Scenario, value_at
 from hw_sim.signal.weather import Weather
 
@@ -50,14 +50,14 @@ class Crossings:
         )
 
 
-def blank_crossings(count: int, rig: Rig) -> Crossings:
+def blank_crossings(count: int, rig: OpticalSetup) -> Crossings:
     return Crossings(np.zeros(count, PARTICLE), np.zeros((count, len(KNOTS), len(rig.matrix)), np.float32))
 
 
 class ParticlePool:
     """An endless line of particles of one kind. They are computed in batches and each is used once."""
 
-    def __init__(self, kind: ParticleType, rig: Rig, rng: np.random.Generator) -> None:
+    def __init__(self, kind: ParticleType, rig: OpticalSetup, rng: np.random.Generator) -> None:
         self._kind, self._rig, self._rng = kind, rig, rng
         # The median diameter's departure from the kind's, in units of its `batch_spread`.
         self.size_sigmas = float(bounded_normal(rng, 1)[0])
@@ -131,7 +131,7 @@ _RATE_POINTS = 101
 class ParticleArrivals:
     """Crossings in order of time. They depend on the seed, and not on the sample rate."""
 
-    def __init__(self, rig: Rig, scenario: Scenario, seed: int) -> None:
+    def __init__(self, rig: OpticalSetup, scenario: Scenario, seed: int) -> None:
         self._rig, self._scenario = rig, scenario
         flowing = any(rate for _, rate in scenario.rate_per_s)
         mixed = [name for name, weight in scenario.mixture.items() if weight and flowing]

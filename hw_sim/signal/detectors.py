@@ -8,7 +8,7 @@ from cython_ext import synthesis
 from edge.contracts.optics import stokes_vector
 from hw_sim.optics.geometry import REACH_SIGMAS
 from hw_sim.optics.spheres import Array
-from hw_sim.signal.optical_setup import Rig
+from hw_sim.signal.optical_setup import OpticalSetup
 from hw_sim.signal.scenario import Scenario, value_at
 
 _DRIFT_PERIODS_S = np.array([7.0, 31.0, 140.0, 600.0])
@@ -18,7 +18,7 @@ _FOULED_STRAY_LIGHT = 20.0
 
 
 class Detectors:
-    def __init__(self, rig: Rig, scenario: Scenario, rng: np.random.Generator) -> None:
+    def __init__(self, rig: OpticalSetup, scenario: Scenario, rng: np.random.Generator) -> None:
         self._rig, self._scenario, self._rng = rig, scenario, rng
         hardware, channels = rig.hardware, len(rig.matrix)
         self._rate_hz = rig.instrument.sample_rate_hz

@@ -20,7 +20,7 @@ _INT16_RAILS = (-32768, 32767)
 _DEFAULT_VOLTS_PER_COUNT = 10 / 65536
 
 
-class Rig:
+class OpticalSetup:
     def __init__(self, instrument: Instrument, hardware: Hardware, relit: Polarisation | None = None) -> None:
         optics, width_s = instrument.optics, instrument.trigger.pulse_width_s
         if not (optics.wavelength_nm and optics.angles_deg and optics.analysers and width_s) or (

@@ -17,7 +17,7 @@ from hw_sim.optics.spheres import Array
 from hw_sim.signal.arrivals import PARTICLE, TRUTH_FIELDS, ParticleArrivals, blank_crossings
 from hw_sim.signal.detectors import Detectors
 from hw_sim.signal.faults import FaultInjector
-from hw_sim.signal.optical_setup import Rig
+from hw_sim.signal.optical_setup import OpticalSetup
 from hw_sim.signal.scenario import resolve_scenario, value_at
 
 # The truth of this many particles waits for `take_truth`; a stream that never asks stays in bounded memory.
@@ -53,7 +53,7 @@ class Simulation:
         self.instrument = load_instrument(instrument)
         settings |= {"mixture": mixture, "rate_per_s": rate_per_s, "evenly_spaced": evenly_spaced or None}
         self.scenario = resolve_scenario(self.instrument, scenario, settings)
-        self.rig = Rig(self.instrument, self.scenario.hardware, relit)
+        self.rig = OpticalSetup(self.instrument, self.scenario.hardware, relit)
         # Frames delivered so far.
         self.frames = 0
         self._arrivals = ParticleArrivals(self.rig, self.scenario, seed)

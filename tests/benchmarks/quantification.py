@@ -270,7 +270,7 @@ def cost(water, accepting, batch=1024):
         "network, decision and rejection": lambda: [
             classifier.decide(one.shape, one.summary, one.flags) for one in batches
         ],
-        "tally": lambda: [label_histogram(each, manifest) for each in particles],
+        "label_histogram": lambda: [label_histogram(each, manifest) for each in particles],
         "estimate_fractions, a call": lambda: [estimate_fractions(each, manifest) for each in tallies],
     }
     best = dict.fromkeys(jobs, np.inf)

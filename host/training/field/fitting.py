@@ -69,7 +69,7 @@ def with_field_model(bundle: Bundle, split: Split, data: FieldDataset) -> Bundle
         for recording in data.field.recordings:
             sums.append(_count(recording, classifier))
             advance(1)
-    observed = np.array([each["tally"] for each in sums])
+    observed = np.array([each["label_histogram"] for each in sums])
     learnt = split.train[split.train.recording >= first]
     np.subtract.at(observed, (learnt.recording - first, decide_all(classifier, learnt).grade), 1)
 

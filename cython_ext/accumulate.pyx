@@ -19,7 +19,7 @@ cdef union Bits:
 
 
 @cython.final
-cdef class Census:
+cdef class IntervalAccumulator:
     """Adds into the arrays that it is given.
 
     `counts`: pulses; the saturated; those too long to be particles, which get no row; the coincident;

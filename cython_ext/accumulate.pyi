@@ -1,7 +1,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-class Census:
+class IntervalAccumulator:
     def __init__(
         self,
         counts: NDArray[np.float64],

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from cython_ext.census import Census
+from cython_ext.accumulate import IntervalAccumulator
 from edge.contracts.particles import EMPTY, Flag
 from edge.quantify.interval_sums import BINS_PER_OCTAVE
 
@@ -24,10 +24,10 @@ def test_the_sums_are_those_that_numpy_gives():
     counts, spacings, histogram, area_sums = sums = new_sums()
     heights, areas, labels, flags, thresholds = columns = batch()
     times = np.random.default_rng(1).exponential(1, len(flags)).cumsum()
-    census, previous = Census(*sums, WEIGHTS, 0.5), -np.inf
+    accumulator, previous = IntervalAccumulator(*sums, WEIGHTS, 0.5), -np.inf
     for rows in (slice(0, 7), slice(7, None)):
-        census.add(*(column[rows] for column in columns))
-        previous = census.add_spacings(times[rows], previous)
+        accumulator.add(*(column[rows] for column in columns))
+        previous = accumulator.add_spacings(times[rows], previous)
 
     saturated, too_long, coincident = (
         flags & int(each) > 0 for each in (Flag.SATURATED, Flag.TOO_LONG, Flag.COINCIDENT)
@@ -48,18 +48,18 @@ def test_glitches_and_repeated_pulses_are_not_among_the_pulses():
     counts, _, histogram, _ = sums = new_sums()
     heights, areas, labels, _, thresholds = batch(6)
     flags = np.array([0, *[Flag.GLITCH] * 2, *[Flag.REPEATED | Flag.SATURATED] * 3], np.uint8)
-    Census(*sums, WEIGHTS, 0.5).add(heights, areas, labels, flags, thresholds)
+    IntervalAccumulator(*sums, WEIGHTS, 0.5).add(heights, areas, labels, flags, thresholds)
     assert (counts.tolist(), histogram.sum()) == ([1, 0, 0, 0, 2], 4)
 
 
 def test_nothing_is_written_out_of_bounds():
     heights, areas, labels, flags, thresholds = batch(10)
-    census = Census(*new_sums(), WEIGHTS, 0.5)
+    accumulator = IntervalAccumulator(*new_sums(), WEIGHTS, 0.5)
     with pytest.raises(ValueError, match="has no row"):
-        census.add(heights, areas, labels + 5, flags, thresholds)
+        accumulator.add(heights, areas, labels + 5, flags, thresholds)
     with pytest.raises(ValueError, match="for each pulse"):
-        census.add(heights, areas, labels, flags, thresholds[:9])
+        accumulator.add(heights, areas, labels, flags, thresholds[:9])
     with pytest.raises(ValueError, match="3 channels"):
-        census.add(heights[:, :2].copy(), areas, labels, flags, thresholds)
+        accumulator.add(heights[:, :2].copy(), areas, labels, flags, thresholds)
     with pytest.raises(ValueError, match="do not agree"):
-        Census(*new_sums(), WEIGHTS[:2], 0.5)
+        IntervalAccumulator(*new_sums(), WEIGHTS[:2], 0.5)
