@@ -107,7 +107,7 @@ def run(
             replay = AcquisitionRun(node, settings, recording)
             with stopping_on_signals(replay.stop):
                 summary = replay.run(seconds, read_sidecar(Path(source)).start_utc)
-    if summary.unknown > summary.particles / 2:
+    if summary.unknown > summary.particles / 2 and not _has_background(node, summary.model_id):
         note(
             "most particles are unknown to the model; unless this is natural water, check that the signal "
             "has the units it was trained on"
@@ -119,6 +119,13 @@ def run(
         f"{summary.samples_lost:,} lost; {summary.ending}.",
         as_json,
     )
+
+
+def _has_background(node: Path, model_id: str | None) -> bool:
+    from edge.records.reader import Records
+
+    with Records(node) as records:
+        return any(manifest.field for manifest in records.manifests(model_id).values())
 
 
 @app.command()

@@ -57,6 +57,8 @@ class ReferenceFit(StrictModel):
     zero_variance: NonNegativeFloat = 0
     covariance: float = 0
     response_variance: NonNegativeFloat = 0
+    # What its share and rate are uncertain by besides, as a share, but not its concentration.
+    scale_uncertainty: NonNegativeFloat = 0
     # Without counts: the most of it that even the poorest field recording may have held.
     undetected_share: NonNegativeFloat = 0
     # The estimate is divided by this.

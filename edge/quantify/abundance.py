@@ -1,11 +1,13 @@
 """From an interval's sums to counts, shares, rates and concentrations, with 95% confidence intervals."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from edge.contracts.field_model import ReferenceFit
 from edge.contracts.intervals import Abundance, Estimate
 from edge.quantify.coincidence import Arrivals, arrivals, coincidence_factors
 from edge.quantify.fractions import Fractions, estimate_fractions
@@ -113,7 +115,8 @@ def estimate_abundances(sums: IntervalSums, is_stream: bool, merged: bool) -> Ab
     places = range(len(counts))
     if shares:
         factor = references[0].share_factor if references else 1
-        columns["share"] = [*(_of_all_particles(share, factor).at(place) for place in places[:-1]), None]
+        published = _of_all_particles(_with_scale_error(share, references), factor) if references else share
+        columns["share"] = [*(published.at(place) for place in places[:-1]), None]
         columns["detection_limit_share"] = [*np.minimum(factor * limit[:-2], 1).tolist(), None, None]
 
     if is_stream and live_s:
@@ -126,7 +129,9 @@ def estimate_abundances(sums: IntervalSums, is_stream: bool, merged: bool) -> Ab
         rate = share.times(total).widened(genuine * searched, 1 / max(sensitive, 0.5))
         if merged:
             rate.low[-1], rate.value[-1] = np.maximum([rate.low[-1], rate.value[-1]], passed.least_per_s)
-        columns["rate_per_s"] = [rate.at(place, is_lower_bound) for place in places]
+        columns["rate_per_s"] = [
+            _with_scale_error(rate, references).at(place, is_lower_bound) for place in places
+        ]
         if flow:
             # In a crowd the threshold rises, so that the few pulses found would seem to fill a tiny volume.
             ml_per_s, uncertainty = effective_flow(0 * heights if passed.beyond_range else heights, flow)
@@ -167,10 +172,14 @@ def estimate_abundances(sums: IntervalSums, is_stream: bool, merged: bool) -> Ab
     )
 
 
+def _with_scale_error(bounds: _Bounds, references: Sequence[ReferenceFit]) -> _Bounds:
+    if not any(uncertainty := [each.scale_uncertainty for each in references]):
+        return bounds
+    return bounds.times(_Bounds(*np.exp(np.outer([0, -Z_INTERVAL, Z_INTERVAL], [*uncertainty, 0, 0]))))
+
+
 def _of_all_particles(share: _Bounds, factor: float) -> _Bounds:
     """A microscope also counts particles that are too dim to trigger. They join the unknown ones."""
-    if factor == 1:
-        return share
     scaled = factor * np.array(share)
     scaled[:, -2] += 1 - factor
     return _Bounds(*scaled.clip(0, 1))

@@ -6,6 +6,7 @@ it. A bloom lifts one place above its surroundings. No model is needed.
 """
 
 import base64
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -46,6 +47,10 @@ class Population(NamedTuple):
     # confidence limit. More of the population lies outside the ball.
     share: float
     share_low: float
+
+    def overlaps(self, other: "Population") -> bool:
+        distance = np.linalg.norm((other.centre - self.centre) @ other.whitening)
+        return bool(distance <= math.sqrt(self.squared_radius) + math.sqrt(other.squared_radius))
 
     def holds(self, particles: Particles) -> NDArray[np.bool_]:
         features = features_of(particles)

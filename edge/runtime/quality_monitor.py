@@ -120,7 +120,7 @@ class QualityMonitor:
             return
         before = self.rising.population
         self.rising.search(utc_s)
-        if (found := self.rising.population) and not before:
+        if (found := self.rising.population) and not (before and before.overlaps(found)):
             yield (
                 "rising population: pulses of one kind, which were rare here, are now over "
                 f"{found.share_low:.1%} of all. They are being kept for `host unknowns`; take a sample"

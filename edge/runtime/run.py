@@ -274,7 +274,7 @@ class AcquisitionRun:
         self._scan.use(classifier)
         self._commit.model = classifier.bundle if classifier else None
         self._intervals.use(self._commit.model)
-        self._waveforms.start_capture(self._front_end, labelling=classifier is not None)
+        self._waveforms.start_capture(self._front_end, self._commit.model)
 
 
 def _peak_memory_mb() -> float | None:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from edge.contracts.bundle import Bundle
 from edge.contracts.particles import UNKNOWN
 from edge.contracts.settings import StorageSettings
 from edge.pulses.front_end import Counts, FrontEnd
@@ -33,6 +34,7 @@ class WaveformSampler:
         # By sample: the last stretch of the clock that gave one to the reserve.
         self._reserved_in: dict[str, int] = {}
         self._saved = self._state()
+        self._knows_background = False
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         self._reserved_in = dict(state.get(_RESERVE_MEMORY, {}))
@@ -46,8 +48,9 @@ class WaveformSampler:
     def reserve_next(self) -> None:
         self._owed = RESERVED_AT_ALERT
 
-    def start_capture(self, front_end: FrontEnd, labelling: bool) -> None:
+    def start_capture(self, front_end: FrontEnd, model: Bundle | None) -> None:
         """Call it between batches, whenever the model changes."""
+        labelling, self._knows_background = model is not None, bool(model and model.manifest.field)
         per_s = self._per_s * (1 if labelling else UNLABELLED_FACTOR)
         candidates_per_s = CANDIDATE_FACTOR * self._per_s if labelling else 0
         candidates = (candidates_per_s, CANDIDATE_BURST if candidates_per_s else 0)
@@ -57,7 +60,8 @@ class WaveformSampler:
         """A rising population's pulses take the place of the unknown ones, whatever their label."""
         for time_s, counts in batch.pulses.waveforms:
             yield self._waveform("all", time_s, counts)
-        if not batch.pulses.candidates:
+        # What a field model calls unknown is the usual background, which would bury a rising population.
+        if not batch.pulses.candidates or (self._knows_background and not rising):
             return
         is_wanted = rising.holds(batch.particles) if rising else batch.particles.label == UNKNOWN
         for row, counts in batch.pulses.candidates:

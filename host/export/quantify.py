@@ -17,6 +17,7 @@ from edge.quantify.fractions import Fractions
 from edge.quantify.recording import quantify_recording
 from edge.records.intervals import warning_names
 from host.export.particle_tables import note_calibration
+from host.training.field.evaluation import assume_calibrated_flow
 from host.training.reference_quantifiers import Baselines, counting_error, read_baselines
 
 
@@ -61,6 +62,7 @@ def quantify_source(
 
     note_calibration(source, classifier)
     statistics, faults = quantify_recording(source, classifier, add, on_frames)
+    assume_calibrated_flow(statistics)
     found = estimate_abundances(statistics, not source.segmented, merged=bool(faults & QcFlag.MERGED_PULSES))
     shares, unknown, each = found.shares, found.unknown, found.classes.values()
     assert shares

@@ -86,7 +86,8 @@ def read_field_folder(
 
 
 def _folded(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+    name = re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+    return re.sub(r" spp?\.?$", "", name)
 
 
 def _class_names(sheet: Spreadsheet, known: list[str], taxa: Mapping[str, Taxon]) -> dict[str, str]:
@@ -106,7 +107,9 @@ def _class_names(sheet: Spreadsheet, known: list[str], taxa: Mapping[str, Taxon]
             raise sheet.error(first.line, "a class has letters that are not UTF-8; save it as CSV in UTF-8")
         if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
             raise sheet.error(
-                first.line, f"a class needs a name of 1 to {MAX_NAME_LENGTH} printable characters"
+                first.line,
+                f"needs a class of 1 to {MAX_NAME_LENGTH} printable characters; remove a row of totals or "
+                "units",
             )
         if key in (*RESERVED_LABELS.values(), TOTAL):
             raise sheet.error(
@@ -146,6 +149,8 @@ def _read_counts(
             if len(kinds) > 1 or ("share" in given and len(given) > 1):
                 raise sheet.error(row.line, "shares and concentrations are mixed; give one or the other")
             replicates[names[row.cells["class"]], at].append(_amount(sheet, row, given))
+    if not replicates:
+        raise PolarpulseError(f"{sheet.path}: has no counts; fill it in, or remove it to train without")
     counts = {name: Counts(*np.full((2, len(files)), np.nan)) for name, _ in sorted(replicates)}
     for (name, at), own in replicates.items():
         amounts, volumes_ml = np.transpose(own)
@@ -178,9 +183,11 @@ def _recording_of(sheet: Spreadsheet, row: NamedRow, files: list[Path]) -> int:
 def _amount(sheet: Spreadsheet, row: NamedRow, given: list[str]) -> tuple[float, float]:
     """And the volume searched. If a row states it in several ways, they must agree."""
     amounts, volume_ml = [], np.nan
+    for name in {*given, "volume_ml"} & row.cells.keys():
+        sheet.require_no_spill(row, name, ("recording", "class", "volume_ml", *_AMOUNTS))
     for name in given:
         amount = sheet.number(row, name, is_whole=name == "cells")
-        if amount < 0 or (name != "share" and row.cells[name].endswith("%")):
+        if amount < 0 or (name != "share" and sheet.is_percent(row, name)):
             raise sheet.error(row.line, f"{name} cannot be {row.cells[name]}; leave it empty if not counted")
         if name == "cells":
             if not row.cells.get("volume_ml") or (volume_ml := sheet.number(row, "volume_ml")) <= 0:

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Collection
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from edge.contracts.errors import PolarpulseError
 _MOST_TITLE_LINES = 20
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:([.,])\d{3})(?:\1\d{3})*")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
+_QUOTE_IT = "put a number with a comma in quotes"
 
 
 class NamedRow(NamedTuple):
@@ -35,9 +37,9 @@ class Spreadsheet:
         for separator in ",;\t":
             reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
             for _, cells in zip(range(_MOST_TITLE_LINES), reader, strict=False):
-                if {*required} <= {
-                    *(names := [re.sub(r"\W+", "_", each.lower()).strip("_") for each in cells])
-                }:
+                names = [re.sub(r"\W+", "_", each.lower()).strip("_") for each in cells]
+                if {*required} <= {*names}:
+                    self._in_percent = {name for name, each in zip(names, cells, strict=True) if "%" in each}
                     if twice := [name for name in names if name and names.count(name) > 1]:
                         raise PolarpulseError(f"{self.path}: has two columns called '{twice[0]}'; keep one")
                     rows = [self._row(reader.line_num, names, cells) for cells in reader]
@@ -48,14 +50,9 @@ class Spreadsheet:
         cells = [" ".join(cell.split()) for cell in cells]
         if not any(cells) or cells[0].startswith("#"):
             return None
-        if any(
-            cell
-            for at, cell in enumerate(cells)
-            if at >= len(names) or (not names[at] and _NUMBER.match(cell) and at)
-        ):
-            raise self.error(
-                line, "has more cells than there are headings; put a number with a comma in quotes"
-            )
+        is_named = [at == 0 or (at < len(names) and names[at]) for at in range(len(cells))]
+        if any(_NUMBER.match(cell) for cell, named in zip(cells, is_named, strict=True) if not named):
+            raise self.error(line, f"has more cells than there are headings; {_QUOTE_IT}")
         return NamedRow(line, dict(zip(names, [*cells, *[""] * len(names)], strict=False)))
 
     def error(self, line: int, cause: str) -> PolarpulseError:
@@ -78,15 +75,34 @@ class Spreadsheet:
             whole = re.sub("[.,]", "", whole)
         if not _NUMBER.fullmatch(digits := f"{whole}{'.' * bool(point)}{fraction}") or len(digits) > 30:
             raise self.error(row.line, f"{name} should be a number, found {cell!r:.40}")
-        return float(digits) / (100 if cell.endswith("%") else 1)
+        return float(digits) / (100 if self.is_percent(row, name) else 1)
+
+    def is_percent(self, row: NamedRow, name: str) -> bool:
+        return row.cells[name].endswith("%") or name in self._in_percent
+
+    def require_no_spill(self, row: NamedRow, name: str, used: Collection[str]) -> None:
+        """An unquoted comma splits a number, which a column of notes beside it would hide."""
+        following = [*self.names, ""][self.names.index(name) + 1]
+        is_for_notes = self.separator == "," and following in self._text_columns and following not in used
+        if is_for_notes and row.cells[name].isdigit() and (rest := row.cells[following]).isdigit():
+            raise self.error(row.line, f"{name} may be {row.cells[name]},{rest}; if so, {_QUOTE_IT}")
+
+    @cached_property
+    def _text_columns(self) -> set[str]:
+        return {name for row in self.rows for name, cell in row.cells.items() if not _NUMBER.match(cell)}
+
+    @cached_property
+    def _decimal_marks(self) -> set[str]:
+        """Those of the numbers that are not ambiguous."""
+        cells = (cell.rstrip("% ") for each in self.rows for cell in each.cells.values())
+        found = (re.fullmatch(r"[\d.,]*([.,])\d+", cell) for cell in cells if not _GROUPED.fullmatch(cell))
+        return {each[1] for each in found if each and each[0].count(each[1]) == 1}
 
     def _is_decimal(self, mark: str, row: NamedRow, name: str) -> bool:
         """Of a mark with three digits after it. The table's other numbers may say, or else its separator."""
-        cells = (cell.rstrip("% ") for each in self.rows for cell in each.cells.values())
-        found = (re.fullmatch(r"[\d.,]*([.,])\d+", cell) for cell in cells if not _GROUPED.fullmatch(cell))
-        if len(marks := {each[1] for each in found if each and each[0].count(each[1]) == 1}) == 1:
-            return mark in marks
-        if (mark == "." and self.separator != ";") or mark == self.separator:
+        if len(self._decimal_marks) == 1:
+            return mark in self._decimal_marks
+        if self.separator == ",":
             return mark == "."
         raise self.error(
             row.line,

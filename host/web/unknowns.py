@@ -144,6 +144,8 @@ def _is_unknown(classifier: Classifier, run: Run, waveforms: list[NDArray[np.flo
 def _why_none(records: Records) -> str:
     if not records.models():
         return "it has not yet run with a model"
+    if any(each.field for each in records.manifests(records.latest_model_id()).values()):
+        return "under a field model it keeps only those of a rising population"
     if unknown := records.totals()["labels"].get(RESERVED_LABELS[UNKNOWN]):
         return f"it met {unknown:,} unknown particles, so check that storage.waveforms_per_minute is above 0"
     return "its model has labelled no particle unknown, so there is nothing to review"

@@ -13,6 +13,7 @@ from edge.contracts.intervals import Estimate, QcFlag
 from edge.contracts.taxa import COUNTS_FILE
 from edge.pulses.classifier import Classifier
 from edge.quantify.abundance import estimate_abundances, poisson_limits
+from edge.quantify.interval_sums import IntervalSums
 from edge.quantify.recording import quantify_recording
 from edge.quantify.unmixing import Z_INTERVAL
 from edge.records.intervals import warning_names
@@ -111,14 +112,7 @@ def _read(recording: Recording, classifier: Classifier, folder: FieldFolder) -> 
         return _Reading({name: Estimate(*each) for name, each in left_out.items()}, True, [])
     with closing(open_lab_recording(recording.path, recording.instrument)) as source:
         sums, flags = quantify_recording(source, classifier)
-    if (
-        not sums.instrument.flow
-        and manifest.field
-        and all(each.ml_per_s for each in manifest.field.references)
-    ):
-        # The counts have calibrated each class's volume, so any flow will do.
-        flow = manifest.instrument.flow or Flow(focused=True, ml_per_min=1)
-        sums.instrument = sums.instrument.model_copy(update={"flow": flow})
+    assume_calibrated_flow(sums)
     found = estimate_abundances(sums, not recording.segmented, merged=QcFlag.MERGED_PULSES in flags)
     estimates = {
         name: each.share if folder.are_shares else each.concentration_per_ml
@@ -126,6 +120,14 @@ def _read(recording: Recording, classifier: Classifier, folder: FieldFolder) -> 
     }
     warnings = warning_names(flags | QcFlag.MISFIT.when(found.misfit))
     return _Reading({name: each for name, each in estimates.items() if each}, False, list(warnings))
+
+
+def assume_calibrated_flow(sums: IntervalSums) -> None:
+    """If counts have calibrated each class's volume, a recording with no flow is taken to have had theirs."""
+    manifest = sums.manifest
+    if not sums.instrument.flow and manifest and manifest.field and manifest.field.references[0].ml_per_s:
+        flow = manifest.instrument.flow or Flow(focused=True, ml_per_min=1)
+        sums.instrument = sums.instrument.model_copy(update={"flow": flow})
 
 
 def _count_limits(amount: float, volume_ml: float) -> tuple[float, float, float]:

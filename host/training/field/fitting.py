@@ -42,6 +42,8 @@ _LOG2_SHIFTS = (0.12, 0.08)
 # shares, beyond a flow's own uncertainty, and with no flow. A class's own: with a culture, and without.
 _DIM_PARTICLES, _UNKNOWN_FLOW = 0.2, 5.0
 _CULTURED_RESPONSE, _UNCULTURED_RESPONSE = 0.1, 0.5
+# Where counts cannot tell a template's scale from the flow, it is still known this well from the pulses.
+_MOST_SCALE_UNCERTAINTY = 0.25
 # A cell is labelled as a class that would outnumber the background in it, at this share of the water.
 _LABELLING_SHARE = 0.05
 # Detection limits are reported for samples of so many particles.
@@ -174,19 +176,20 @@ def _reference_fit(at: int, fit: SiteFit, nominal: _Nominal, is_cultured: bool) 
     regression, counts = fit.regression, nominal.references.share[:, at]
     samples, own = int(np.count_nonzero(~np.isnan(counts))), len(regression.offset) + at
     covariance, is_calibrated = regression.covariance, bool(np.nansum(nominal.references.share))
-    # Counts of shares fix both factors. Concentrations leave the common one to the flow.
-    response = [own, -1] if nominal.ml_per_s is None and is_calibrated else [own]
-    response_variance = (
-        covariance[np.ix_(response, response)].sum() if np.nansum(counts) or len(response) > 1 else 0
-    )
-    both_variance = covariance[np.ix_([own, -1], [own, -1])].sum()
+    own_variance, both_variance = covariance[own, own], covariance[np.ix_([own, -1], [own, -1])].sum()
+    # Counts fix the product of the two factors. With concentrations, the common one may also be the flow's.
+    response = [own, -1] if nominal.ml_per_s is None or both_variance < own_variance else [own]
+    is_tied = is_calibrated and (np.nansum(counts) > 0 or nominal.ml_per_s is None)
+    response_variance = covariance[np.ix_(response, response)].sum() * is_tied
+    unexplained = max(own_variance - response_variance, 0) * (is_tied and nominal.ml_per_s is not None)
     common = float(np.exp(regression.log_common))
     return ReferenceFit(
         samples=samples,
         is_cultured=is_cultured,
         zero_variance=covariance[at, at],
-        covariance=covariance[at, response].sum() * bool(response_variance),
+        covariance=covariance[at, response].sum() * is_tied,
         response_variance=response_variance,
+        scale_uncertainty=min(unexplained**0.5, _MOST_SCALE_UNCERTAINTY),
         undetected_share=0
         if samples
         else _most_hidden(fit.templates.probabilities[at], np.array(fit.background.mean)),

@@ -18,6 +18,7 @@ from edge.quantify.rising import MEMORY_S, RisingPopulations, features_of, find_
 from edge.records.reader import Records
 from host.readers.folder import Recording
 from host.training.field.fitting import _count
+from host.web.unknowns import find_clusters
 from tests.support.bundles import HARBOUR_MODEL, SEAWATER_MODEL
 from tests.support.simulated_water import intervals_of, new_node, run_node, seawater, water
 
@@ -112,6 +113,8 @@ def test_an_untrained_bloom_is_announced_kept_and_alerted_on_across_restarts_but
         run_node(node, [samples])
     with Records(node) as records:
         assert not records.alerts()
+        with pytest.raises(PolarpulseError, match="keeps only those of a rising population"):
+            find_clusters(records)
     for samples in (bloom.samples, bloom.samples):
         run_node(node, [samples])
     with Records(node) as records:
@@ -135,6 +138,16 @@ def pulses(rng, count, bloom=0.0, speed=1.0):
     areas *= rng.lognormal(0, 1, (count, 1))
     width_s, zeros = rng.lognormal(-7, 0.08, count) / speed, np.zeros(count, np.uint8)
     return Particles(np.arange(count), width_s, areas, areas, zeros, zeros, zeros, zeros, zeros)
+
+
+def test_a_second_population_is_told_from_the_first():
+    rng = np.random.default_rng(0)
+    past, first, again = (
+        features_of(pulses(rng, count, bloom)) for count, bloom in ((6000, 0), (3000, 0.07), (3000, 0.12))
+    )
+    mirrored = first[:, [0, 1, 3, 2, 4]]
+    found, *later = (find_population(each, past) for each in (first, again, mirrored))
+    assert [found.overlaps(each) for each in later] == [True, False]
 
 
 def test_a_change_of_flow_is_no_population():

@@ -59,6 +59,11 @@ def test_zero_is_looked_for_and_an_empty_cell_or_no_row_is_not(read):
     assert (amounts(folder), folder.unit) == ({"dunaliella": [0, NAN], "karenia": [NAN, 0.025]}, "share")
 
 
+def test_a_heading_may_hold_the_percent_sign_and_a_genus_its_sp(read):
+    folder = read("recording,class,share (%),depth\n007,Karenia sp.,0.5,1\njune,karenia spp,2,1")
+    assert amounts(folder) == {"Karenia sp.": [0.005, 0.02]}
+
+
 def test_counts_are_optional_and_are_never_taken_for_a_recording(read):
     assert (read().counts, len(read().recordings)) == ({}, 2)
     assert len(read("recording,class,per_ml\n" + "007,dunaliella,1\n" * 50).recordings) == 2
@@ -83,7 +88,9 @@ def test_other_numbers_say_what_a_mark_before_three_digits_is(read, text, per_ml
         ("per_ml\n007,dunaliella,-999", "cannot be -999; leave it empty"),
         ("per_ml\n007,dunaliella,5%", "cannot be 5%"),
         ("per_ml\n007,dunaliella,1,5", "more cells than there are headings"),
-        ("per_ml\n007,,1", "a class needs a name"),
+        ("per_ml\n007,,1", "needs a class .* remove a row of totals or units"),
+        ("per_l,notes\n007,dunaliella,12,500\njune,dunaliella,3,calm", "per_l may be 12,500"),
+        ("per_ml\n007,dunaliella,", "has no counts"),
         ("per_ml\n007,Total,1", "cannot name a class"),
         ("per_ml\n007,alga é,1", "not UTF-8"),
         ("per_ml,per_ml\n007,dunaliella,1,1", "two columns called 'per_ml'"),
@@ -109,6 +116,7 @@ def test_what_is_wrong_or_ambiguous_is_refused_with_its_cause(read, rows, cause)
             "counts.csv",
             "may be a decimal or have its thousands",
         ),
+        ("recording\tclass\tper_l\n007\tdunaliella\t12.500", "counts.csv", "may be a decimal or have"),
         ("file,species,per_ml", "counts.csv", "names the columns recording, class"),
         ("PK\x03\x04", "counts.csv", "is a workbook"),
         ("PK\x03\x04", "Counts.xlsx", "read only from counts.csv"),

@@ -8,7 +8,13 @@ from edge.contracts.errors import PolarpulseError
 from host import api
 from host.readers.folder import read_data_folder
 from host.training.field.dataset import load_field_dataset
-from tests.host.training.made_up import instrument, instrument_file, pulses, write_data, write_windows
+from tests.host.training.made_up import (
+    instrument,
+    instrument_file,
+    pulses,
+    write_data,
+    write_windows,
+)
 from tests.support.commands import refusal, run, run_json
 
 FLAT, SKEWED = [0, 0.3, 0.05, 0, 0.2, 0.1, 0, 0.15], [0.1, 0, 0, 0.2, 0.05, 0, 0, 0.1]
@@ -145,3 +151,36 @@ def test_counts_that_cannot_determine_a_species_say_which_sample_would(tmp_path,
 def test_a_recording_with_too_few_pulses_is_refused(tmp_path):
     with pytest.raises(PolarpulseError, match="has 60 usable pulses"):
         load(tmp_path, size=60)
+
+
+def test_concentrations_alone_calibrate_a_species_with_no_culture_and_no_flow(tmp_path):
+    """The instrument searches 0.25 mL in each recording, though nothing says so."""
+    for part, shares in (("field", FLAT), ("later", [0.1, 0])):
+        folder = write_field(tmp_path / part, shares, [0] * len(shares), seed=len(shares))
+        for at, share in enumerate(shares):
+            kinds = [
+                pulses(name, round(600 * own), 10 * len(shares) + at)[0]
+                for name, own in (("flat", share), ("round", 1 - share))
+            ]
+            np.save(
+                folder / f"{at}.npy",
+                np.random.default_rng(at).permutation(np.concatenate(kinds)).reshape(-1, 1),
+            )
+        rows = "".join(f"{at},flat,{2_400_000 * share:.0f}\n" for at, share in enumerate(shares))
+        (folder / "counts.csv").write_text(f"recording,class,per_l\n{rows}")
+    (tmp_path / "data").mkdir()
+    bundle = api.train(tmp_path / "data", instrument(), field=tmp_path / "field")
+    present, absent = api.evaluate_field(bundle, tmp_path / "later")["classes"]["flat"]["samples"]
+    assert 120 < present["low"] < 240 < present["high"] < 480
+    assert 0 == absent["low"] < absent["high"] < 120
+
+
+def test_without_counts_a_rise_is_measured_and_the_upper_limit_allows_for_the_rest(trained, tmp_path):
+    field = write_field(tmp_path / "field", [0] * 4, [0.05, 0.05, 0.2, 0.1])
+    (field / "counts.csv").unlink()
+    options = ["--field", field, "--instrument", trained[0] / "rig.toml", "--out", tmp_path / "m.pulsemodel"]
+    text = run("host", "train", trained[0] / "data", *options)
+    assert ("only a rise above the poorest" in text, "4 field recordings show little" in text) == (True, True)
+    later = write_field(tmp_path / "later", [0], [0.2], seed=3, size=2000)
+    skewed = run_json("host", "quantify", tmp_path / "m.pulsemodel", later / "0.npy")["classes"]["skewed"]
+    assert 0.05 < skewed["share_low"] < 0.2 < skewed["share_high"] < 0.35
