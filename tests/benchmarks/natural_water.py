@@ -150,7 +150,6 @@ def shares(cache):
                 f"{1e3 * np.median(times_s):.1f}",
             ]
         )
-        print(name, classifier.bundle.manifest.training["field"]["undetermined"], file=sys.stderr)
     return rows
 
 
@@ -198,7 +197,10 @@ def season(cache):
         alerts = [{"watch": "rising", "above_per_s": 0.2, "for_s": 0}]
         alerts += [{"watch": kind, "above_per_ml": 200, "for_s": 100} for kind in bundle.manifest.classes]
         (node / "node.toml").write_text(tomli_w.dumps({"alerts": alerts}))
-        start, days = datetime(2030, 1, 1, tzinfo=UTC), []
+        start, days, announced = datetime(2030, 1, 1, tzinfo=UTC), [], []
+        record(path, site.instrument, 10, scenario=site.setup, mixture={BLOOM: 1})
+        with closing(open_recording(path, site.instrument)) as source:
+            pure = scan(source).particles()
         for day in range(SEASON_DAYS):
             rng = np.random.default_rng([number, day])
             laser, flow = np.exp(rng.normal(0, [0.03, 0.04]))
@@ -212,7 +214,10 @@ def season(cache):
             days.append(Simulation(site.instrument, **options).per_ml(0))
             record(path, site.instrument, DAILY_S, **options)
             with closing(open_recording(path, site.instrument)) as source:
-                AcquisitionRun(node, read_settings(node), source).run(start_utc=start + timedelta(day))
+                run = AcquisitionRun(node, read_settings(node), source)
+                run.run(start_utc=start + timedelta(day))
+            if (found := run._quality.rising.population) and found.holds(pure).mean() > 0.3:
+                announced.append(share)
         per_ml = pd.DataFrame(days)
         share = per_ml.div(per_ml.sum(axis=1), axis=0)
         kinds = Simulation(site.instrument, scenario=site.setup, **site.options).scenario.particles
@@ -226,17 +231,8 @@ def season(cache):
                 if each.raised
             ]
         is_true = [has_risen[day] if kind == "rising" else per_ml[kind][day] > 200 for kind, day in raised]
-        announced = [
-            share[BLOOM][day] for kind, day in raised if kind == "rising" and share[BLOOM][day] > 0.005
-        ]
         intervals = api.read_intervals(node).query("kind == 'total'")
         flagged = intervals["warnings"].fillna("").ne("")
-        print(
-            name,
-            [each for each, true in zip(raised, is_true, strict=True) if not true],
-            intervals["warnings"].value_counts().to_dict(),
-            file=sys.stderr,
-        )
         first = f"{announced[0]:.1%}" if announced else "never"
         rows.append(
             [f"{name} {number}", len(intervals), flagged.sum(), sum(is_true), is_true.count(False), first]
