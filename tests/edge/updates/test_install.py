@@ -52,7 +52,7 @@ def wrong_answers():
         ({"model.tflite": b"other"}, "'model.tflite' does not match"),
         ({"model.tflite": None}, "'model.tflite' does not match"),
         ({"../extra": b""}, "'../extra' does not match"),
-        (manifest_with(format_version=2), "format 2 is newer"),
+        (manifest_with(format_version=3), "format 3 is newer"),
         (manifest_with(kind="image"), "kind 'image', which .* needs one of kind 'pulse'"),
         (manifest_with(classes=["a", "unknown"]), "classes must differ"),
         (manifest_with(instrument=load_instrument("aerosol").model_dump()), "must scale 20 summary values"),
