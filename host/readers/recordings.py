@@ -3,6 +3,7 @@
 import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TypedDict
@@ -13,6 +14,7 @@ from edge.acquire.effective_instrument import resolve_instrument
 from edge.acquire.file_formats import RAW_SUFFIXES
 from edge.acquire.recording import check_gaps, in_own_counts
 from edge.acquire.source import Block, Gap, Item, Source, Windows
+from edge.console import note
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from edge.contracts.optics import Optics
@@ -42,6 +44,8 @@ _SIGNATURES = {
     b"LabVIEW Measurement": "text",
 }
 _TEXT_BYTES = bytes(range(32, 127)) + b"\t\r\n"
+# Training opens each file several times.
+_note_once = cache(note)
 
 
 class ResolvedRecording:
@@ -146,6 +150,8 @@ class LabRecording(ResolvedRecording):
         assert instrument is not None
         super()._resolve(instrument)
         self.instrument, self.frames = self.effective_instrument(instrument), self.table.rows
+        if self.table.warning:
+            _note_once(f"{self.name}: {self.table.warning}")
 
     def items(self, wait_s: float) -> Iterator[Item | None]:
         items = self.read()
@@ -249,6 +255,8 @@ def describe_lab_recording(
         notes = (
             [f"It has no sample rate: {resolved.roles.uneven}."] if resolved.roles.uneven and not rate else []
         )
+        if table.warning:
+            notes.append(table.warning)
         if resolved.assumes_seconds:
             notes.append("Its times have no unit, and are taken for seconds.")
         if scale.unit is None and looks_like_volts(resolved.columns):

@@ -85,6 +85,8 @@ class RawTable:
     array: str | None = None
     axes: tuple[str, ...] | None = None
     may_hold_time: bool = True
+    # What the user should know of a file that is read all the same.
+    warning: str | None = None
 
 
 @dataclass(frozen=True)

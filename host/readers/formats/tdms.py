@@ -23,6 +23,10 @@ _KIND = "TDMS"
 # npTDMS loads each chunk whole, so files with larger chunks than this are read by `_slices`.
 MAX_CHUNK_BYTES = 16 << 20
 _SLICE_BYTES = 1 << 20
+_UNFINISHED = (
+    "Its last segment is unfinished, as after a crash or a partial copy. "
+    "It is read as far as every channel goes."
+)
 
 
 def open_table(options: ReadOptions, stack: ExitStack) -> RawTable:
@@ -31,10 +35,6 @@ def open_table(options: ReadOptions, stack: ExitStack) -> RawTable:
     with options.translate_errors(_KIND):
         # Given a path, it would trust a .tdms_index that may be stale.
         file = stack.enter_context(TdmsFile.open(stack.enter_context(options.path.open("rb"))))
-        if file.file_status.incomplete_final_segment:
-            raise options.error(
-                "truncated: its last segment is incomplete; copy it again, or let its writer finish"
-            )
         reader = _ChannelReader(file, options.path)
         catalogue, channels = _catalogue(file, reader, options)
         name, arrays = choose_arrays(catalogue)
@@ -51,17 +51,32 @@ def open_table(options: ReadOptions, stack: ExitStack) -> RawTable:
 
     def read(chosen: list[int], key: int | None) -> Iterator[RowBlock]:
         wanted = [sources[k] for k in (chosen if key is None else [*chosen, key])]
+        left = first.size
         with options.translate_errors(_KIND):
-            for parts in reader.side_by_side(wanted):
+            for uneven in reader.side_by_side(wanted):
+                parts = [part[:left] for part in uneven]
                 yield from interleave(parts[: len(chosen)], None if key is None else parts[-1])
+                if not (left := left - len(parts[0])):
+                    return
 
-    return RawTable(_KIND, columns, first.size, read, first.dtype.name, array=name)
+    warning = _UNFINISHED if file.file_status.incomplete_final_segment else None
+    return RawTable(_KIND, columns, first.size, read, first.dtype.name, array=name, warning=warning)
+
+
+def _length(channel: Any, file: Any) -> int:
+    """Without the last values that the channels beside it lack, if the file ends amid their chunk."""
+    status = file.file_status
+    if not status.incomplete_final_segment or not (own := (status.channel_statuses or {}).get(channel.path)):
+        return len(channel)
+    beside = (status.channel_statuses.get(each.path) for each in file[channel.group_name].channels())
+    shared = min(each.read_length for each in beside if each and each.expected_length == own.expected_length)
+    return int(len(channel) - own.read_length + shared)
 
 
 def _timestamp_channel(signal: Any, file: Any) -> Any:
     """The channel beside this one that holds the time of each sample, if there is one."""
-    beside = file[signal.group_name].channels()
-    return next((each for each in beside if each.dtype.kind == "M" and len(each) == len(signal)), None)
+    beside = (each for each in file[signal.group_name].channels() if each.dtype.kind == "M")
+    return next((each for each in beside if _length(each, file) == _length(signal, file)), None)
 
 
 def _as_numbers(values: NDArray[Any]) -> NDArray[Any]:
@@ -77,18 +92,16 @@ def _catalogue(
         catalogue.describe(group.name, group.properties)
         for channel in group.channels():
             path = f"{group.name}/{channel.name}"
-            properties, dtype = dict(channel.properties), channel.dtype
+            properties, dtype, length = dict(channel.properties), channel.dtype, _length(channel, file)
             # LabVIEW fills in a step of 1 for data that came with no timing, and spectra step in hertz.
             if properties.get("wf_increment") == 1 or properties.get("wf_xunit_string") == "Hz":
                 properties.pop("wf_increment", None)
             catalogue.describe(path, properties)
-            if dtype.kind not in "iuf" or not len(channel):
-                catalogue.others.append(f"{path} ({dtype if len(channel) else 'empty'})")
+            if dtype.kind not in "iuf" or not length:
+                catalogue.others.append(f"{path} ({dtype if length else 'empty'})")
                 continue
             channels[path] = channel
-            catalogue.add(
-                LazyArray(path, (len(channel),), dtype, partial(reader.head, channel), parent=group.name)
-            )
+            catalogue.add(LazyArray(path, (length,), dtype, partial(reader.head, channel), parent=group.name))
             if properties.get("DecimationLevel"):
                 catalogue.previews.add(path)
     return catalogue, channels

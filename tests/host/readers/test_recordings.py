@@ -72,7 +72,30 @@ def test_tdms_groups_rates_and_truncation(tmp_path):
     assert "'Run' (3 channels of 6,000), 'Slow/temperature' (200,); choose one" in refusal(path)
     assert np.array_equal(values(path, array="Run"), COUNTS)
     path.write_bytes(path.read_bytes()[:-50])
-    assert "truncated" in refusal(path, array="Run")
+    assert np.array_equal(values(path, array="Run"), COUNTS)
+
+
+@pytest.mark.parametrize("largest", [100, tdms.MAX_CHUNK_BYTES])
+@pytest.mark.parametrize(
+    ("name", "lost_bytes", "rows"),
+    [("a.tdms", 0, 6000), ("a.tdms", 501, 5749), ("a.tdms", 2500, 5000), ("interleaved.tdms", 7, 5998)],
+)
+def test_an_unfinished_tdms_file_is_read_as_far_as_every_channel_goes(
+    tmp_path, monkeypatch, capsys, largest, name, lost_bytes, rows
+):
+    monkeypatch.setattr(tdms, "MAX_CHUNK_BYTES", largest)
+    WRITERS[name](path := tmp_path / name, COUNTS)
+    content = bytearray(path.read_bytes())
+    if not lost_bytes:
+        start = content.rfind(b"TDSm")
+        content[start + 12 : start + 20] = b"\xff" * 8
+    path.write_bytes(content[: len(content) - lost_bytes])
+    assert np.array_equal(values(path), COUNTS[:rows])
+    resolved(path)
+    assert capsys.readouterr().err.count("is unfinished") == 1
+    described = describe_lab_recording(path)
+    assert described["samples"] == rows
+    assert "unfinished" in described["notes"][0]
 
 
 def test_several_arrays_are_listed_and_chosen_by_name(tmp_path):
