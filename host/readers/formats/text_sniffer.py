@@ -43,6 +43,8 @@ _NAME_SETTINGS = ("channeldata", "source")
 _CHANNEL_SETTING = re.compile(r"(?i)gain|offset|scale|range|probe|angle|length|points|samples|[=:]$")
 _ISO_STAMP = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d")
 
+_CLOCK = re.compile(r"\d:\d\d:\d\d[.,]\d")
+
 
 def _split(line: str, separator: str) -> Row:
     if separator == SPACES:
@@ -86,7 +88,8 @@ def _generic_layout(lines: list[str], rows: list[Row], separator: str, options: 
     named = [
         k for k, name in enumerate(header) if (k < width and is_id_name(name)) or name.casefold() in channels
     ]
-    names = {k: cell_at(header, k) for k in [*numeric, *named]} | {k: header[k] or "time" for k in timestamps}
+    names = {k: cell_at(header, k) for k in [*numeric, *named]}
+    names |= {k: header[k] if is_time_name(header[k]) else "time" for k in timestamps}
     values = [[cell_at(row, k) for row in body] for k, name in names.items() if not is_id_name(name)]
     notation = find_notation(values, separator, options)
     layout = TextLayout(
@@ -110,6 +113,11 @@ def _mostly(flags: list[bool]) -> bool:
 def _timestamp_columns(header: Row, body: list[Row]) -> set[int]:
     timed = (k for k, name in enumerate(header) if is_time_name(name))
     found = {k for k in timed if any(re.search(r"\d:\d", cell_at(row, k)) for row in body[:_HEADING_ROWS])}
+    if not any(map(is_time_name, header)):
+        # Under any other heading, a clock that runs in fractions of a second still times the samples.
+        clocks = ({cell_at(row, k) for row in body} for k in range(len(header)))
+        running = (len(cells) > 1 and _mostly([bool(_CLOCK.search(c)) for c in cells]) for cells in clocks)
+        found = {k for k, is_running in enumerate(running) if is_running}
     # pandas writes no name above an index of dates.
     return found | {0} if header[:1] == [""] and _ISO_STAMP.match(body[0][0]) else found
 

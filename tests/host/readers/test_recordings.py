@@ -387,3 +387,14 @@ def test_tdms_timestamps_give_the_rate_and_the_gaps(tmp_path, monkeypatch, large
             writer.write_segment([ChannelObject("Run", name, each) for name, each in vectors.items()])
     described = describe_lab_recording(tmp_path / "a.tdms")
     assert [described[key] for key in ("channels", "sample_rate_hz", "samples_lost")] == [["fwd"], 20_000, 3]
+
+
+@pytest.mark.parametrize("heading", ["Time 40Ca | 40Ca.16O", "Uhrzeit", "Acquired at"])
+def test_a_clock_gives_the_rate_under_any_heading(tmp_path, heading):
+    table = pd.DataFrame(COUNTS, columns=NAMES).rename_axis("Number")
+    table.insert(0, heading, [f"00:00:{time:010.7f}" for time in lab_files.times(COUNTS)])
+    table.to_csv(path := tmp_path / "a.csv")
+    assert np.array_equal(values(path), COUNTS)
+    assert "says 50000 Hz but" in refusal(path, amend(RIG, "test", sample_rate_hz=25_000))
+    table.assign(**{heading: "12:00:00.5"}).to_csv(path)
+    assert np.array_equal(values(path), COUNTS)
