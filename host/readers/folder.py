@@ -21,7 +21,7 @@ from edge.contracts.particles import RESERVED_LABELS
 from edge.contracts.sidecar import Origin, Sidecar, sidecar_path
 from edge.contracts.taxa import TAXA_FILE
 from host.readers.headers import natural_sort_key, normalise_name
-from host.readers.recordings import SUFFIXES, LabRecording, ResolvedRecording, open_lab_recording
+from host.readers.recordings import SUFFIXES, LabRecording, ResolvedRecording, is_hdf5, open_lab_recording
 from host.readers.table import NoSignalError
 from host.readers.timebase import MIN_TIMEBASE_ROWS
 from host.readers.units import COUNT, looks_like_counts, looks_like_volts
@@ -138,7 +138,8 @@ def _is_hidden_or_note(entry: Path) -> bool:
 
 def _is_recording(entry: Path) -> bool:
     """A damaged recording counts as one, so that it is refused rather than skipped."""
-    if entry.suffix.lower() not in SUFFIXES or entry.is_dir() or _is_hidden(entry):
+    is_readable = entry.suffix.lower() in SUFFIXES or (entry.is_file() and is_hdf5(entry))
+    if not is_readable or entry.is_dir() or _is_hidden(entry):
         return False
     may_be_note = entry.suffix.lower() in _NOTE_SUFFIXES
     if entry.stem.lower().endswith("truth") or (may_be_note and _NOTE_NAME.search(entry.stem)):

@@ -2,7 +2,7 @@
 
 import stat
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -38,7 +38,6 @@ _READERS = {
 SUFFIXES = tuple(_READERS)
 _SIGNATURES = {
     b"TDSm": "tdms",
-    b"\x89HDF\r\n": "hdf5",
     b"MATLAB ": "matlab",
     b"PAR1": "parquet",
     b"LabVIEW Measurement": "text",
@@ -180,6 +179,14 @@ def _sidecar_with(path: Path, reading: Sidecar | None) -> Sidecar:
     return read_sidecar(path).model_copy(update=changes)
 
 
+def is_hdf5(path: Path) -> bool:
+    """Instruments give HDF5 suffixes of their own, and may put a header before its signature."""
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(8192)
+        return any(start.startswith(b"\x89HDF\r\n", offset) for offset in (0, 512, 1024, 2048, 4096))
+    return False
+
+
 def _reader_of(path: Path) -> str:
     suffix = path.suffix.lower()
     try:
@@ -189,6 +196,8 @@ def _reader_of(path: Path) -> str:
             start = file.read(4096)
     except OSError as error:
         raise PolarpulseError(f"{path}: {error.strerror}") from None
+    if not start.startswith(b"MATLAB ") and is_hdf5(path):
+        return "hdf5"
     if suffix not in _READERS:
         raise PolarpulseError(f"{path}: not a kind of recording read here; use {', '.join(SUFFIXES)}")
     if not start:

@@ -8,6 +8,7 @@ from nptdms import ChannelObject, TdmsFile, TdmsWriter
 from edge.acquire.effective_instrument import amend
 from edge.contracts.errors import PolarpulseError
 from host.readers import array_picker, table
+from host.readers.folder import recordings_in
 from host.readers.formats import tdms
 from host.readers.recordings import describe_lab_recording, open_lab_recording
 from tests.host.readers import lab_files
@@ -398,3 +399,11 @@ def test_a_clock_gives_the_rate_under_any_heading(tmp_path, heading):
     assert "says 50000 Hz but" in refusal(path, amend(RIG, "test", sample_rate_hz=25_000))
     table.assign(**{heading: "12:00:00.5"}).to_csv(path)
     assert np.array_equal(values(path), COUNTS)
+
+
+@pytest.mark.parametrize(("name", "header_bytes"), [("a.rtdc", 0), ("a", 0), ("a.txt", 0), ("a.dat", 1024)])
+def test_hdf5_is_read_under_any_suffix(tmp_path, name, header_bytes):
+    with h5py.File(path := tmp_path / name, "w", userblock_size=header_bytes) as file:
+        file["adc"] = COUNTS
+    assert np.array_equal(values(path), COUNTS)
+    assert recordings_in(tmp_path) == ([path], [])
