@@ -9,7 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge.contracts.instrument import MAX_CHANNELS, MIN_PULSE_SAMPLES, unit_factor
-from host.readers.arrays import Convention, LazyArray, find_axes, matrix_table, vector_column, vector_table
+from host.readers.arrays import (
+    Convention,
+    LazyArray,
+    column_of,
+    find_axes,
+    matrix_table,
+    stack_channels,
+    stacked_axes,
+    vector_column,
+    vector_table,
+)
 from host.readers.columns import is_axis
 from host.readers.headers import (
     SECONDS,
@@ -30,6 +40,8 @@ _NAME_KEY = re.compile(
     r"|channels?|columns|names|labels|block0items"
 )
 _OFFSETS = "offsets"
+# A matrix with no more rows or columns than this is likelier a stream than one channel's pulses.
+_USUAL_CHANNELS = 16
 # By NumPy's kind of type.
 _NOT_REAL = {"b": "logical", "c": "complex", "V": "complex", "S": "text", "U": "text", "O": "text or cells"}
 _SETTINGS_GROUP = re.compile(r"(?i)setting|meta|config|header|info|param|acq|attr|daq")
@@ -118,7 +130,7 @@ def _as_builtin(value: Any) -> Any:
 
 
 class Candidate(NamedTuple):
-    """A possible signal: one array, or vectors that are each a channel."""
+    """A possible signal: one array, or vectors or matrices that are each a channel."""
 
     # What `--array` calls it.
     name: str
@@ -126,9 +138,8 @@ class Candidate(NamedTuple):
 
     def __str__(self) -> str:
         count, first = len(self.arrays), self.arrays[0]
-        return f"'{self.name}' " + (
-            str(first.shape) if count == 1 else f"({count} channels of {first.size:,})"
-        )
+        each = f"{first.size:,}" if first.is_vector else first.shape
+        return f"'{self.name}' " + (str(first.shape) if count == 1 else f"({count} channels of {each})")
 
 
 def pick_table(catalogue: ArrayCatalogue) -> RawTable:
@@ -144,12 +155,22 @@ def pick_table(catalogue: ArrayCatalogue) -> RawTable:
             # A lone variable is the instrument's one channel, whatever its name.
             table.columns[-1].name = options.wanted[0]
     else:
-        names = _channel_names(first, options.wanted)
         times = [each for each in axis_vectors if each.size in first.shape]
-        axes = find_axes(first, options, catalogue.convention, len(names), times[0].size if times else None)
+        if len(arrays) > 1:
+            first, names = stack_channels(arrays), [each.heading or each.name for each in arrays]
+            axes = stacked_axes(first, options)
+        else:
+            names, samples = _channel_names(first, options.wanted), times[0].size if times else None
+            axes = find_axes(first, options, catalogue.convention, len(names), samples)
         fitting = (each for each in times if each.size == first.shape[axes.index("samples")])
         vector = next(fitting, None)
         table = matrix_table(kind, first, axes, options, names, vector and _as_time_vector(vector, catalogue))
+        if len(arrays) > 1:
+            # Each matrix has its own unit and scale.
+            table.columns[: len(arrays)] = [
+                column_of(column.name, column.head.astype(each.dtype), each.settings)
+                for column, each in zip(table.columns, arrays, strict=False)
+            ]
     _apply_offsets(table, first, beside, options)
     table.array = name
     named_unit = split_unit(first.name)[1] or parse_unit(first.name)
@@ -231,7 +252,7 @@ def choose_arrays(catalogue: ArrayCatalogue) -> Candidate:
     if chosen is None:
         cause = f"has no signal {asked!r}, only" if asked else "holds several arrays:"
         best, arrays = max(candidates, key=lambda each: sum(array.size for array in each.arrays))
-        lone, advice = _lone_vectors(candidates, arrays[0].size), "choose one"
+        lone, advice = _lone_channels(candidates, arrays[0].size), "choose one"
         if 1 < len(lone) == len(options.wanted):
             best, advice = _joined_paths(lone), f"say which are {format_list(options.wanted)}, in that order"
         hint = options.hint("--array", best, array=best)
@@ -245,12 +266,16 @@ def _joined_paths(arrays: list[LazyArray]) -> str:
 
 
 def _candidates(catalogue: ArrayCatalogue) -> list[Candidate]:
-    """Vectors of one group, length and rate belong together. Times and offsets are not candidates."""
+    """Vectors or matrices of one group, shape and rate belong together. Times and offsets are left out."""
     alike: dict[object, list[LazyArray]] = defaultdict(list)
     wanted = {name.casefold() for name in catalogue.options.wanted}
     for array in catalogue.arrays:
         if not array.is_vector:
-            alike[array.path].append(array)
+            is_channel = len(array.shape) == 2 and (
+                array.name.casefold() in wanted
+                or (min(array.shape) > _USUAL_CHANNELS and len(wanted) not in array.shape)
+            )
+            alike[(array.group, array.shape) if is_channel else array.path].append(array)
         elif array.name.casefold() in wanted or not (array.name == _OFFSETS or _is_axis(array)):
             rate = rate_from_settings(catalogue.settings.get(array.path, {}))
             alike[array.group, array.size, rate and rate.hz].append(array)
@@ -275,18 +300,25 @@ def _only_plausible(candidates: list[Candidate], catalogue: ArrayCatalogue) -> C
     if len(left) == 1:
         return left[0]
     # The groups may bear the channels' names instead, as in fwd/data and side/data.
-    lone = _lone_vectors(candidates, longest)
+    lone = _lone_channels(candidates, longest)
     groups = [array.group.rpartition("/")[2] for array in lone]
     found = [columns_named(channel, groups) for channel in wanted]
     if not found or any(len(places) != 1 for places in found):
         return None
     arrays = [replace(lone[k], heading=groups[k]) for (k,) in found]
-    return Candidate(_joined_paths(arrays), arrays)
+    return Candidate(_joined_paths(arrays), arrays) if _are_channels(arrays) else None
 
 
-def _lone_vectors(candidates: list[Candidate], size: int) -> list[LazyArray]:
+def _are_channels(arrays: list[LazyArray]) -> bool:
+    shape = arrays[0].shape
+    if all(array.is_vector for array in arrays):
+        return len({array.size for array in arrays}) == 1
+    return len(shape) == 2 and min(shape) >= MIN_PULSE_SAMPLES and all(each.shape == shape for each in arrays)
+
+
+def _lone_channels(candidates: list[Candidate], size: int) -> list[LazyArray]:
     alone = (each.arrays[0] for each in candidates if len(each.arrays) == 1)
-    return [array for array in alone if array.is_vector and array.size == size]
+    return [array for array in alone if array.size == size and _are_channels([array])]
 
 
 def _find_named(asked: str, candidates: list[Candidate], catalogue: ArrayCatalogue) -> Candidate | None:
@@ -303,6 +335,8 @@ def _find_named(asked: str, candidates: list[Candidate], catalogue: ArrayCatalog
     if any(len(arrays) != 1 for arrays in found):
         return None
     arrays = [arrays[0] for arrays in found]
-    if len(arrays) > 1 and not all(array.is_vector and array.size == arrays[0].size for array in arrays):
-        raise catalogue.options.error(f"{asked!r} are not vectors of one length; choose one array")
+    if len(arrays) > 1 and not _are_channels(arrays):
+        raise catalogue.options.error(
+            f"{asked!r} are not vectors of one length, or matrices of pulses of one shape; choose one array"
+        )
     return Candidate(asked, arrays)

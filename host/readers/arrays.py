@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import permutations
 from typing import Any, Literal
 
@@ -198,11 +198,41 @@ def find_axes(
     )
 
 
+def stack_channels(matrices: list[LazyArray]) -> LazyArray:
+    """Matrices of one shape, along a last axis."""
+    first, dtype = matrices[0], np.result_type(*(each.dtype for each in matrices))
+
+    def read(index: tuple[slice, ...]) -> NDArray[Any]:
+        return np.stack([each.read(index[:2]) for each in matrices[index[2]]], axis=-1)
+
+    chunks = first.chunks and (*first.chunks, 1)
+    return replace(first, shape=(*first.shape, len(matrices)), dtype=dtype, read=read, chunks=chunks)
+
+
+def stacked_axes(stack: LazyArray, options: ReadOptions) -> Axes:
+    """Neighbouring samples are alike, and neighbouring pulses no more so than any two (von Neumann ratio)."""
+    if stated := tuple(axis for axis in options.sidecar.axes or () if axis != "channels"):
+        if len(stated) == 2:
+            return (*stated, "channels")
+    else:
+        corner = stack.read((slice(4 * _CORNER),) * 3).astype(np.float32)
+        with np.errstate(all="ignore"):
+            down, across = (np.mean(np.diff(corner, axis=k) ** 2) / corner.var(axis=k).mean() for k in (0, 1))
+        if across < down / 2 or down < across / 2:
+            return SEGMENTED if across < down else ("samples", "pulses", "channels")
+    raise options.error(
+        f"has a matrix {stack.shape[:2]} for each channel, which may be pulses,samples or samples,pulses; "
+        f"say which, as with {options.hint('--layout', 'pulses,samples', axes=SEGMENTED[:2])}"
+    )
+
+
 def _by_size(shape: tuple[int, ...], layouts: list[Axes], convention: Convention) -> list[Axes]:
     if len(layouts) == 1 or (convention == "npy" and shape[-1] <= min(shape[-2], MAX_CHANNELS)):
         return layouts[:1]
     least, next_least, *_ = sorted(shape)
-    if least > MAX_CHANNELS or (least * _CLEARLY_SHORTER > next_least and next_least <= MAX_CHANNELS):
+    # A squarish matrix may as well be one channel's pulses.
+    has_rival = next_least <= MAX_CHANNELS or len(shape) == 2
+    if least > MAX_CHANNELS or (least * _CLEARLY_SHORTER > next_least and has_rival):
         return []
     return [each for each in layouts if shape[each.index("channels")] == least]
 

@@ -407,3 +407,28 @@ def test_hdf5_is_read_under_any_suffix(tmp_path, name, header_bytes):
         file["adc"] = COUNTS
     assert np.array_equal(values(path), COUNTS)
     assert recordings_in(tmp_path) == ([path], [])
+
+
+@pytest.mark.parametrize("place", ["trace/{}", "{}/data", "{}"])
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_a_matrix_for_each_channel_holds_segmented_pulses(tmp_path, place, order):
+    pulses = counts(20_000).reshape(40, 500, 3)
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        for k, name in enumerate(NAMES):
+            file[place.format(name)] = pulses[..., k].transpose(order)
+    layout = ",".join(("pulses", "samples")[k] for k in order)
+    for given in {}, {"layout": layout}, {"array": ",".join(map(place.format, NAMES))}:
+        assert np.array_equal(values(path, **given), pulses.reshape(-1, 3))
+    assert describe_lab_recording(path, RIG)["windows"] == 40
+    assert "may be pulses,samples or samples,pulses" in refusal(path, layout="samples,channels")
+
+
+def test_each_matrix_has_its_own_unit_and_unclear_axes_are_refused(tmp_path):
+    noise = np.random.default_rng(0).normal(size=(30, 100, 3))
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        for k, unit in enumerate(("V", "mV", "V")):
+            file.create_dataset(NAMES[k], data=noise[..., k]).attrs["unit"] = unit
+    assert "may be pulses,samples or samples,pulses" in refusal(path, VOLTS)
+    assert np.allclose(values(path, VOLTS, layout="pulses,samples"), noise.reshape(-1, 3) * [1, 1e-3, 1])
+    with pytest.raises(PolarpulseError, match="does not show which axis is time"):
+        describe_lab_recording(path, reading=options(array="fwd"))
