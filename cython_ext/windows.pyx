@@ -1,6 +1,6 @@
 """Encodes segmented pulses. Each window is one particle, and supplies its own background."""
 
-from libc.math cimport INFINITY
+from libc.math cimport INFINITY, fabs
 from libc.stdint cimport int64_t
 
 from cython_ext.encode cimport Segment, Encoder
@@ -8,6 +8,21 @@ from cython_ext.sample_buffer cimport SampleBuffer, frame_at, kind_of, sample
 from cython_ext.simd cimport MAX_CHANNELS
 
 import numpy as np
+
+cdef enum:
+    # Without a pulse width, heights are smoothed over this fraction of the window.
+    SMOOTHINGS_PER_WINDOW = 32
+    # A capture is long from so many frames, or from so many times a stated smoothing (about 40 pulse widths).
+    LONG_FRAMES = 128
+    LONG_SMOOTHINGS = 512
+    # Its pulse is short if so many of the matched boxcar fit in it.
+    SHORT_BOXCARS = 20
+
+
+cdef struct Match:
+    # The boxcar that best matches a channel's pulse, and the frames that stand out of the noise under it.
+    Py_ssize_t length, first, last
+    double energy
 
 
 def encode_windows(Encoder encoder, const sample[:, ::1] samples, const int64_t[::1] offsets, int smoothing, int sign):
@@ -25,18 +40,106 @@ def encode_windows(Encoder encoder, const sample[:, ::1] samples, const int64_t[
     cdef SampleBuffer buffer = SampleBuffer(encoder.channels, lengths.max())
     cdef Py_ssize_t window, frames
     cdef Segment segment
+    cdef int own_smoothing
+    cdef double[::1] sums = np.zeros(lengths.max() + 1)
     encoder.reserve(lengths.max())
     segment.sign = sign
     segment.start = segment.flags = 0
     segment.threshold, segment.live_centre = 1, 0
     with nogil:
         for window in range(offsets.shape[0] - 1):
-            segment.end = frames = offsets[window + 1] - offsets[window]
+            frames = offsets[window + 1] - offsets[window]
             buffer.has_origin = False
             buffer.restart(0)
             buffer.append(&samples[offsets[window], 0], kind_of(&samples[0, 0]), frames)
+            segment.end = unpadded_length(&samples[offsets[window], 0], frames, encoder.channels)
             find_background(encoder, buffer, &segment)
-            encoder.add(buffer, &segment, smoothing or max(1, frames // 32), True)
+            blank(buffer, &segment, segment.end, frames)
+            own_smoothing = max(1, segment.end // SMOOTHINGS_PER_WINDOW)
+            if segment.end >= max(LONG_FRAMES, LONG_SMOOTHINGS * smoothing):
+                own_smoothing = isolate_short_pulse(encoder, buffer, &segment, &sums[0]) or own_smoothing
+            segment.end = frames
+            encoder.add(buffer, &segment, smoothing or own_smoothing, True)
+
+
+cdef Py_ssize_t unpadded_length(const sample* at, Py_ssize_t frames, int channels) noexcept nogil:
+    """Last rows of zeros are padding if a channel that never reached zero drops to it by over two steps."""
+    cdef Py_ssize_t values = frames * channels, length, frame
+    cdef double last, step, least_step
+    cdef int channel
+    while values and at[values - 1] == 0:
+        values -= 1
+    length = (values + channels - 1) // channels
+    for channel in range(channels if 1 < length < frames else 0):
+        last, least_step = at[(length - 1) * channels + channel], INFINITY
+        for frame in range(length - 1):
+            if at[frame * channels + channel] * last <= 0:
+                break
+            step = fabs(<double>at[(frame + 1) * channels + channel] - at[frame * channels + channel])
+            least_step = min(least_step, step) if step else least_step
+        else:
+            if fabs(last) > 2 * least_step:
+                return length
+    return frames
+
+
+cdef void blank(SampleBuffer buffer, const Segment* segment, Py_ssize_t start, Py_ssize_t end) noexcept nogil:
+    """Set these frames to the background, as the signal is beyond the feet of a stream's pulse."""
+    cdef Py_ssize_t frame
+    cdef int channel
+    for frame in range(start, end):
+        for channel in range(buffer.channels):
+            buffer.samples[frame * buffer.channels + channel] = segment.level_before[channel]
+
+
+cdef int isolate_short_pulse(Encoder encoder, SampleBuffer buffer, const Segment* segment, double* sums) noexcept nogil:
+    """Blank the noise around a short pulse, which would swamp its area. Returns its smoothing, or 0 if it is not short."""
+    cdef Py_ssize_t frames = segment.end, first = frames, last = 0, frame
+    cdef Match match, strongest = Match(frames, 0, 0, 0)
+    cdef int channel
+    for channel in range(buffer.channels):
+        for frame in range(frames):
+            sums[frame + 1] = sums[frame] + (frame_at(buffer, frame)[channel] - segment.level_before[channel])
+        match = match_boxcar(sums, frames)
+        first, last = min(first, match.first), max(last, match.last)
+        if encoder.weights[channel] and match.first < match.last and match.energy > strongest.energy:
+            strongest = match
+    if strongest.length * SHORT_BOXCARS > frames:
+        return 0
+    # The margins keep a tail that sinks into the noise.
+    blank(buffer, segment, 0, first - (last - first))
+    blank(buffer, segment, last + (last - first), frames)
+    # The boxcar is about half a pulse long, and a stream's pulses are smoothed over a twelfth.
+    return max(1, strongest.length // 6)
+
+
+cdef Match match_boxcar(const double* sums, Py_ssize_t frames) noexcept nogil:
+    """A bank of matched filters over one channel's running sums. A broad signal claims the whole window."""
+    cdef Match best = Match(1, frames, 0, 0)
+    cdef Py_ssize_t length = 1, start, quiet
+    cdef double value, total, threshold = INFINITY
+    while 4 * length <= frames:
+        value, start = 0, 0
+        while start + length <= frames:
+            value = max(value, fabs(sums[start + length] - sums[start]))
+            start += 1 + length // 4
+        if value * value / length > best.energy:
+            best.length, best.energy = length, value * value / length
+        length += (length + 1) // 2
+    if best.length * SHORT_BOXCARS > frames:
+        return Match(best.length, 0, frames, best.energy)
+    # Sigma clipping, at six mean deviations or about five sigmas.
+    for _ in range(3):
+        total, quiet = 0, 0
+        for start in range(frames - best.length + 1):
+            value = fabs(sums[start + best.length] - sums[start])
+            if value <= threshold:
+                total, quiet = total + value, quiet + 1
+        threshold = 6 * total / quiet
+    for start in range(frames - best.length + 1):
+        if fabs(sums[start + best.length] - sums[start]) > threshold:
+            best.first, best.last = min(best.first, start), start + best.length
+    return best
 
 
 cdef void find_background(Encoder encoder, SampleBuffer buffer, Segment* segment) noexcept nogil:
