@@ -98,6 +98,7 @@ def _find_trigger(
     from edge.acquire.effective_instrument import amend
     from edge.contracts.files import write_atomically
     from host.readers.autoconfigure import Excerpt, bare_instrument, instrument_toml, measure_trigger
+    from host.readers.plausibility import OSCILLATING, oscillates
     from host.readers.recordings import ResolvedRecording
 
     with closing(ResolvedRecording(file, instrument, reading)) as resolved:
@@ -124,6 +125,10 @@ def _find_trigger(
         )
     if not triggered or not found:
         return None
+    if not resolved.segmented and (not instrument or instrument.trigger.polarity == "auto"):
+        signal = excerpt.channel(triggered.channels.index(triggered.trigger_channels[0]))
+        if oscillates(signal, triggered.pulse_samples or 0):
+            raise resolved.options.error(OSCILLATING)
     if out:
         write_atomically(out, instrument_toml(triggered).encode())
     trigger, channels = triggered.trigger, triggered.trigger_channels

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from edge.acquire.recording import check_gaps
 from edge.acquire.source import Block, Gap, Windows
 from host.readers.columns import ColumnRoles
+from host.readers.plausibility import ROW_PER_PARTICLE
 from host.readers.table import RawTable, ReadOptions, RowBlock, SampleRate
 from host.readers.timebase import Timebase, TimebaseError
 
@@ -121,6 +122,8 @@ def _checked_windows(
     samples: NDArray[Any], offsets: NDArray[np.int64], ids: list[Any], options: ReadOptions
 ) -> Windows:
     lengths = np.diff(offsets)
+    if len(lengths) > 2 and lengths.max() == 1:
+        raise options.error(ROW_PER_PARTICLE)
     if lengths.min() == 1:
         raise options.error(
             f"id {ids[lengths.argmin()]!r} has a single row, which is no pulse; remove it, or give a pulse's "

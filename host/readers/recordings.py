@@ -21,6 +21,13 @@ from edge.contracts.optics import Optics
 from edge.contracts.sidecar import Origin, Sidecar, read_sidecar
 from host.readers.columns import assign_roles, channel_names, choose_channels, signal_names
 from host.readers.items import items_of
+from host.readers.plausibility import (
+    OSCILLATING,
+    ROW_PER_PARTICLE,
+    SEARCHED_FRAMES,
+    has_row_per_particle,
+    oscillates,
+)
 from host.readers.table import NoSignalError, RawTable, ReadOptions, RowBlock, SampleRate, format_list
 from host.readers.units import COUNT, find_scale, looks_like_volts, unit_of, with_clip_in
 
@@ -103,6 +110,11 @@ class ResolvedRecording:
         """The instrument as this file delivers it. A file that contradicts it is refused."""
         options, stated, rate, scale = self.options, self.options.sidecar, self.rate, self.scale
         own_hz = instrument.sample_rate_hz
+        is_table = self.table.sample_type == "text" or all(column.name for column in self.columns)
+        may_be_particles = is_table and not (rate or self.segmented)
+        if may_be_particles and has_row_per_particle(self.columns, bool(self.roles.uneven)):
+            cause = f"{self.roles.uneven}, and it " if self.roles.uneven else ""
+            raise options.error(f"{cause}{ROW_PER_PARTICLE}; or, {options.even_spacing_hint(own_hz)}")
         if self.roles.uneven and not rate:
             raise options.error(f"{self.roles.uneven}; {options.even_spacing_hint(own_hz)}")
         if rate and not stated.sample_rate_hz and not rate.agrees_with(own_hz, self.assumes_seconds):
@@ -154,8 +166,23 @@ class LabRecording(ResolvedRecording):
 
     def items(self, wait_s: float) -> Iterator[Item | None]:
         items = self.read()
+        if not self.segmented and self.instrument.trigger.polarity == "auto":
+            items = self._refusing_bursts(items)
         while not self._stopped and (item := next(items, None)) is not None:
             yield item
+
+    def _refusing_bursts(self, items: Iterator[Block | Gap | Windows]) -> Iterator[Block | Gap | Windows]:
+        instrument, start, frames = self.instrument, [], 0
+        weights = np.isin(instrument.channels, instrument.trigger_channels).astype(np.float32)
+        while frames < SEARCHED_FRAMES and (item := next(items, None)) is not None:
+            if isinstance(item, np.ndarray):
+                with np.errstate(all="ignore"):
+                    start.append(item @ weights)
+                frames += len(item)
+            yield item
+        if frames and oscillates(np.concatenate(start), instrument.pulse_samples or 0):
+            raise self.options.error(OSCILLATING)
+        yield from items
 
     def stop(self) -> None:
         self._stopped = True
