@@ -218,7 +218,8 @@ class StreamFrontEnd(FrontEnd):
         if instrument.pulse_samples is None:
             raise PolarpulseError(
                 f"{source_name}: a continuous signal needs a trigger; add [trigger] with pulse_width_s "
-                f"(a typical pulse, foot to foot) to the file of instrument '{instrument.name}'"
+                f"(a typical pulse, foot to foot) to the file of instrument '{instrument.name}'. "
+                "The host reads a capture of one particle with --layout pulses,samples"
             )
         self._width_frames, trigger = instrument.pulse_samples, instrument.trigger
         self._finder = PulseFinder(

@@ -32,7 +32,7 @@ from host.readers.headers import (
     scale_from_settings,
     split_unit,
 )
-from host.readers.table import MAX_COLUMNS, RawTable, ReadOptions, format_list
+from host.readers.table import MAX_COLUMNS, USUAL_CHANNELS, RawTable, ReadOptions, format_list
 
 MAX_ARRAYS = 10_000
 _NAME_KEY = re.compile(
@@ -40,8 +40,6 @@ _NAME_KEY = re.compile(
     r"|channels?|columns|names|labels|block0items"
 )
 _OFFSETS = "offsets"
-# A matrix with no more rows or columns than this is likelier a stream than one channel's pulses.
-_USUAL_CHANNELS = 16
 # By NumPy's kind of type.
 _NOT_REAL = {"b": "logical", "c": "complex", "V": "complex", "S": "text", "U": "text", "O": "text or cells"}
 _SETTINGS_GROUP = re.compile(r"(?i)setting|meta|config|header|info|param|acq|attr|daq")
@@ -273,7 +271,7 @@ def _candidates(catalogue: ArrayCatalogue) -> list[Candidate]:
         if not array.is_vector:
             is_channel = len(array.shape) == 2 and (
                 array.name.casefold() in wanted
-                or (min(array.shape) > _USUAL_CHANNELS and len(wanted) not in array.shape)
+                or (min(array.shape) > USUAL_CHANNELS and len(wanted) not in array.shape)
             )
             alike[(array.group, array.shape) if is_channel else array.path].append(array)
         elif array.name.casefold() in wanted or not (array.name == _OFFSETS or _is_axis(array)):

@@ -159,6 +159,9 @@ def find_axes(
     """Name each axis. `channels` and `samples` are the counts that the file states elsewhere, if any."""
     shape, stated = array.shape, options.sidecar
     if stated.axes is not None:
+        if stated.axes[0] == "pulses" and len(stated.axes) == len(shape) + 1:
+            # The file is one capture.
+            return stated.axes[1:]
         if len(stated.axes) != len(shape):
             raise options.error(f"its shape is {shape}, but {len(stated.axes)} axes were named; name each")
         return stated.axes

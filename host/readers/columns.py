@@ -18,7 +18,7 @@ from host.readers.headers import (
     normalise_name,
     split_unit,
 )
-from host.readers.table import Column, RawTable, ReadOptions, SampleRate, format_list
+from host.readers.table import USUAL_CHANNELS, Column, RawTable, ReadOptions, SampleRate, format_list
 from host.readers.timebase import MIN_TIMEBASE_ROWS, Timebase, TimebaseError, rises_evenly
 from host.readers.units import unit_of
 
@@ -77,7 +77,8 @@ def is_axis(column: Column) -> bool:
     return may_be_axis and (rises_evenly(values) or bool((values[1:] > values[:-1]).all()))
 
 
-def assign_roles(table: RawTable, options: ReadOptions) -> ColumnRoles:
+def assign_roles(table: RawTable, options: ReadOptions, is_capture: bool) -> ColumnRoles:
+    """A capture is one segmented pulse, unless the file itself divides it."""
     columns, wanted = table.columns, {name.casefold() for name in options.wanted}
     free = [k for k, column in enumerate(columns) if column.name.casefold() not in wanted]
     ids = [k for k in free if is_id_name(columns[k].name)]
@@ -97,7 +98,13 @@ def assign_roles(table: RawTable, options: ReadOptions) -> ColumnRoles:
             signals = [k for k in signals if k not in axes]
     if not signals:
         raise options.no_signal("holds times or ids, but no column of samples; export it again")
-    roles = ColumnRoles(signals, ids[0] if ids else None, segmented=bool(ids) or table.windows is not None)
+    if options.sidecar.axes == ("pulses", "samples") and len(signals) > USUAL_CHANNELS:
+        raise options.error(
+            f"has {len(signals):,} columns, but a table needs a row per sample; save pulses that are rows as "
+            ".npy, or name the channels' axis too"
+        )
+    segmented = is_capture or bool(ids) or table.windows is not None
+    roles = ColumnRoles(signals, ids[0] if ids else None, segmented)
     if axes:
         # A column of times is preferred to a row index.
         time = min(axes, key=lambda k: (_unit(columns[k]) not in SECONDS, _is_row_index(columns[k])))

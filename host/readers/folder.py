@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edge.acquire.source import Windows
 from edge.console import note
@@ -18,17 +19,29 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument, load_instrument, unit_factor
 from edge.contracts.manifest import MAX_CLASSES
 from edge.contracts.particles import RESERVED_LABELS
-from edge.contracts.sidecar import Origin, Sidecar, sidecar_path
+from edge.contracts.sidecar import Origin, Sidecar, read_sidecar, sidecar_path
 from edge.contracts.taxa import TAXA_FILE
+from edge.pulses.scan import InMemory, scan
 from host.readers.headers import natural_sort_key, normalise_name
-from host.readers.recordings import SUFFIXES, LabRecording, ResolvedRecording, is_hdf5, open_lab_recording
-from host.readers.table import NoSignalError
+from host.readers.recordings import (
+    SUFFIXES,
+    CaptureInstrument,
+    LabRecording,
+    ResolvedRecording,
+    is_hdf5,
+    open_lab_recording,
+)
+from host.readers.table import MAX_WINDOW_SAMPLES, NoSignalError
 from host.readers.timebase import MIN_TIMEBASE_ROWS
 from host.readers.units import COUNT, looks_like_counts, looks_like_volts
 
 BLANK = "blank"
 MAX_NAME_LENGTH = 100
 _FINGERPRINT_FRAMES = 1 << 14
+# So many files are looked at to tell captures from streams. Fewer might peak at one place by chance.
+_PROBED_FILES = 10
+# Without a trigger, a file this short is a capture wherever it peaks. With one, a longer one is a stream.
+_SHORT_CAPTURE_FRAMES, _LONGEST_CAPTURE_WIDTHS = 4096, 1000
 # Notes and truth tables are known by their names, or by columns that describe particles.
 _NOTE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
 _NOTE_NAME = re.compile(r"(?i)truth$|^(readme|notes?|labels?|metadata|truth)($|[\W_])|[\W_](notes|labels)$")
@@ -99,6 +112,17 @@ def read_data_folder(
     recordings = open_recordings(
         [(file, label) for label, name in enumerate(classes) for file in files[name]], instrument
     )
+    if _are_captures(recordings):
+        note(
+            f"{path}: each file is taken for one particle's capture. To classify such a file, give "
+            '--layout pulses,samples. For streams, write "axes": ["samples", "channels"] in a sidecar.'
+        )
+        recordings = tuple(
+            replace(
+                each, segmented=True, instrument=CaptureInstrument.model_construct(**dict(each.instrument))
+            )
+            for each in recordings
+        )
     skipped.sort(key=_is_hidden_or_note)
     data = DataFolder(path, instrument, classes, recordings, tuple(blanks), tuple(skipped))
     return _checked(data) if recordings else data
@@ -207,6 +231,43 @@ def open_recordings(files: list[tuple[Path, int]], instrument: Instrument) -> tu
             'write unit = "V" in the instrument, so that a node converts its own counts.'
         )
     return tuple(recordings)
+
+
+def _are_captures(recordings: tuple[Recording, ...]) -> bool:
+    """Short files that peak at one place, where an oscilloscope triggered, and that a trigger miscounts."""
+    if len(recordings) < _PROBED_FILES:
+        return False
+    if any(each.segmented or read_sidecar(each.path).axes for each in recordings):
+        return False
+    places, lengths, counts = [], [], []
+    for k in range(_PROBED_FILES):
+        recording = recordings[k * len(recordings) // _PROBED_FILES]
+        width = recording.instrument.pulse_samples
+        longest = min(MAX_WINDOW_SAMPLES, _LONGEST_CAPTURE_WIDTHS * (width or MAX_WINDOW_SAMPLES))
+        if (samples := _samples_if_short(recording, longest)) is None:
+            return False
+        places.append(np.abs(samples - np.median(samples, axis=0)).sum(axis=1).argmax() / len(samples))
+        lengths.append(len(samples))
+        if width:
+            counts.append(
+                len(scan(InMemory(recording.instrument, str(recording.path), [samples])).pulses().flags)
+            )
+    usual = np.median(places)
+    is_aligned = np.mean(np.abs(places - usual) < 0.05) >= 0.8
+    if counts:
+        # A stream may well peak at its start, as its converter settles.
+        return bool(is_aligned and usual > 0.02 and set(counts) != {1})
+    return bool(is_aligned or max(lengths) <= _SHORT_CAPTURE_FRAMES)
+
+
+def _samples_if_short(recording: Recording, most: float) -> NDArray[np.float64] | None:
+    blocks, frames = [], 0
+    with closing(LabRecording(recording.path, recording.instrument)) as source:
+        for item in source.read():
+            if not isinstance(item, np.ndarray) or (frames := frames + len(item)) > most:
+                return None
+            blocks.append(item.astype(np.float64))
+    return np.concatenate(blocks)
 
 
 def _check_consistent(recordings: tuple[Recording, ...]) -> None:

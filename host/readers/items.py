@@ -31,6 +31,8 @@ def items_of(
         return _windows_by_key(_keyed_by_offsets(read(None), offsets), options)
     if roles.ids is not None:
         return _windows_by_key(read(roles.ids), options)
+    if roles.segmented:
+        return _windows_by_key(_keyed_by_offsets(read(None), np.zeros(1, np.int64)), options)
     if options.sidecar.gaps:
         return _with_sidecar_gaps(read(None), options)
     if roles.time is not None:

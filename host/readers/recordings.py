@@ -19,6 +19,7 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from edge.contracts.optics import Optics
 from edge.contracts.sidecar import Origin, Sidecar, read_sidecar
+from host.readers.arrays import SEGMENTED, STREAM
 from host.readers.columns import assign_roles, channel_names, choose_channels, signal_names
 from host.readers.items import items_of
 from host.readers.plausibility import (
@@ -54,6 +55,10 @@ _TEXT_BYTES = bytes(range(32, 127)) + b"\t\r\n"
 _note_once = cache(note)
 
 
+class CaptureInstrument(Instrument):
+    """An instrument that saves a file for each particle, as a triggered oscilloscope does."""
+
+
 class ResolvedRecording:
     """An open file with its channels, sample rate and unit worked out.
 
@@ -73,7 +78,8 @@ class ResolvedRecording:
 
     def _resolve(self, instrument: Instrument | None) -> None:
         table, options = self.table, self.options
-        self.roles = roles = assign_roles(table, options)
+        is_capture = "pulses" in (options.sidecar.axes or ()) or isinstance(instrument, CaptureInstrument)
+        self.roles = roles = assign_roles(table, options, is_capture)
         self.segmented = roles.segmented
         headings = signal_names(table, roles.signals, options)
         self._order, self.matched = choose_channels(headings, options)
@@ -243,7 +249,8 @@ def _reject_unused_keys(table: RawTable, options: ReadOptions) -> None:
     """An option that is silently ignored would leave the user believing that it was applied."""
     applies = {
         "array": table.array is not None,
-        "axes": table.axes is not None or options.sidecar.axes in (("samples",), ("samples", "channels")),
+        "axes": table.axes is not None
+        or options.sidecar.axes in (None, STREAM[:1], STREAM, SEGMENTED[:2], SEGMENTED),
         "decimal": table.sample_type == "text",
         **dict.fromkeys(("byte_order", "header_bytes", "channel_count"), table.format == "raw"),
     }

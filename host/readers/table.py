@@ -20,6 +20,8 @@ from edge.contracts.sidecar import Sidecar, sidecar_path
 # Column roles, the sample rate and the likely unit are inferred from this many rows.
 HEAD_ROWS = 4096
 MAX_COLUMNS = 1024
+# An axis that is longer is likelier to hold pulses or samples than channels.
+USUAL_CHANNELS = 16
 MAX_WINDOW_SAMPLES = 1_000_000
 # For arrays that a library can only load whole.
 MAX_LOADED_BYTES = 2 << 30

@@ -4,10 +4,13 @@ import shutil
 import numpy as np
 import pytest
 
+from edge.acquire.effective_instrument import amend
 from edge.contracts.errors import PolarpulseError
 from host.readers.folder import read_data_folder
+from host.readers.recordings import open_lab_recording
 from tests.host.training.made_up import instrument, write_data, write_stream, write_windows
 from tests.support.calibrations import table
+from tests.support.signals import gaussians, noise, rig
 
 
 @pytest.fixture
@@ -166,3 +169,34 @@ def test_volts_and_counts_without_units_do_not_mix(data, capsys):
 def test_a_class_has_one_name_however_its_accents_are_spelt(data):
     (data / "flat").rename(data / "diatome\u0301e")
     assert read_data_folder(data, instrument()).classes[0] == "diatom\xe9e"
+
+
+@pytest.mark.parametrize(
+    ("files", "frames", "place", "afterpulse", "has_trigger", "are_captures"),
+    [
+        (6, 6000, 600, 30, True, True),
+        (6, 6000, 600, 30, False, True),
+        (6, 3000, None, 0, False, True),
+        (6, 6000, None, 30, False, False),
+        (6, 6000, None, 30, True, False),
+        (6, 6000, 600, 0, True, False),
+        (6, 6000, 60, 30, True, False),
+        (6, 60_000, 6000, 30, True, False),
+        (4, 6000, 600, 30, True, False),
+    ],
+)
+def test_a_capture_in_each_file_is_one_pulse(
+    tmp_path, files, frames, place, afterpulse, has_trigger, are_captures
+):
+    for k in range(2 * files):
+        (folder := tmp_path / "ab"[k % 2]).mkdir(exist_ok=True)
+        light = gaussians(frames, [place or (k + 1) * frames // 15, frames - 200], [100, afterpulse], 48)
+        np.save(folder / f"{k}.npy", light + noise(frames, seed=k))
+    scope = rig() if has_trigger else amend(rig(), "test", trigger={})
+    data = read_data_folder(tmp_path, scope)
+    assert data.segmented == are_captures
+    source = open_lab_recording(data.recordings[0].path, data.recordings[0].instrument)
+    assert source.segmented == are_captures
+    source.close()
+    (tmp_path / "a" / "0.json").write_text('{"axes": ["samples", "channels"]}')
+    assert not read_data_folder(tmp_path, scope).segmented

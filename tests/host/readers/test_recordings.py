@@ -223,7 +223,7 @@ def test_channels_go_by_name_and_by_position_only_if_names_say_nothing(tmp_path,
         ({"channels": "1,2"}, "choose one for each"),
         ({"channels": "1,2,9"}, "has no channel '9'"),
         ({"array": "x"}, "'array' does not apply"),
-        ({"layout": "pulses,samples,channels"}, "3 axes were named"),
+        ({"layout": "samples,pulses,channels"}, "3 axes were named"),
         ({"layout": "channels"}, "axes must name samples"),
         ({"layout": "sideways"}, "is not one of"),
         ({"unit": "5"}, "is no unit"),
@@ -432,3 +432,17 @@ def test_each_matrix_has_its_own_unit_and_unclear_axes_are_refused(tmp_path):
     assert np.allclose(values(path, VOLTS, layout="pulses,samples"), noise.reshape(-1, 3) * [1, 1e-3, 1])
     with pytest.raises(PolarpulseError, match="does not show which axis is time"):
         describe_lab_recording(path, reading=options(array="fwd"))
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.wav", "a.npy", "a.tdms", "vectors.hdf5", "a.mat"])
+def test_a_file_may_be_one_capture(tmp_path, name):
+    WRITERS[name](path := tmp_path / name, COUNTS)
+    layout = "pulses,channels,samples" if name == "a.mat" else "pulses,samples,channels"
+    described = describe_lab_recording(path, RIG, options(layout=layout))
+    assert (described["windows"], described["samples"]) == (1, len(COUNTS))
+    assert np.array_equal(values(path, layout=layout), COUNTS)
+
+
+def test_a_table_with_a_pulse_in_each_row_is_not_one_capture(tmp_path):
+    np.savetxt(path := tmp_path / "a.csv", CUT[:, :40, 0], delimiter=",")
+    assert "needs a row per sample" in refusal(path, layout="pulses,samples")
