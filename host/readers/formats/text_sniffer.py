@@ -45,6 +45,8 @@ _ISO_STAMP = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d")
 
 _CLOCK = re.compile(r"\d:\d\d:\d\d[.,]\d")
 
+_TIMED = re.compile(r"[-+]?\d[-+\d.,eE]* ?[^\W\d]{1,4}")
+
 
 def _split(line: str, separator: str) -> Row:
     if separator == SPACES:
@@ -87,6 +89,10 @@ def _generic_layout(lines: list[str], rows: list[Row], separator: str, options: 
     channels = {name.casefold() for name in options.wanted}
     named = [
         k for k, name in enumerate(header) if (k < width and is_id_name(name)) or name.casefold() in channels
+    ]
+    # Skipped as text, times such as `0.5 ms` would let a wrong rate through.
+    named += [
+        k for k, name in enumerate(header) if is_time_name(name) and _TIMED.fullmatch(cell_at(body[0], k))
     ]
     names = {k: cell_at(header, k) for k in [*numeric, *named]}
     names |= {k: header[k] if is_time_name(header[k]) else "time" for k in timestamps}

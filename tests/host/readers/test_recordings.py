@@ -446,3 +446,10 @@ def test_a_file_may_be_one_capture(tmp_path, name):
 def test_a_table_with_a_pulse_in_each_row_is_not_one_capture(tmp_path):
     np.savetxt(path := tmp_path / "a.csv", CUT[:, :40, 0], delimiter=",")
     assert "needs a row per sample" in refusal(path, layout="pulses,samples")
+
+
+def test_times_with_a_unit_in_each_cell_are_not_skipped(tmp_path):
+    table = lab_files.frame(COUNTS).assign(time=[f"{20 * k} us" for k in range(len(COUNTS))])
+    table.to_csv(path := tmp_path / "a.csv", index=False)
+    assert "column 'time' is not a number" in refusal(path)
+    assert np.array_equal(values(path, rate=RATE_HZ), COUNTS)
