@@ -92,8 +92,13 @@ cdef void blank(SampleBuffer buffer, const Segment* segment, Py_ssize_t start, P
             buffer.samples[frame * buffer.channels + channel] = segment.level_before[channel]
 
 
-cdef int isolate_short_pulse(Encoder encoder, SampleBuffer buffer, const Segment* segment, double* sums) noexcept nogil:
-    """Blank the noise around a short pulse, which would swamp its area. Returns its smoothing, or 0 if it is not short."""
+cdef int isolate_short_pulse(
+    Encoder encoder, SampleBuffer buffer, const Segment* segment, double* sums
+) noexcept nogil:
+    """Blank the noise around a short pulse, which would swamp its area.
+
+    Returns the pulse's smoothing, or 0 if it is not short.
+    """
     cdef Py_ssize_t frames = segment.end, first = frames, last = 0, frame
     cdef Match match, strongest = Match(frames, 0, 0, 0)
     cdef int channel
