@@ -1,5 +1,6 @@
 """NAME.json beside a recording: what the samples alone cannot say."""
 
+from collections.abc import Set
 from datetime import datetime
 from pathlib import Path
 from typing import Literal
@@ -120,3 +121,8 @@ def _is_replaceable(content: bytes) -> bool:
 
 def _text(sidecar: Sidecar) -> bytes:
     return sidecar.model_dump_json(indent=2, exclude_none=True).encode()
+
+
+def combined_origin(origins: Set[str | None]) -> Origin:
+    """Simulated if any part is, and measured only if every part is."""
+    return "simulated" if "simulated" in origins else "measured" if origins == {"measured"} else "unknown"

@@ -129,9 +129,8 @@ def estimate_abundances(sums: IntervalSums, is_stream: bool, merged: bool) -> Ab
         rate = share.times(total).widened(genuine * searched, 1 / max(sensitive, 0.5))
         if merged:
             rate.low[-1], rate.value[-1] = np.maximum([rate.low[-1], rate.value[-1]], passed.least_per_s)
-        columns["rate_per_s"] = [
-            _with_scale_error(rate, references).at(place, is_lower_bound) for place in places
-        ]
+        widened = _with_scale_error(rate, references)
+        columns["rate_per_s"] = [widened.at(place, is_lower_bound) for place in places]
         if flow:
             # In a crowd the threshold rises, so that the few pulses found would seem to fill a tiny volume.
             ml_per_s, uncertainty = effective_flow(0 * heights if passed.beyond_range else heights, flow)

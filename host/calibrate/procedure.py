@@ -11,6 +11,7 @@ from edge.contracts.calibration import Arm, Beads, Calibration
 from edge.contracts.documents import validate
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
+from edge.contracts.sidecar import combined_origin
 from host.calibrate.beads import BeadCheck, BeadLot, check_beads
 from host.calibrate.captures import Bead, Captures, read_captures
 from host.calibrate.matrix import DECIMALS, fit_arms, gains, ideal_rows
@@ -54,8 +55,7 @@ def calibrate(
     standard = _scale_standard(captures, match)
     kept = instrument.calibration if not (captures.dark or captures.lamp) else None
     arms = [arm.model_copy(update={"scale": 1.0}) for arm in kept.arms] if kept else fit_arms(captures)
-    origins = {captures.origin, kept.origin if kept else captures.origin}
-    origin = "simulated" if "simulated" in origins else "unknown" if "unknown" in origins else "measured"
+    origin = combined_origin({captures.origin, kept.origin if kept else captures.origin})
 
     def result(arms: list[Arm], beads: Beads | None) -> CalibrationResult:
         table = {"origin": origin, "unit": instrument.unit, "beads": beads}

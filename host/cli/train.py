@@ -197,8 +197,7 @@ def _describe_field(field: dict[str, Any]) -> list[str]:
     if len(field["samples"]) < _ADVISED_SAMPLES:
         lines.append(
             f"{len(field['samples'])} field recordings show little of how the water varies; add more from "
-            "other "
-            f"weeks, tides and weather, for {_ADVISED_SAMPLES} or more."
+            f"other weeks, tides and weather, for {_ADVISED_SAMPLES} or more."
         )
     lines += [
         f"Left out {name}, which the counts cannot determine: {why}."

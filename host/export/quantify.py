@@ -17,7 +17,7 @@ from edge.quantify.fractions import Fractions
 from edge.quantify.recording import quantify_recording
 from edge.records.intervals import warning_names
 from host.export.particle_tables import note_calibration
-from host.training.field.evaluation import assume_calibrated_flow
+from host.training.field.samples import assume_calibrated_flow
 from host.training.reference_quantifiers import Baselines, counting_error, read_baselines
 
 

@@ -19,7 +19,7 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument, load_instrument, unit_factor
 from edge.contracts.manifest import MAX_CLASSES
 from edge.contracts.particles import RESERVED_LABELS
-from edge.contracts.sidecar import Origin, Sidecar, read_sidecar, sidecar_path
+from edge.contracts.sidecar import Origin, Sidecar, combined_origin, read_sidecar, sidecar_path
 from edge.contracts.taxa import TAXA_FILE
 from edge.pulses.scan import InMemory, scan
 from host.readers.headers import natural_sort_key, normalise_name
@@ -78,11 +78,7 @@ class DataFolder:
 
     @property
     def origin(self) -> Origin:
-        """Measured only if every recording is, and simulated if any is."""
-        origins = {recording.origin for recording in self.recordings}
-        if "simulated" in origins:
-            return "simulated"
-        return "measured" if origins == {"measured"} else "unknown"
+        return combined_origin({recording.origin for recording in self.recordings})
 
 
 def read_data_folder(

@@ -7,22 +7,18 @@ import shlex
 import shutil
 import socket
 import subprocess
-import time
 from pathlib import Path
 
 from edge.contracts.links import Broker
 from edge.links.mqtt.connection import Connection
 from tests.support.programs import need
+from tests.support.waiting import wait_for
 
 DOCS = Path(__file__).parents[2] / "docs" / "links.md"
 
 
-def eventually(condition, limit_s=240):
-    deadline = time.monotonic() + limit_s
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.05)
-    return result
+def eventually(condition):
+    return wait_for(condition, patience_s=240)
 
 
 def password_of(user):

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.sidecar import Origin
 from edge.pulses.network import quiet_stderr
 
 SUFFIXES = (".png", ".tif", ".tiff")
@@ -30,11 +29,6 @@ def image_paths(path: Path) -> list[Path]:
     if not paths:
         raise PolarpulseError(f"{path}: holds no images; expected files that end in {', '.join(SUFFIXES)}")
     return sorted(paths, key=lambda one: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), one.name), one))
-
-
-def combined_origin(origins: Set[str | None]) -> Origin:
-    """One simulated image makes a data set simulated. It is measured only if every image says so."""
-    return "simulated" if "simulated" in origins else "measured" if origins == {"measured"} else "unknown"
 
 
 def read_image(path: Path) -> Pixels:

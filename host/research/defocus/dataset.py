@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.sidecar import Origin
+from edge.contracts.sidecar import Origin, combined_origin
 from host.export.files import write_tables
-from host.research.camera.images import combined_origin, image_paths, read_image
+from host.research.camera.images import image_paths, read_image
 from host.research.defocus.anchors import Circles
 from host.research.defocus.preprocess import FloatImage, compress, mostly_dark, normalise
 

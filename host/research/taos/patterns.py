@@ -12,8 +12,8 @@ from PIL import Image
 
 from edge.console import progress
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.sidecar import Origin, read_sidecar
-from host.research.camera.images import SUFFIXES, Pixels, combined_origin, image_paths, read_frames
+from edge.contracts.sidecar import Origin, combined_origin, read_sidecar
+from host.research.camera.images import SUFFIXES, Pixels, image_paths, read_frames
 
 Array = NDArray[Any]
 

@@ -14,11 +14,10 @@ from edge.contracts.bundle import Bundle
 from edge.contracts.field_model import MAX_CELLS, STEPS_PER_SIGMA, Cell, FieldModel
 from edge.contracts.manifest import ConfusionModel, Manifest
 from edge.pulses.classifier import Classifier, summary_codes
+from edge.quantify.unmixing import Array
 from host.training.confusion_model import decide_all
 from host.training.metrics import balanced_weights, logits_of
 from host.training.pulses import PulseSet
-
-Array = NDArray[np.float64]
 
 # Log-odds of the top output against the next, at which margin bins change.
 _MARGINS = (5.0, 3.0, 1.5)

@@ -10,6 +10,7 @@ from edge.console import progress
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.manifest import Framing
 from edge.contracts.particles import RESERVED_LABELS, UNCLASSIFIABLE, UNKNOWN
+from edge.quantify.unmixing import Array
 from host.readers.field import FieldFolder, read_field_folder
 from host.readers.folder import DataFolder, joined_with
 from host.readers.taxa import taxa_of_data
@@ -18,8 +19,6 @@ from host.training.encoding import fit_encoding, fit_framing
 from host.training.field.label_proportions import ENOUGH_PULSES, completed, find_populations
 from host.training.pulses import PulseSet, Reservoir, join, scan_recording
 from host.training.split import Split
-
-Array = NDArray[np.float64]
 
 LEAST_FIELD_PULSES = 100
 # The network learns from at most this share and number of the field pulses. The templates need the rest.

@@ -1,26 +1,24 @@
 """`host evaluate --field`: instrument against microscope, on samples that the model was not fitted to."""
 
 import math
-from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 from edge.console import progress
 from edge.contracts.bundle import Bundle
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.instrument import Flow, Instrument
+from edge.contracts.instrument import Instrument
 from edge.contracts.intervals import Estimate, QcFlag
+from edge.contracts.sidecar import combined_origin
 from edge.contracts.taxa import COUNTS_FILE
 from edge.pulses.classifier import Classifier
 from edge.quantify.abundance import estimate_abundances, poisson_limits
-from edge.quantify.interval_sums import IntervalSums
-from edge.quantify.recording import quantify_recording
 from edge.quantify.unmixing import Z_INTERVAL
 from edge.records.intervals import warning_names
 from host.readers.field import FieldFolder, read_field_folder
-from host.readers.folder import Recording, fingerprint
-from host.readers.recordings import open_lab_recording
+from host.readers.folder import Recording
 from host.training.field.reference_fit import HANDLING_ERROR, UNSTATED_ERROR
+from host.training.field.samples import assume_calibrated_flow, count_sample, sample_key
 from host.training.models import load_classifier
 
 
@@ -93,11 +91,10 @@ def evaluate_field(
             f"{folder.path}: the model gives nothing to compare with these counts; concentrations need a "
             "[flow] in the instrument, and recordings that it was trained on need the counts' own unit"
         )
-    origins = {each.origin for each in folder.recordings}
     return {
         "model_id": classifier.bundle.model_id,
         "model_origin": manifest.origin,
-        "origin": "simulated" if "simulated" in origins else min(origins, key="measured".__eq__),
+        "origin": combined_origin({each.origin for each in folder.recordings}),
         "unit": folder.unit,
         "classes": {name: _agreement(own) for name, own in samples.items() if own},
         "not_in_model": [name for name in folder.counts if name not in counted],
@@ -107,11 +104,10 @@ def evaluate_field(
 def _read(recording: Recording, classifier: Classifier, folder: FieldFolder) -> _Reading:
     manifest = classifier.bundle.manifest
     trained = manifest.training.get("field", {})
-    if sample := trained.get("samples", {}).get(fingerprint(recording.path, recording.instrument).hex()[:16]):
+    if sample := trained.get("samples", {}).get(sample_key(recording)):
         left_out = sample["left_out"] if trained["unit"] == folder.unit else {}
         return _Reading({name: Estimate(*each) for name, each in left_out.items()}, True, [])
-    with closing(open_lab_recording(recording.path, recording.instrument)) as source:
-        sums, flags = quantify_recording(source, classifier)
+    sums, flags = count_sample(recording, classifier)
     assume_calibrated_flow(sums)
     found = estimate_abundances(sums, not recording.segmented, merged=QcFlag.MERGED_PULSES in flags)
     estimates = {
@@ -120,14 +116,6 @@ def _read(recording: Recording, classifier: Classifier, folder: FieldFolder) -> 
     }
     warnings = warning_names(flags | QcFlag.MISFIT.when(found.misfit))
     return _Reading({name: each for name, each in estimates.items() if each}, False, list(warnings))
-
-
-def assume_calibrated_flow(sums: IntervalSums) -> None:
-    """If counts have calibrated each class's volume, a recording with no flow is taken to have had theirs."""
-    manifest = sums.manifest
-    if not sums.instrument.flow and manifest and manifest.field and manifest.field.references[0].ml_per_s:
-        flow = manifest.instrument.flow or Flow(focused=True, ml_per_min=1)
-        sums.instrument = sums.instrument.model_copy(update={"flow": flow})
 
 
 def _count_limits(amount: float, volume_ml: float) -> tuple[float, float, float]:

@@ -1,6 +1,5 @@
 """From an int8 network and the field recordings to a field model: cells, templates and background."""
 
-from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,7 +10,6 @@ from edge.console import progress
 from edge.contracts.bundle import Bundle, pack_bundle, unpack_bundle
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.field_model import ReferenceFit
-from edge.contracts.instrument import Flow
 from edge.contracts.intervals import WARNINGS, QcFlag
 from edge.contracts.manifest import Manifest, Response
 from edge.pulses.classifier import Classifier
@@ -20,16 +18,15 @@ from edge.quantify.background_fit import limiting_terms, squared_distances
 from edge.quantify.fractions import estimate_fractions
 from edge.quantify.interval_sums import FIRST_CLASS_ROW, IntervalSums
 from edge.quantify.quality import FAILING
-from edge.quantify.recording import quantify_recording
 from edge.quantify.unmixing import Array, Templates
 from edge.quantify.volume import effective_flow
-from host.readers.folder import Recording, fingerprint
-from host.readers.recordings import open_lab_recording
+from host.readers.folder import Recording
 from host.training.confusion_model import MOST_RECORDINGS, between_recordings, decide_all
 from host.training.field.background import SiteFit, fit_site, significant
 from host.training.field.cells import with_cells
 from host.training.field.dataset import FieldDataset
 from host.training.field.reference_fit import References
+from host.training.field.samples import NOMINAL_FLOW, count_sample, sample_key
 from host.training.open_set import fit_regions
 from host.training.pulses import join
 from host.training.split import Split
@@ -86,9 +83,7 @@ def with_field_model(bundle: Bundle, split: Split, data: FieldDataset) -> Bundle
 
 
 def _count(recording: Recording, classifier: Classifier) -> IntervalSums:
-    """Through the node's own path, so that the background is that which a node will see."""
-    with closing(open_lab_recording(recording.path, recording.instrument)) as source:
-        sums, flags = quantify_recording(source, classifier)
+    sums, flags = count_sample(recording, classifier)
     if spoiling := [name for name in WARNINGS if QcFlag[name.upper()] & flags & _SPOILING]:
         raise PolarpulseError(
             f"{recording.path}: {WARNINGS[spoiling[0]]}. Remove this recording and its counts"
@@ -133,7 +128,7 @@ def _nominal(data: FieldDataset, sums: list[IntervalSums], manifest: Manifest) -
     if field.are_shares:
         return _Nominal(References(amount, volume_ml, _DIM_PARTICLES, own_error), None, np.ones(amount.shape))
     heights = np.sum([each["heights"][FIRST_CLASS_ROW:] for each in sums], axis=0)
-    ml_per_s = effective_flow(heights, flow or Flow(focused=True, ml_per_min=1))[0]
+    ml_per_s = effective_flow(heights, flow or NOMINAL_FLOW)[0]
     to_share = ml_per_s / np.array([[total_rate(each).value] for each in sums])
     common_error = float(np.hypot(_DIM_PARTICLES, flow.uncertainty)) if flow else _UNKNOWN_FLOW
     return _Nominal(
@@ -253,7 +248,7 @@ def _report(
         for at, (name, reference) in enumerate(zip(manifest.classes, field.references, strict=True))
     }
     samples = {
-        fingerprint(recording.path, recording.instrument).hex()[:16]: {
+        sample_key(recording): {
             "recording": recording.path.name,
             "pulses": int(own["pulses"]),
             "left_out": dict(zip(manifest.classes, map(significant, estimates), strict=True))

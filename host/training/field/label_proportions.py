@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from edge.quantify.unmixing import Array
 from host.training.likeness import features_of
 from host.training.pulses import PulseSet
 
-Array = NDArray[np.float64]
 Matrix = NDArray[np.float32]
 
 _MOST_COMPONENTS, _PULSES_PER_COMPONENT = 40, 150
