@@ -1,4 +1,4 @@
-"""The commands that read a node's records: `host export`, `report`, `dashboard` and `unknowns`."""
+"""The commands that read a node's records: `host export`, `report`, `charts`, `dashboard` and `unknowns`."""
 
 from enum import Enum
 from pathlib import Path
@@ -111,6 +111,22 @@ def write_report(
     report(result, f"Wrote {out} (origin: {info.origin}).", as_json)
 
 
+def charts(
+    page: Annotated[Path, typer.Argument(metavar="PAGE.html", help="A page that `host` wrote.")],
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="Gets a file for each chart.")],
+    png: Annotated[bool, typer.Option("--png", help="Write PNG at 300 dpi in place of PDF.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Save each chart of a report as PDF or PNG, for a paper.
+
+    Example: host charts june.html --out figures
+    """
+    from host.web.markup import save_charts
+
+    files = save_charts(page, out, "png" if png else "pdf")
+    report({"files": [*map(str, files)]}, "\n".join(map(str, files)), as_json)
+
+
 def dashboard(
     folder: Annotated[
         str,
@@ -132,7 +148,8 @@ def dashboard(
     from host.deploy.mirror import node_folder
     from host.web.dashboard.app import serve
 
-    serve(node_folder(folder) if "://" in folder else Path(folder), listen, port)
+    is_remote = "://" in folder
+    serve(node_folder(folder) if is_remote else Path(folder), listen, port, folder if is_remote else None)
 
 
 def unknowns(

@@ -1,204 +1,208 @@
-"""The figures that pages share: pulses, a confusion matrix and polarisation, with their origin."""
+"""The charts that pages share, but for those against time: pulses, densities and a confusion matrix."""
 
+import colorsys
 import io
 import math
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from base64 import b64encode
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
-from matplotlib import colormaps, rc_context
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure, FigureBase
-from matplotlib.lines import Line2D
+import vl_convert
 from numpy.typing import ArrayLike, NDArray
+from PIL import Image, ImageColor
 
-from edge.contracts.files import replacing
+from edge.contracts.files import write_atomically
 from edge.contracts.manifest import Manifest
+from host.web.vega import Chart, Spec, mark, numbers, plot, signal, standalone, table, value_scale
 
-PAGE_INCHES = 10.5
-GREY = "#7b858f"
-# Panels in one figure. A model may have 200 classes.
-MOST_PANELS = 24
-
-_STYLE: dict[Any, Any] = {
-    # A class's name is text, even with dollar signs in it, and the browser has the fonts to draw it.
-    "text.parse_math": False,
-    "svg.fonttype": "none",
-    "svg.hashsalt": "polarpulse",
-    "font.size": 9,
-    "axes.titlesize": 9.5,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "grid.alpha": 0.25,
-    "legend.frameon": False,
-    "timezone": "UTC",
-}
-_LONGEST_LABEL = 32
+NO_LABEL = "no label"
+UNKNOWN_COLOUR = "#59636e"
+# Tableau's, without its grey, which is for what has no class.
+_PALETTE = "1f77b4 ff7f0e 2ca02c d62728 9467bd 8c564b e377c2 bcbd22 17becf"
+_TITLES = {"height": "height of {0} ({1})", "width": "width (s)", "i": "intensity I ({1} s)"}
+_TITLES |= {"dop": "degree of polarisation", "share": "share of the area in {0}"}
+_MOST_POINTS = 400
 _MOST_NUMBERED_CLASSES = 30
-# tab20 with its strong shades first, and without its greys, which are for what has no class.
-_PALETTE = [colormaps["tab20"](at) for at in (*range(0, 20, 2), *range(1, 20, 2)) if at not in (14, 15)]
 
 
-@contextmanager
-def drawing(
-    height_inches: float, file: IO[bytes], width_inches: float = PAGE_INCHES, kind: str = "svg"
-) -> Iterator[Figure]:
-    with rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure(figsize=(width_inches, height_inches), layout="constrained")
-        yield figure
-        figure.savefig(file, format=kind, dpi=130, metadata={"Date": None})
+def colours_of(names: Sequence[str]) -> dict[str, str]:
+    """No two alike: beyond the palette, hues advance by the golden angle."""
+    colours = _PALETTE.split()
+    for at in range(len(colours), len(names)):
+        rgb = colorsys.hls_to_rgb(at * 0.381966 % 1, (0.3, 0.68, 0.48)[at % 3], 0.7)
+        colours.append(bytes(round(255 * part) for part in rgb).hex())
+    return {name: f"#{colour}" for name, colour in zip(names, colours, strict=False)}
 
 
-def colours_of(names: Sequence[str]) -> dict[str, Any]:
-    return {name: _PALETTE[at % len(_PALETTE)] for at, name in enumerate(names)}
+def label_colours(classes: Sequence[str]) -> dict[str, str]:
+    return colours_of(classes) | {"unknown": UNKNOWN_COLOUR, "empty": "#a9cfe0", NO_LABEL: "#c8bda5"}
 
 
-def short(name: str) -> str:
-    """A long name would leave no room for the axes."""
-    half = _LONGEST_LABEL // 2
-    return name if len(name) <= _LONGEST_LABEL else f"{name[: half - 1]}…{name[-half:]}"
-
-
-def panels(figure: FigureBase, count: int, columns: int, **sharing: Any) -> list[Axes]:
-    columns = min(columns, count)
-    grid = list(figure.subplots(math.ceil(count / columns), columns, squeeze=False, **sharing).flat)
-    for at in range(count, len(grid)):
-        grid[at].remove()
-        grid[at - columns].xaxis.set_tick_params(labelbottom=True)
-    return grid[:count]
-
-
-def draw_pulses(
-    figure: FigureBase,
-    pulses: Mapping[str, NDArray[Any]],
-    channels: Sequence[str],
-    sample_s: float,
-    quantity: str,
-    origin: str,
-    columns: int,
-) -> None:
-    """`pulses` maps a title to (frames, channels) values of `quantity`."""
-    per_s, unit = (1e3, "ms") if max(map(len, pulses.values())) * sample_s >= 1e-3 else (1e6, "µs")
-    colours = list(colours_of(channels).values())
-    for axes, (title, signal) in zip(panels(figure, len(pulses), columns), pulses.items(), strict=True):
-        axes.set_prop_cycle(color=colours)
-        lines = axes.plot(per_s * sample_s * np.arange(len(signal)), signal, linewidth=0.8)
-        axes.set_title(short(title))
-    keys = [Line2D([], [], color=line.get_color(), linewidth=2) for line in lines]
-    figure.legend(keys, [*map(short, channels)], loc="outside upper center", ncols=min(len(channels), 9))
-    figure.supxlabel(f"time ({unit}); origin: {origin}", fontsize=9)
-    figure.supylabel(quantity, fontsize=9)
-
-
-def pulses_chart(
-    pulses: Mapping[str, NDArray[Any]], channels: Sequence[str], sample_s: float, quantity: str, origin: str
-) -> bytes:
-    pulses = dict(list(pulses.items())[:MOST_PANELS])
-    columns = 4 if len(pulses) > 9 or len(pulses) % 4 == 0 else 3
-    with drawing(0.8 + 1.8 * math.ceil(len(pulses) / columns), svg := io.BytesIO()) as figure:
-        draw_pulses(figure, pulses, channels, sample_s, quantity, origin, columns)
-    return svg.getvalue()
-
-
-def draw_confusion(
-    axes: Axes, title: str, rows: Sequence[str], columns: Sequence[str], amounts: ArrayLike, origin: str
-) -> None:
-    """Each row of `amounts` is a true class, and is shown in percent of its sum."""
-    totals = np.sum(amounts, axis=1, keepdims=True)
-    percent = 100 * np.divide(amounts, np.where(totals, totals, 1))
-    # Above a few thousand cells, an image is far smaller than so many shapes.
-    axes.pcolormesh(percent, cmap="Blues", vmin=0, vmax=100, rasterized=percent.size > 2000)
-    for (row, column), value in np.ndenumerate(percent):
-        if value >= 0.05 and len(columns) <= _MOST_NUMBERED_CLASSES:
-            text, colour = "100" if value >= 99.95 else f"{value:.1f}", "w" if value > 55 else "k"
-            axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", color=colour, fontsize=8)
-    size = min(9, 560 / len(columns))
-    axes.set_xticks(np.arange(len(columns)) + 0.5, map(short, columns), rotation=40, ha="right", size=size)
-    axes.set_yticks(np.arange(len(rows)) + 0.5, map(short, rows), size=size)
-    axes.invert_yaxis()
-    axes.tick_params(length=0)
-    axes.grid(False)
-    axes.spines[:].set(visible=True, color="#d5d9de")
-    axes.set(title=title, xlabel=f"answer, % of each row (origin: {origin})", ylabel="true class")
+def pulse_chart(
+    title: str, levels: NDArray[Any], channels: Sequence[str], sample_s: float, unit: str, origin: str
+) -> Chart:
+    """`levels` has a row for each frame and a column for each channel."""
+    per_s, time_unit = (1e3, "ms") if len(levels) * sample_s >= 1e-3 else (1e6, "µs")
+    every, colours = 1 + len(levels) // _MOST_POINTS, colours_of(channels)
+    times = per_s * sample_s * np.arange(len(levels))[::every]
+    columns = {"time": numbers(times)} | {f"y{at}": numbers(one) for at, one in enumerate(levels[::every].T)}
+    lines = [
+        mark("line", "pulse", x=("x", "time"), y=("y", f"y{at}"), stroke=colour, strokeWidth=1.1)
+        for at, colour in enumerate(colours.values())
+    ]
+    x, y = value_scale(times) | {"nice": False}, value_scale(levels, zero=False)
+    spec = plot(x, y, lines, table("pulse", columns), height=160, origin=origin, titles=[time_unit])
+    return Chart(title, unit, spec, colours)
 
 
 def confusion_chart(
     title: str, rows: Sequence[str], columns: Sequence[str], amounts: ArrayLike, origin: str
-) -> bytes:
-    def inches(cells: Sequence[str], labels: Sequence[str], per_letter: float) -> float:
-        longest = max(len(short(label)) for label in labels)
-        return min(max(0.4 * len(cells), 2.4) + per_letter * longest + 0.7, PAGE_INCHES)
-
-    with drawing(inches(rows, columns, 0.045), svg := io.BytesIO(), inches(columns, rows, 0.068)) as figure:
-        draw_confusion(figure.subplots(), title, rows, columns, amounts, origin)
-    return svg.getvalue()
-
-
-def polarisation_chart(
-    columns: Mapping[str, NDArray[Any]],
-    names: Sequence[str],
-    colours: Mapping[str, Any],
-    unit: str,
-    origin: str,
-) -> bytes:
-    """`names` has the class of each row of `columns`. With no analysers, sizes are shown."""
-
-    def is_seen(name: str) -> bool:
-        return name in columns and bool(np.isfinite(columns[name]).any())
-
-    heights = [name for name in columns if name.startswith("height_")]
-    polarised = [name for name in ("q", "u", "v") if is_seen(name)]
-    if polarised:
-        pairs = [*pairwise(polarised), ("i", "dop")]
-    else:
-        pairs = [(heights[0], other) for other in ["width_s", *heights[1:3]]]
-    titles = {"i": f"intensity I ({unit} s)", "dop": "degree of polarisation", "width_s": "width (s)"}
-    titles |= {name: f"{name} = {name.upper()}/I" for name in polarised}
-    titles |= {name: f"height of {short(name.partition('_')[2])} ({unit})" for name in heights}
-    # In random order, so that no class is drawn over all the others.
-    order = np.random.default_rng(0).permutation(len(names))
-    dots = [colours.get(names[at], GREY) for at in order]
-    present, size = set(names), np.clip(10_000 / len(names), 4, 16)
-    shown = [name for name in dict.fromkeys([*colours, *sorted(present)]) if name in present][:MOST_PANELS]
-    with drawing(3.9 + 0.2 * math.ceil(len(shown) / 5), svg := io.BytesIO()) as figure:
-        for axes, pair in zip(panels(figure, len(pairs), 3), pairs, strict=True):
-            x, y = (
-                _placed(axes, which, name, columns[name], titles[name])
-                for which, name in zip("xy", pair, strict=True)
-            )
-            axes.scatter(x[order], y[order], s=size, c=dots, alpha=0.6, linewidths=0, rasterized=True)
-        keys = [Line2D([], [], color=colours.get(name, GREY), marker="o", linestyle="") for name in shown]
-        figure.legend(keys, [*map(short, shown)], loc="outside upper center", ncols=5)
-        figure.supxlabel(f"{len(names):,} particles; origin: {origin}", fontsize=9)
-    return svg.getvalue()
+) -> Chart:
+    """Each row of `amounts` is a true class, and is shown in percent of its sum."""
+    totals = np.sum(amounts, axis=1, keepdims=True)
+    percent = 100 * np.divide(amounts, np.where(totals, totals, 1))
+    row, column = np.argwhere(percent >= 0.05).T.tolist()
+    cells = {"row": [rows[at] for at in row], "column": [columns[at] for at in column]}
+    cell_px = 34 if len(columns) < 20 else 26 if len(columns) <= _MOST_NUMBERED_CLASSES else 12
+    place = {"x": ("x", "column"), "y": ("y", "row")}
+    marks = [mark("rect", "cells", **place, width=cell_px, height=cell_px, fill=("blue", "percent"))]
+    if len(columns) <= _MOST_NUMBERED_CLASSES:
+        text = signal("datum.percent >= 99.95 ? '100' : format(datum.percent, '.1f')")
+        look = {"fill": signal("datum.percent > 55 ? 'white' : 'black'"), "fontSize": 10, "align": "center"}
+        marks.append(mark("text", "cells", **place, **look, text=text, dx=cell_px / 2, dy=cell_px / 2 + 3))
+    x, y = ({"type": "band", "domain": [*names]} for names in (columns, rows))
+    data = table("cells", cells | {"percent": numbers(percent[row, column])})
+    spec = plot(x, y, marks, data, height=cell_px * len(rows), origin=origin, titles=[""])
+    spec["scales"].append({"name": "blue", "domain": [0, 100], "range": ["#eef4fa", "#08306b"]})
+    axis = {"labelOverlap": False, "grid": True, "tickBand": "extent"}
+    spec["axes"] = [
+        axis
+        | {"scale": "x", "orient": "bottom", "title": "answer", "labelAngle": -45, "labelAlign": "right"},
+        axis | {"scale": "y", "orient": "left", "title": "true class"},
+    ]
+    spec |= {"width": cell_px * len(columns), "autosize": "pad", "padding": 4}
+    return Chart(title, "% of each row", spec, shape="own")
 
 
-def _placed(axes: Axes, which: str, name: str, values: NDArray[Any], title: str) -> NDArray[Any]:
-    """Label one axis, and return the values to plot along it."""
-    if name in ("q", "u", "v", "dop"):
-        # Noise takes a dim particle a little beyond 1.
-        axes.set(**{f"{which}label": title, f"{which}lim": (0, 1.2) if name == "dop" else (-1.15, 1.15)})
-        return values
-    # Sizes span decades. Logarithmic ticks would be typeset as mathematics, which names must not be.
-    axes.set(**{f"{which}label": f"log₁₀ {title}"})
-    return np.asarray(np.log10(np.where(values > 0, values, np.nan)))
+@dataclass(eq=False)
+class Axis:
+    """One measurement of many particles. `plotted` and `limits` are logarithms if it is `log`."""
+
+    title: str
+    plotted: NDArray[Any]
+    log: bool = False
+    fixed: tuple[float, float] | None = None
+
+    @cached_property
+    def limits(self) -> tuple[float, float]:
+        """All but strays, which pile up on the edges as in a cytometer's plots."""
+        some = self.plotted[:: 1 + len(self.plotted) // 50_000]
+        if self.fixed or not (some := some[np.isfinite(some)]).size:
+            return self.fixed or (0, 1)
+        low, high = np.quantile(some, [0.0005, 0.9995]).tolist()
+        return low - (margin := 0.05 * (high - low) or 0.5), high + margin
+
+    def scale(self) -> Spec:
+        domain = [10**limit if self.log else limit for limit in self.limits]
+        return {"type": "log" if self.log else "linear", "domain": domain, "zero": False}
+
+
+def axis_of(name: str, values: NDArray[Any], unit: str) -> Axis:
+    """Of a column of the table of particles."""
+    kind, _, channel = name.partition("_")
+    if kind in ("q", "u", "v", "dop"):
+        # Noise takes a dim particle beyond 1.
+        return Axis(_TITLES.get(kind, f"{kind} = {kind.upper()}/I"), np.clip(values, -1.2, 1.2))
+    title = _TITLES.get(kind, kind + " {0}").format(channel or "all channels", unit)
+    if kind in ("height", "width", "i"):
+        return Axis(title, np.log10(np.where(values > 0, values, np.nan)), log=True)
+    return Axis(title, values)
+
+
+class Grid:
+    """The cell in which each particle is drawn. An image of the cells costs the same for any number."""
+
+    def __init__(self, x: Axis, y: Axis, columns: int, rows: int) -> None:
+        self.x, self.y, self.shape = x, y, (rows, columns)
+        column, row = (
+            np.clip((axis.plotted - axis.limits[0]) * (cells / np.ptp(axis.limits).item()), 0, cells - 1) // 1
+            for axis, cells in ((x, columns), (y, rows))
+        )
+        # One cell more, for the particles that lack a measurement.
+        self._cell = np.nan_to_num(row * columns + column, nan=rows * columns).astype(np.intp)
+
+    def sums(self, rows: NDArray[Any] | slice, weights: NDArray[Any] | None = None) -> NDArray[Any]:
+        size = math.prod(self.shape)
+        return np.bincount(self._cell[rows], weights, size + 1)[:size].reshape(self.shape)
+
+    def by_label(
+        self, rows: NDArray[Any] | slice, labels: NDArray[Any], colours: Sequence[str]
+    ) -> NDArray[Any]:
+        """RGBA: the mean of the labels' colours, the stronger the more particles."""
+        counts, rgb = self.sums(rows), np.array([ImageColor.getrgb(one) for one in colours], float)
+        mean = [self.sums(rows, part[labels[rows]]) / np.maximum(counts, 1) for part in rgb.T]
+        strength = np.log(np.maximum(counts, 1)) / math.log(max(counts.max(), 2))
+        return np.dstack([*mean, (counts > 0) * (140 + 115 * strength)])
+
+    def plot(self, rgba: NDArray[Any], origin: str, height: int = 310) -> Spec:
+        Image.fromarray(rgba[::-1].astype(np.uint8)).save(png := io.BytesIO(), "png", compress_level=1)
+        whole = {"width": signal("width"), "height": signal("height")}
+        url = f"data:image/png;base64,{b64encode(png.getvalue()).decode()}"
+        marks = [mark("image", url=url, **whole, aspect=False, smooth=False)]
+        marks.append(mark("rect", **whole, stroke="#aab4bd", strokeWidth=1))
+        titles = self.x.title, self.y.title
+        return plot(self.x.scale(), self.y.scale(), marks, height=height, origin=origin, titles=titles)
+
+
+def labelled_chart(
+    title: str, grid: Grid, names: Sequence[str], classes: Sequence[str], origin: str
+) -> Chart:
+    """`names` has the label of each particle."""
+    present = set(names)
+    colours = label_colours([*classes, *sorted(present - {*label_colours(classes)})])
+    codes = {name: at for at, name in enumerate(colours)}
+    rgba = grid.by_label(slice(None), np.array([codes[name] for name in names], int), [*colours.values()])
+    key = {name: colour for name, colour in colours.items() if name in present}
+    return Chart(title, f"{len(names):,} particles", grid.plot(rgba, origin), key)
+
+
+def polarisation_charts(
+    columns: Mapping[str, NDArray[Any]], names: Sequence[str], classes: Sequence[str], unit: str, origin: str
+) -> list[Chart]:
+    """`names` has the label of each row of `columns`. With no analysers, sizes are shown."""
+
+    axes = {name: axis_of(name, values, unit) for name, values in columns.items()}
+    first, *others = (name for name in columns if name.startswith("height_"))
+    polarised = [name for name in "quv" if name in columns and np.isfinite(columns[name]).any()]
+    sizes = [(first, other) for other in ["width_s", *others[:2]]]
+    return [
+        labelled_chart(f"{y} against {x}", Grid(axes[x], axes[y], 90, 90), names, classes, origin)
+        for x, y in ([*pairwise(polarised), ("i", "dop")] if polarised else sizes)
+    ]
 
 
 def draw_overview(path: Path, title: str, manifest: Manifest, pulses: Mapping[str, NDArray[Any]]) -> None:
-    """A pulse of each class, given as (frames, channels) counts, beside the model's confusion matrix."""
+    """A PNG of a pulse of each class, given as (frames, channels) counts, beside the confusion matrix."""
     instrument, classes, origin = manifest.instrument, manifest.outputs, manifest.origin
-    signals = {name: counts * instrument.units_per_count for name, counts in pulses.items()}
-    quantity = f"detector signal ({instrument.unit})"
-    with replacing(path) as scratch, scratch.open("wb") as file, drawing(6.5, file, 13, "png") as figure:
-        figure.suptitle(title, fontsize=12)
-        left, right = figure.subfigures(1, 2, squeeze=False)[0]
-        draw_pulses(left, signals, instrument.channels, 1 / instrument.sample_rate_hz, quantity, origin, 2)
-        confusion = manifest.results["confusion"]
-        draw_confusion(right.subplots(), "Held-out recordings, int8", classes, classes, confusion, origin)
+    axes = instrument.channels, 1 / instrument.sample_rate_hz, f"detector signal, {instrument.unit}", origin
+    charts = [pulse_chart(name, one * instrument.units_per_count, *axes) for name, one in pulses.items()]
+    small = {"width": 170, "height": 110, "legends": [{"fill": "key", "orient": "bottom", "offset": 2}]}
+    specs = [standalone(chart) | small for chart in charts]
+    heading = f"{title}: held-out recordings, int8"
+    specs.append(
+        standalone(confusion_chart(heading, classes, classes, manifest.results["confusion"], origin))
+    )
+    *tiles, matrix = (Image.open(io.BytesIO(vl_convert.vega_to_png(spec, scale=1.5))) for spec in specs)
+    width, height = np.max([one.size for one in tiles], axis=0).tolist()
+    columns = math.ceil(len(tiles) / 2)
+    sheet = Image.new("RGB", (columns * width + matrix.width, max(2 * height, matrix.height)), "white")
+    for at, one in enumerate(tiles):
+        sheet.paste(one, (at % columns * width, at // columns * height))
+    sheet.paste(matrix, (columns * width, 0))
+    sheet.save(png := io.BytesIO(), "png")
+    write_atomically(path, png.getvalue())

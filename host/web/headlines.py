@@ -1,8 +1,10 @@
-"""A report's table: the mean, the highest and the latest of each class, from the usable intervals."""
+"""Figures in words, and a report's table: the mean, the highest and the latest of each class."""
 
 from collections.abc import Callable, Sequence
 
-from edge.contracts.intervals import Abundance, Estimate, Interval, QcFlag
+import numpy as np
+
+from edge.contracts.intervals import Abundance, Estimate, Interval, QcFlag, format_number
 from host.store.reliability import has_failed, is_suspect, without_stubs
 
 # These keep no interval out of a mean. A lower bound still holds, and without it a bloom would be hidden.
@@ -32,13 +34,21 @@ class Headlines:
         self._includes_misfits = fit_s < 0
 
     def cells(self, read: AbundanceGetter, quantity: str, of_total: bool) -> list[str]:
-        """The mean, the highest, the latest and its limits."""
+        """The mean, the highest and the latest, each with further lines for its limits and notes."""
 
         def known(steps: Sequence[Interval]) -> list[tuple[Interval, Estimate]]:
             counted = (one for one in steps if of_total or self._includes_misfits or not _misfits(one))
             return [(one, found) for one in counted if (found := getattr(read(one), quantity, None))]
 
-        def shown(value: float, pairs: Sequence[tuple[Interval, Estimate]]) -> str:
+        def cell(pairs: Sequence[tuple[Interval, Estimate]], *notes: str) -> str:
+            if not pairs:
+                return "-"
+            # Intervals share their errors of flow and of labelling, so the limits are averaged too.
+            value, low, high = np.average(
+                [(_shown_value(found), found.low, found.high or 0) for _, found in pairs],
+                axis=0,
+                weights=[one.duration_s or 1 for one, _ in pairs],
+            )
             is_bound = any(found.high is None for _, found in pairs)
             # The sign already says that pulses merged.
             is_marked = any(
@@ -47,21 +57,17 @@ class Headlines:
             )
             if is_bound and not value:
                 return "not known"
-            return "≥ " * is_bound + round_figure(value) + " (suspect)" * is_marked
+            first = "≥ " * is_bound + round_figure(value) + " (suspect)" * is_marked
+            limits = f"{round_figure(low)} " + ("or more" if is_bound else f"to {round_figure(high)}")
+            is_under = not is_bound and all(is_undetected(read(one)) for one, _ in pairs)
+            return "\n".join([first, limits, *notes, *["under the detection limit"] * is_under])
 
-        mean = highest = "-"
-        if pairs := known(self._of_total):
-            total = sum(one.duration_s * _shown_value(found) for one, found in pairs)
-            mean = shown(total / sum(one.duration_s for one, _ in pairs), pairs)
-        if peak := max(known(self._peaks), key=lambda pair: _shown_value(pair[1]), default=None):
-            highest = shown(_shown_value(peak[1]), [peak])
-        if self._latest and has_failed(self._latest):
-            return [mean, highest, "failed", "-"]
-        if not self._latest or not (latest := getattr(read(self._latest), quantity, None)):
-            return [mean, highest, "-", "-"]
-        limits = "or more" if latest.high is None else f"to {round_figure(latest.high)}"
-        value = shown(_shown_value(latest), [(self._latest, latest)])
-        return [mean, highest, value, f"{round_figure(latest.low)} {limits}"]
+        peak = sorted(known(self._peaks), key=lambda pair: -_shown_value(pair[1]))[:1]
+        cells = [cell(known(self._of_total)), cell(peak, *(f"{one.start_utc:%F %T}" for one, _ in peak))]
+        if (latest := self._latest) and has_failed(latest):
+            return [*cells, "failed"]
+        found = getattr(read(latest), quantity, None) if latest else None
+        return [*cells, cell([(latest, found)] if latest and found else [])]
 
     def higher_suspect(self, quantity: str) -> tuple[Interval, Estimate] | None:
         """The step left out whose total is surely above the highest: a bloom can itself raise a warning."""
@@ -93,3 +99,26 @@ def _shown_value(estimate: Estimate) -> float:
 def round_figure(value: float) -> str:
     """Three significant digits, more than any estimate warrants. A fit leaves a trace for a zero."""
     return f"{float(f'{value:.3g}'):,.10g}" if value >= 1e-4 else "0" if value < 1e-6 else f"{value:.2g}"
+
+
+def is_undetected(kind: Abundance | None) -> bool:
+    """Its estimate is below the least that would be told from absence."""
+    if kind and kind.concentration_per_ml:
+        return kind.concentration_per_ml.value < (kind.detection_limit_per_ml or 0)
+    return bool(kind and kind.share and kind.share.value < (kind.detection_limit_share or 0))
+
+
+def format_estimate(estimate: Estimate | None) -> str:
+    if estimate is None or (estimate.high is None and not estimate.low):
+        return "not known"
+    if estimate.high is None:
+        return f"at least {format_number(estimate.low)}"
+    # A fit leaves a trace for a zero.
+    shown = (each * (each > 1e-6 * estimate.high) for each in (estimate.value, estimate.low, estimate.high))
+    return "{} ({} to {})".format(*map(format_number, shown))
+
+
+def format_duration(seconds: float) -> str:
+    units = (("days", 86_400), ("hours", 3600), ("min", 60))
+    unit, length_s = next((pair for pair in units if seconds >= 2 * pair[1]), ("s", 1))
+    return f"{round_figure(seconds / length_s)} {unit}"

@@ -1,37 +1,21 @@
-"""Pages that need no network and run no script. Whatever goes in as text is escaped here."""
+"""The parts of a page, and saved pages, which need no network and run no script. Text is escaped here."""
 
-from base64 import b64encode
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import json
+import re
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from html import escape
+from dataclasses import replace
+from html import escape, unescape
 from pathlib import Path
 
-from edge.contracts.errors import PolarpulseError
-from edge.contracts.files import replacing
+from jinja2.utils import htmlsafe_json_dumps
 
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c2530; background: #fff; max-width: 64rem;
-  margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word }
-h1 { font-size: 1.7rem; line-height: 1.2 }
-h2 { font-size: 1.2rem; margin-top: 2.4rem; border-bottom: 1px solid #d5d9de; break-after: avoid }
-img { display: block; max-width: 100%; margin: .5rem 0 }
-aside { background: #fff4d6; border-left: 4px solid #d99a00; padding: .5rem 1rem; margin: .6rem 0 }
-aside.urgent { background: #fde4e1; border-color: #c62d1f }
-figure { margin: 0 0 1rem; overflow-x: auto }
-figcaption { font-weight: 600 }
-table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
-th, td { padding: .25rem .7rem; text-align: right; vertical-align: top; border-bottom: 1px solid #e4e7eb }
-thead th { vertical-align: bottom; border-color: #9aa3ad }
-td { white-space: nowrap }
-tr > :first-child { padding-left: 0 }
-tr > :first-child, .words { text-align: left; white-space: normal }
-tbody th { font-weight: normal }
-section { display: flex; flex-wrap: wrap; gap: 0 1.5rem; align-items: flex-start }
-dl { display: flex; flex-wrap: wrap; gap: .6rem; margin: 1rem 0 }
-dl div { flex: 1 1 8rem; background: #f2f5f8; border-radius: 6px; padding: .6rem .9rem }
-dt, small { color: #55606c; font-size: 13px }
-dd { margin: 0; font-size: 1.35rem; font-weight: 600 }
-"""
+from edge.contracts.errors import PolarpulseError
+from edge.contracts.files import replacing, write_atomically
+from host.web.vega import PAGE_PX, Chart, Spec, as_file, as_svg, standalone
+
+STYLE = Path(__file__).with_name("page.css")
 
 
 def page(title: str, parts: Iterable[str]) -> str:
@@ -40,9 +24,9 @@ def page(title: str, parts: Iterable[str]) -> str:
         f'<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8"><title>{escape(title)}</title>\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
-        f"<style>{_STYLE}</style></head><body>\n{element('h1', title)}\n"
+        f"<style>{STYLE.read_text('utf-8')}</style></head><body><main>\n{element('h1', title)}\n"
         + "\n".join(parts)
-        + "\n</body></html>\n"
+        + "\n</main></body></html>\n"
     )
 
 
@@ -61,7 +45,7 @@ def element(tag: str, text: object) -> str:
 
 
 def alarm(text: str) -> str:
-    return f'<aside class="urgent">{escape(text)}</aside>'
+    return f'<aside class="fail">{escape(text)}</aside>'
 
 
 def tiles(facts: dict[str, object]) -> str:
@@ -69,23 +53,100 @@ def tiles(facts: dict[str, object]) -> str:
     return f"<dl>{''.join(boxes)}</dl>"
 
 
+def side_by_side(parts: Iterable[str]) -> str:
+    return f"<section>{''.join(parts)}</section>"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], caption: str = "", words: int = 0) -> str:
+    """The `words` columns after the first are set to the left. A cell's further lines are set small."""
+
+    def cell(tag: str, value: object, is_words: bool) -> str:
+        first, *notes = str(value).split("\n")
+        text = escape(first) + "".join(element("small", note) for note in notes)
+        return f'<{tag} class="words">{text}</{tag}>' if is_words else f"<{tag}>{text}</{tag}>"
+
+    def line(tag: str, values: Sequence[object]) -> str:
+        cells = (cell(tag if at else "th", value, 0 < at <= words) for at, value in enumerate(values))
+        return f"<tr>{''.join(cells)}</tr>"
+
+    return (
+        f"<table>{caption and element('caption', caption)}<thead>{line('th', header)}</thead>"
+        f"<tbody>{''.join(line('td', row) for row in rows)}</tbody></table>"
+    )
+
+
 def image(svg: bytes, description: str) -> str:
     return f'<img alt="{escape(description)}" src="data:image/svg+xml;base64,{b64encode(svg).decode()}">'
 
 
-def side_by_side(figures: Iterable[str]) -> str:
-    return f"<section>{''.join(figures)}</section>"
+def figures(charts: Iterable[Chart], live: bool = False) -> str:
+    """A grid of charts, drawn here, or if `live` by the dashboard's script. Keys that agree are joined."""
+    charts = list(charts)
+    joined = {name: colour for chart in charts for name, colour in chart.key.items()}
+    colours = [colour for colour in joined.values() if colour]
+    is_shared = len(set(colours)) == len(colours) and all(one.key.items() <= joined.items() for one in charts)
+    drawn = (_figure(chart, live, "" if is_shared else _key(chart.key)) for chart in charts)
+    return f'<div><div class="charts">{"".join(drawn)}</div>{_key(joined) * is_shared}</div>'
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]], caption: str = "", words: int = 0) -> str:
-    """The `words` columns after the first are set to the left."""
+def _figure(chart: Chart, live: bool, key: str) -> str:
+    caption = f"{element('strong', chart.title)} {element('small', chart.unit)}"
+    if live:
+        reading = "".join(chart.readings[-1:])
+        caption += "".join(f'<button data-save="{kind}">{kind.upper()}</button>' for kind in ("png", "pdf"))
+        caption += f"<output data-readings='{_json(chart.readings)}'>{escape(reading)}</output>" * bool(
+            reading
+        )
+        body = f'<div class="plot" tabindex="0" role="img" aria-label="{escape(chart.title)}"></div>'
+    else:
+        # The style sheet shows the one that suits the screen or the paper.
+        specs = [chart.spec, *[chart.spec | {"width": PAGE_PX}] * (chart.shape == "wide")]
+        body = "".join(image(as_svg(spec).encode(), chart.title) for spec in specs)
+    kept = _json(vars(replace(chart, readings=())))
+    content = f"<figcaption>{caption}</figcaption>{body}{key}"
+    return f"<figure class='{chart.shape}' data-chart='{kept}'>{content}</figure>"
 
-    def line(tag: str, values: Sequence[object]) -> str:
-        left = (f'<{tag} class="words">{escape(str(value))}</{tag}>' for value in values[1 : 1 + words])
-        right = (element(tag, value) for value in values[1 + words :])
-        return f"<tr>{element('th', values[0])}{''.join(left)}{''.join(right)}</tr>"
 
-    return (
-        f"<figure>{caption and element('figcaption', caption)}<table><thead>{line('th', header)}</thead>"
-        f"<tbody>{''.join(line('td', row) for row in rows)}</tbody></table></figure>"
+def _json(value: object) -> str:
+    return str(htmlsafe_json_dumps(value, separators=(",", ":"), allow_nan=False))
+
+
+def _key(colours: Mapping[str, str]) -> str:
+    swatch = '<svg><rect width="100%" height="100%" fill="{}"/></svg>'
+    entries = (
+        f"<span>{colour and swatch.format(colour)}{escape(name)}</span>" for name, colour in colours.items()
     )
+    return f'<p class="key">{"".join(entries)}</p>' if colours else ""
+
+
+def charts_in(text: str) -> list[tuple[str, Spec | str]]:
+    """The title of each chart of a page, with its specification or, if it has none, its SVG."""
+    found: list[tuple[str, Spec | str]] = []
+    either = r"<figure [^<>]*data-chart='([^']*)'.*?</figure>|<img alt=\"([^\"]*)\" src=\"[^,]*,([^\"]*)"
+    for kept, description, svg in re.findall(either, text, re.DOTALL):
+        chart = Chart(**json.loads(kept)) if kept else None
+        found.append(
+            (chart.title, standalone(chart)) if chart else (unescape(description), b64decode(svg).decode())
+        )
+    return found
+
+
+def figure_name(title: str, kind: str) -> str:
+    return "-".join(re.findall(r"\w+", title.lower()) or ["chart"])[:60] + f".{kind}"
+
+
+def save_charts(page: Path, out: Path, kind: str) -> list[Path]:
+    """Each chart of a saved page as a file in `out`, numbered in the page's order."""
+    try:
+        charts = charts_in(page.read_text("utf-8"))
+        files = {
+            figure_name(f"{at:02} {title}", kind): as_file(one, kind)
+            for at, (title, one) in enumerate(charts, 1)
+        }
+    except (ValueError, TypeError, KeyError):
+        files = {}
+    if not files:
+        raise PolarpulseError(f"{page}: holds no chart that can be read; give a page that `host` wrote")
+    for name, content in files.items():
+        write_atomically(out / name, content)
+    return [out / name for name in files]

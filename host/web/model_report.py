@@ -14,7 +14,7 @@ from edge.quantify.unmixing import Z_INTERVAL
 from host.readers.folder import DataFolder
 from host.training.evaluation import evaluate, read_data_for
 from host.web.charts import confusion_chart
-from host.web.markup import element, image, page, saving_page, side_by_side, table, tiles
+from host.web.markup import element, figures, page, saving_page, table, tiles
 from host.web.sample_pulses import data_examples, example_sections
 
 Result = dict[str, Any]
@@ -60,12 +60,15 @@ def _heading(result: Result, manifest: Manifest, folder: DataFolder) -> Iterator
             f"{manifest.results['accuracy']:.1%}"
             + (", which is itself optimistic." if manifest.results.get("optimistic") else "."),
         )
-    exact = result["float"]
+    of_float = {}
+    if exact := result["float"]:
+        of_float["Accuracy, float"] = f"{exact['accuracy']:.1%}"
+        of_float["Loss to int8"] = f"{100 * (exact['accuracy'] - result['accuracy']):.2f} points"
     yield tiles(
         {
             "Accuracy, int8": f"{result['accuracy']:.1%}",
             "Balanced accuracy, int8": f"{result['balanced_accuracy']:.1%}",
-            **({"Accuracy, float": f"{exact['accuracy']:.1%}"} if exact else {}),
+            **of_float,
             "Rejected as unknown": f"{result['unknown'] / result['pulses']:.1%}",
         }
     )
@@ -80,18 +83,18 @@ def _classes(result: Result, manifest: Manifest) -> Iterator[str]:
         taxon = manifest.taxa.get(name)
         rows.append(
             [
-                name,
-                *[taxon.name if taxon else ""] * bool(manifest.taxa),
+                f"{name}\n{taxon.name}" if taxon else name,
                 f"{names[wrong.argmax()]} ({wrong.max() / pulses:.1%})" if wrong.any() else "",
                 f"{pulses:,}",
                 f"{right / pulses:.1%}" if pulses else "-",
                 "{:.1%} to {:.1%}".format(*_wilson_limits(right, pulses)) if pulses else "-",
-                f"{right / answers:.1%}" if answers else "-",
+                f"{right / answers:.1%}" if answers and pulses else "-",
             ]
         )
-    words = ["taxon"] * bool(manifest.taxa) + ["most often mistaken for"]
     yield element("h2", "Classes")
-    yield table(["", *words, "pulses", "recall", "its 95% limits", "precision"], rows, words=len(words))
+    yield table(
+        ["", "most often mistaken for", "pulses", "recall", "its 95% limits", "precision"], rows, words=1
+    )
     yield element(
         "p",
         "The limits cover counting alone; another day's recordings can differ by more. Precision holds only "
@@ -109,13 +112,8 @@ def _confusion(result: Result) -> Iterator[str]:
     forms = {"int8, as a node runs it": result, "float": result["float"]}
     names = result["classes"]
     yield element("h2", "Confusion matrix")
-    yield side_by_side(
-        image(
-            confusion_chart(
-                f"{title}: {form['accuracy']:.1%}", names, names, form["confusion"], result["origin"]
-            ),
-            f"Confusion matrix of the model in {title}",
-        )
+    yield figures(
+        confusion_chart(f"{title}: {form['accuracy']:.1%}", names, names, form["confusion"], result["origin"])
         for title, form in forms.items()
         if form
     )

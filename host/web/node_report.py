@@ -13,20 +13,20 @@ from edge.contracts.intervals import WARNINGS, Interval, Qartod, QcFlag
 from edge.contracts.settings import Site, read_settings
 from edge.records.clock import utc_from_microseconds
 from edge.records.reader import AlertEntry, Records
+from host.export.columns import QARTOD_TESTS
 from host.store.alerts import alert_history
 from host.store.filters import RecordFilter
-from host.store.intervals import DatasetInfo, IntervalStore, has_flow
-from host.store.reliability import without_stubs
-from host.web.charts import GREY, MOST_PANELS, colours_of
-from host.web.headlines import TOLERATED, AbundanceGetter, Headlines, is_usable, round_figure
-from host.web.markup import alarm, element, image, page, saving_page, table, tiles
+from host.store.intervals import STEPS, DatasetInfo, IntervalStore, has_flow
+from host.store.reliability import has_failed, without_stubs
+from host.web.headlines import TOLERATED, Headlines, format_duration, is_usable, round_figure
+from host.web.markup import alarm, element, figures, page, saving_page, table, tiles
 from host.web.sample_pulses import example_sections, node_examples
-from host.web.timelines import ReportTimeline, Stretch
+from host.web.timelines import QUANTITIES, Series, Timeline, series_of
 
 # A panel is a few hundred pixels wide. Longer records are added up to hours, and then to days.
 MOST_POINTS = 750
+MOST_CLASSES = 30
 _MOST_ROWS = 40
-_QUANTITIES = {"concentration_per_ml": "particles per mL", "rate_per_s": "particles per second"}
 # Each is shown if it holds for any interval.
 _CAVEATS: dict[str, Callable[[Interval], object]] = {
     "The signal is simulated, not measured.": lambda one: one.origin == "simulated",
@@ -93,8 +93,8 @@ class _NodeReport:
             steps = info.store.intervals(replace(info.wanted, without=QcFlag(~TOLERATED)), period)
             usable = [one for one in steps if one.duration_s and is_usable(one)]
         self._headlines = Headlines(self._timed, usable, self._latest, bool(period))
-        self._drawn = without_stubs(self._timed, bool(period))
-        self._timeline = ReportTimeline(self._timed, self._info.origin) if self._timed else None
+        drawn, step_s = without_stubs(self._timed, bool(period)), STEPS[period] / 1e6 if period else 0
+        self._timeline = Timeline(drawn, step_s, info.origin) if drawn else None
         self._first, self._last = info.first_utc, info.last_utc
         changes, self._active_now = alert_history(info.records)
         self._alerts = [
@@ -147,69 +147,58 @@ class _NodeReport:
             if count := sum(bool(applies(one)) for one in self._intervals):
                 yield text if count == whole else f"{text} ({count:,} of {whole:,} {self._step}s)"
 
-    def _series(self) -> list[tuple[str, object, AbundanceGetter]]:
-        def of_class(name: str) -> AbundanceGetter:
-            return lambda one: one.classes.get(name)
-
-        series: list[tuple[str, object, AbundanceGetter]] = [
-            ("All particles", "#1c2530", attrgetter("total"))
-        ]
-        if classes := self._info.classes:
-            series.append(("Unknown to the model", GREY, attrgetter("unknown")))
-        return series + [(name, colour, of_class(name)) for name, colour in colours_of(classes).items()]
-
     def abundances(self) -> Iterator[str]:
-        quantities = sorted(
-            {"concentration_per_ml" if has_flow(one) else "rate_per_s" for one in self._timed}
-        )
-        series, taxa = self._series(), dict(self._info.taxa())
-        counts = [sum(found.count for found in map(read, self._intervals) if found) for *_, read in series]
-        yield element(
-            "h2",
-            "Concentrations" if "concentration_per_ml" in quantities else "Rates" if quantities else "Counts",
-        )
-        names = [[title, taxa[title].name if title in taxa else ""][: 1 + bool(taxa)] for title, *_ in series]
-        header = ["", "taxon", "raw count"] if taxa else ["", "raw count"]
-        rows = [[*name, f"{count:,}"] for name, count in zip(names, counts, strict=True)]
-        if not quantities or not self._timeline:
-            yield table(header, rows, words=bool(taxa))
-            return
-        common = sorted(range(2, len(series)), key=lambda at: -counts[at])[: MOST_PANELS - 2]
-        drawn = [one for at, one in enumerate(series) if at < 2 or at in common]
-        for quantity in quantities:
-            label = _QUANTITIES[quantity]
-            figures = [
-                self._headlines.cells(read, quantity, of_total=not at) for at, (*_, read) in enumerate(series)
+        quantities = sorted({"concentration" if has_flow(one) else "rate" for one in self._timed})
+        series, taxa = series_of(self._info.classes), dict(self._info.taxa())
+        yield element("h2", f"{quantities[0].capitalize()}s" if quantities else "Counts")
+        rows = [
+            [
+                f"{one.title}\n{taxa[one.title].name}" if one.title in taxa else one.title,
+                f"{sum(found.count for found in map(one.read, self._intervals) if found):,}",
             ]
+            for one in series
+        ]
+        if not self._timeline:
+            yield table(["", "raw count"], rows)
+            return
+        rare = sorted(series[1:-1], key=self._mean_rate, reverse=True)[MOST_CLASSES:]
+        for quantity in quantities:
+            key, unit, _ = QUANTITIES[quantity]
             yield table(
-                [*header, "mean", f"highest {self._step}", "latest interval", "its 95% limits"],
-                ([*row, *more] for row, more in zip(rows, figures, strict=True)),
-                label[0].upper() + label[1:],
-                words=bool(taxa),
+                ["", "raw count", "mean", f"highest {self._step}", "latest interval"],
+                (
+                    [*row, *self._headlines.cells(one.read, key, one.is_total)]
+                    for row, one in zip(rows, series, strict=True)
+                ),
+                f"Particles {unit}, with 95% limits",
             )
             yield element(
                 "p",
                 f"Each step is one {self._step}. The mean and the highest leave out failed intervals, and "
                 "suspect ones unless they are marked. A misfit concerns only the classes. The total uses "
                 f"{self._headlines.counted_share:.0%} of the signal."
-                + (f" The {len(common)} commonest classes are drawn." if len(drawn) < len(series) else ""),
+                + (f" Too rare to be drawn: {', '.join(one.title for one in rare)}." if rare else ""),
             )
-            if higher := self._headlines.higher_suspect(quantity):
+            if higher := self._headlines.higher_suspect(key):
                 step, total = higher
                 causes = ", ".join(step.warnings).replace("_", " ")
                 yield element(
                     "aside",
                     f"The suspect {self._step} from {_when(step.start_utc)} ({causes}) had a higher total: "
-                    f"at least {round_figure(total.low)} {label}.",
+                    f"at least {round_figure(total.low)} particles {unit}.",
                 )
-            chart = ReportTimeline(self._drawn, self._info.origin).abundance_chart(drawn, quantity, label)
-            yield image(chart, f"{label} against time")
+            yield figures(self._timeline.charts((one for one in series if one not in rare), quantity))
+
+    def _mean_rate(self, series: Series) -> float:
+        """Raw counts would favour the classes that others are mistaken for."""
+        rates = ((one, getattr(series.read(one), "rate_per_s", None)) for one in self._timed)
+        return sum(one.duration_s * rate.value for one, rate in rates if rate and not has_failed(one))
 
     def quality(self) -> Iterator[str]:
         yield element("h2", "Flags and alerts")
         if self._timeline:
             yield element("p", f"QARTOD flags of each {self._step}, which are the worst of any part of it.")
-            yield image(self._timeline.flag_chart(self._raised_stretches()), "Quality flags against time")
+            yield figures([self._timeline.flags(self._alerts, QARTOD_TESTS)])
         rows = list(self._warning_rows())
         header = ["warning", "meaning", "intervals", "first", "last"]
         yield table(header, rows, "Warnings", words=1) if rows else element("p", "There was no warning.")
@@ -236,18 +225,6 @@ class _NodeReport:
             channels = f" ({', '.join(dead)})" if dead and name == "dead_channel" else ""
             yield [name.replace("_", " "), meaning + channels, count, _when(first), _when(last)]
 
-    def _raised_stretches(self) -> dict[str, list[Stretch]]:
-        stretches: dict[str, list[Stretch]] = {}
-        since: dict[str, datetime] = {}
-        for entry in self._alerts:
-            if entry.raised:
-                since.setdefault(entry.name, entry.time_utc)
-            elif (start := since.pop(entry.name, None)) and entry.time_utc >= self._first:
-                stretches.setdefault(entry.name, []).append((start, entry.time_utc))
-        for entry in self._active_alerts():
-            stretches.setdefault(entry.name, []).append((since.get(entry.name, entry.time_utc), self._last))
-        return stretches
-
     def examples(self) -> Iterator[str]:
         if self._info.runs:
             examples = node_examples(self._info, self._unusable)
@@ -259,8 +236,7 @@ class _NodeReport:
     def health(self) -> Iterator[str]:
         if self._timeline:
             yield element("h2", "Health")
-            chart = self._timeline.health_chart(self._info.channels)
-            yield image(chart, "Baseline, noise, live time and crowding against time")
+            yield figures(self._timeline.health())
 
     def provenance(self, site: Site) -> Iterator[str]:
         def setup(one: Interval) -> list[str]:
@@ -293,9 +269,3 @@ def _latest_rows(header: list[str], rows: list[list[str]], caption: str) -> str:
 
 def _when(moment: datetime) -> str:
     return f"{moment:%Y-%m-%d %H:%M:%S}"
-
-
-def format_duration(seconds: float) -> str:
-    units = (("days", 86_400), ("hours", 3600), ("min", 60))
-    unit, length_s = next((pair for pair in units if seconds >= 2 * pair[1]), ("s", 1))
-    return f"{round_figure(seconds / length_s)} {unit}"

@@ -25,10 +25,9 @@ from host.readers.folder import DataFolder
 from host.readers.recordings import open_lab_recording
 from host.store.filters import RunClock
 from host.store.intervals import DatasetInfo
-from host.web.charts import colours_of, polarisation_chart, pulses_chart
-from host.web.markup import element, image
+from host.web.charts import NO_LABEL, polarisation_charts, pulse_chart
+from host.web.markup import element, figures
 
-NO_LABEL = "no label"
 MOST_PARTICLES = 5000
 
 _MOST_BLOCKS = 250
@@ -188,11 +187,8 @@ def example_sections(examples: Examples, classes: Sequence[str], origin: str, pi
     yield element("h2", "Example pulses")
     if examples.pulses:
         yield element("p", picked)
-        quantity = f"detector signal ({instrument.unit})"
-        chart = pulses_chart(
-            examples.pulses, instrument.channels, 1 / instrument.sample_rate_hz, quantity, origin
-        )
-        yield image(chart, f"A raw pulse of each of: {', '.join(examples.pulses)}")
+        axes = instrument.channels, 1 / instrument.sample_rate_hz, instrument.unit, origin
+        yield figures(pulse_chart(name, signal, *axes) for name, signal in examples.pulses.items())
     else:
         yield element("p", "There is no waveform of a single particle to show.")
     if examples.names:
@@ -200,5 +196,4 @@ def example_sections(examples: Examples, classes: Sequence[str], origin: str, pi
         yield element("h2", "Polarisation" if "dop" in columns else "Pulse sizes")
         caveat = " The instrument states no analysers, so polarisation is not known." * ("dop" not in columns)
         yield element("p", f"A sample of the particles that crossed the beam alone.{caveat}")
-        chart = polarisation_chart(columns, examples.names, colours_of(classes), instrument.unit, origin)
-        yield image(chart, "Scatter plots of single particles, coloured by class")
+        yield figures(polarisation_charts(columns, examples.names, classes, instrument.unit, origin))

@@ -1,201 +1,293 @@
-"""Figures of a node's intervals against time: abundances with their bands, flags, and health."""
+"""Charts of intervals against time, for the dashboard and the report: abundances, flags and health."""
 
-import io
-import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
 from functools import partial
-from itertools import pairwise
-from typing import Any
+from itertools import groupby, pairwise
+from operator import attrgetter
+from typing import Any, NamedTuple
 
-import numpy as np
-from matplotlib import dates
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
-from matplotlib.ticker import StrMethodFormatter
-from numpy.typing import NDArray
-
-from edge.contracts.intervals import Abundance, Interval, Qartod
-from host.export.columns import QARTOD_TESTS, level_of
+from edge.contracts.intervals import WARNINGS, Abundance, Estimate, Interval, Qartod, format_number
+from edge.records.reader import AlertEntry
+from host.export.columns import level_of
+from host.store.filters import ALL_TIME, RecordFilter
 from host.store.reliability import has_failed, is_suspect
-from host.web.charts import GREY, colours_of, drawing, panels, short
+from host.web.charts import UNKNOWN_COLOUR, colours_of
+from host.web.headlines import AbundanceGetter, format_duration, format_estimate, is_undetected
+from host.web.vega import FAINT, INK, SEA, Chart, Spec, mark, numbers, plot, signal, table, value_scale
 
-Vector = NDArray[np.float64]
-Stretch = tuple[datetime, datetime]
-
-_FLAG_COLOURS = {
-    Qartod.PASS: "#8fcaa4",
-    Qartod.NOT_EVALUATED: "#e1e5e9",
-    Qartod.SUSPECT: "#f0b429",
-    Qartod.FAIL: "#b3261e",
-    Qartod.MISSING: "#39424c",
+# By the name in an address: the field of an abundance, its unit, and its factor.
+QUANTITIES = {
+    "concentration": ("concentration_per_ml", "per mL", 1),
+    "rate": ("rate_per_s", "per s", 1),
+    "share": ("share", "%", 100),
 }
-_ALERT_COLOUR = "#6f2dbd"
-_COLUMNS = 2
-# For ticks that are years, months, days, hours, minutes and seconds apart.
-_TIME_FORMATS = {
-    "formats": ["%Y", "%b", "%d %b", "%H:%M", "%H:%M", "%H:%M:%S.%f"],
-    "zero_formats": ["", "%Y", "%d %b", "%d %b", "%H:%M", "%H:%M:%S.%f"],
-    "offset_formats": ["", "%Y", "%Y", "%Y-%m-%d", "%Y-%m-%d", "%Y-%m-%d"],
-}
+NO_DATA = "no data"
+_SHADES = {NO_DATA: "#e3e7ea", "suspect": "#fdf1d2", "failed a test": "#f8d7d3"}
+_FLAGS = {"pass": "#7cc096", "not evaluated": "#cfd6dc", "suspect": "#f0b429", "fail": "#c2362c"}
+_FLAGS |= {"missing": "#39424c", "alert raised": "#7d3cc8", "noted": "#3d9bd1", "": "#f1f3f5"}
+# As a share of the axis. A narrower gap would not show.
+_HAIRLINE = 0.0015
 
 
-def _days(moments: Iterable[datetime]) -> Vector:
-    return np.array([moment.timestamp() / 86_400 for moment in moments])
+class Series(NamedTuple):
+    title: str
+    colour: str
+    read: AbundanceGetter
+    is_total: bool = False
 
 
-class ReportTimeline:
-    """Intervals that span time, in order. Lines are steps, and break wherever the node was not looking."""
+class Point(NamedTuple):
+    """A step of an abundance chart. One that failed has no estimate."""
 
-    def __init__(self, intervals: Sequence[Interval], origin: str) -> None:
-        self._intervals, self._origin = intervals, origin
-        self._starts = _days(one.start_utc for one in intervals)
-        self._ends = _days(one.end_utc for one in intervals)
-        self._limits = self._starts[0], self._ends.max()
-        # Narrower than this, a gap or a flag would not show.
-        self._pixel = (self._limits[1] - self._limits[0]) / 1000
-        self._is_joined = np.abs(self._starts[1:] - self._ends[:-1]) < self._pixel
-        self._kept = np.ones((len(intervals), 3), bool)
-        self._kept[:-1, 2] = ~self._is_joined
-        self._x = np.column_stack([self._starts, self._ends, self._ends])[self._kept]
+    estimate: Estimate | None
+    reading: str
+    shade: str | None = None
+    detection_limit: float | None = None
 
-    def _steps(self, values: Iterable[float | None]) -> Vector:
-        column = np.array(list(values), np.float64)
-        return np.column_stack([column, column, np.full(len(column), np.nan)])[self._kept]
 
-    def _stretches(self, chosen: Iterable[bool]) -> list[tuple[float, float]]:
-        """Start and length of each run of chosen intervals."""
-        marks = np.array(list(chosen), bool)
-        continues = marks[1:] & marks[:-1] & self._is_joined
-        starts = self._starts[marks & np.r_[True, ~continues]]
-        ends = self._ends[marks & np.r_[~continues, True]]
-        return list(map(self._visible, starts, ends))
+def flag_name(flag: Qartod) -> str:
+    return flag.name.lower().replace("_", " ")
 
-    def _visible(self, start: float, end: float) -> tuple[float, float]:
-        start = min(start, self._limits[1] - 3 * self._pixel)
-        return start, max(end - start, 3 * self._pixel)
 
-    def _finish(self, figure: Figure, all_axes: Sequence[Axes], keys: Mapping[str, Any]) -> None:
-        """The axes share time."""
-        locator = dates.AutoDateLocator(minticks=3, maxticks=6)  # type: ignore[no-untyped-call]
-        all_axes[0].set_xlim(*self._limits)
-        all_axes[0].xaxis.set_major_locator(locator)
-        labels = dates.ConciseDateFormatter(locator, **_TIME_FORMATS)  # type: ignore[no-untyped-call]
-        all_axes[0].xaxis.set_major_formatter(labels)
-        if keys:
-            labelled = keys.values(), [*map(short, keys)]
-            figure.legend(*labelled, loc="outside upper center", ncols=min(len(keys), 7))
-        figure.supxlabel(f"time (UTC); origin: {self._origin}", fontsize=9)
+def milliseconds(moment: datetime) -> int:
+    return round(1000 * moment.timestamp())
 
-    def abundance_chart(
-        self,
-        series: Sequence[tuple[str, Any, Callable[[Interval], Abundance | None]]],
-        quantity: str,
-        label: str,
-    ) -> bytes:
-        """A panel for each title, colour and reader, the total's first. `quantity` names an estimate."""
-        failed = self._stretches(map(has_failed, self._intervals))
-        changes = _days(b.start_utc for a, b in pairwise(self._intervals) if a.model_id != b.model_id)
-        has_limit = quantity == "concentration_per_ml"
-        keys: dict[str, Any] = {
-            "estimate": Line2D([], [], color=GREY),
-            "95% limits": Patch(color=GREY, alpha=0.3, linewidth=0),
-        }
-        with drawing(0.9 + 1.45 * math.ceil(len(series) / _COLUMNS), svg := io.BytesIO()) as figure:
-            all_axes = panels(figure, len(series), _COLUMNS, sharex=True)
-            for axes, (title, colour, read) in zip(all_axes, series, strict=True):
-                abundances = [None if has_failed(one) else read(one) for one in self._intervals]
-                estimates = [getattr(one, quantity, None) for one in abundances]
-                value, low, high = (
-                    self._steps(getattr(one, part, None) for one in estimates)
-                    for part in ("value", "low", "high")
-                )
-                axes.fill_between(self._x, low, high, color=colour, alpha=0.28, linewidth=0)
-                axes.plot(self._x, value, color=colour, linewidth=1.1)
-                if has_limit:
-                    limits = self._steps(one.detection_limit_per_ml if one else None for one in abundances)
-                    keys["detection limit"] = axes.plot(self._x, limits, "k:", linewidth=0.7)[0]
-                if (bounds := ~np.isnan(value) & np.isnan(high)).any():
-                    keys["at least this"] = axes.plot(self._x[bounds], value[bounds], "k^", markersize=3)[0]
-                whole_height: dict[str, Any] = {"transform": axes.get_xaxis_transform()}
-                suspect = self._stretches(is_suspect(one, axes is all_axes[0]) for one in self._intervals)
-                marks = ("suspect", Qartod.SUSPECT, suspect), ("failed a test", Qartod.FAIL, failed)
-                for key, flag, stretches in marks:
-                    if stretches:
-                        shade: dict[str, Any] = {"color": _FLAG_COLOURS[flag], "alpha": 0.16, "linewidth": 0}
-                        axes.broken_barh(stretches, (0, 1), **shade, **whole_height)
-                        keys[key] = Patch(**shade)
-                if len(changes):
-                    keys["model changed"] = axes.vlines(
-                        changes, 0, 1, "k", "--", linewidth=0.7, **whole_height
-                    )
-                axes.set_title(short(title), loc="left")
-                axes.set_ylim(0, 1.08 * np.nanmax([*value, *high, 0]) or 1)
-                axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
-            figure.supylabel(label, fontsize=9)
-            self._finish(figure, all_axes, keys)
-        return svg.getvalue()
 
-    def flag_chart(self, alerts: Mapping[str, Sequence[Stretch]]) -> bytes:
-        rows = [*(test.replace("_", " ") for test in QARTOD_TESTS), *map(short, alerts)]
-        with drawing(1.1 + 0.22 * len(rows), svg := io.BytesIO()) as figure:
-            axes = figure.subplots()
-            for row, test in enumerate(QARTOD_TESTS):
-                for flag, colour in _FLAG_COLOURS.items():
-                    stretches = self._stretches(one.flags[test] == flag for one in self._intervals)
-                    axes.broken_barh(stretches, (row - 0.4, 0.8), color=colour, linewidth=0)
-            for row, raised in enumerate(alerts.values(), start=len(QARTOD_TESTS)):
-                bars = [self._visible(*_days(stretch)) for stretch in raised]
-                axes.broken_barh(bars, (row - 0.4, 0.8), color=_ALERT_COLOUR, linewidth=0)
-            axes.set_yticks(range(len(rows)), rows)
-            axes.set_ylim(len(rows) - 0.5, -0.5)
-            axes.grid(False)
-            keys = {
-                flag.name.lower().replace("_", " "): Patch(color=colour)
-                for flag, colour in _FLAG_COLOURS.items()
-            }
-            self._finish(
-                figure, [axes], keys | ({"alert raised": Patch(color=_ALERT_COLOUR)} if alerts else {})
+class TimeAxis:
+    """Steps in order, with None for each gap. One is drawn up to the next if under `step_s` lies between."""
+
+    def __init__(
+        self, steps: Sequence[Interval], step_s: float, origin: str, wanted: RecordFilter = ALL_TIME
+    ) -> None:
+        first, last = steps[0].start_utc, max(one.end_utc for one in steps)
+        first, last = min(first, wanted.start or first), max(last, min(wanted.end or last, datetime.now(UTC)))
+        self.origin, self._title = origin, f"UTC, from {first:%Y-%m-%d}"
+        self.limits = reached, end = milliseconds(first), milliseconds(last)
+        hairline = max(_HAIRLINE * (end - reached), 1)
+        self.steps: list[Interval | None] = []
+        self.spans: list[list[int]] = []
+        for step in (*steps, None):
+            start = milliseconds(step.start_utc) if step else end
+            if start - reached >= max(hairline, 1000 * step_s) or start - reached < -hairline:
+                # Runs that overlap, as replayed files do, are parted by a gap of no length.
+                self.steps.append(None)
+                self.spans.append([min(reached, start), start])
+            elif self.spans and step:
+                self.spans[-1][1] = max(start, self.spans[-1][0])
+            if step:
+                self.steps.append(step)
+                self.spans.append([start, milliseconds(step.end_utc)])
+                reached = max(reached, self.spans[-1][1])
+
+    def each(self, read: Callable[[Interval], Any], in_gaps: object = None) -> list[Any]:
+        return [read(one) if one else in_gaps for one in self.steps]
+
+    def stretches(self, kinds: Iterable[str | None]) -> Iterator[tuple[int, int, str]]:
+        """The start, end and kind of each run of alike steps."""
+        for kind, run in groupby(zip(kinds, self.spans, strict=True), lambda pair: pair[0]):
+            spans = [span for _, span in run]
+            if kind and (kind != NO_DATA or spans[-1][1] > spans[0][0]):
+                yield spans[0][0], spans[-1][1], kind
+
+    def plot(self, y: Spec, marks: Sequence[Spec], *data: Spec, height: int) -> Spec:
+        """The page sets `cursor` to the times that the pointer is on."""
+        place = {"x": signal("scale('x', cursor[0])"), "x2": signal("scale('x', cursor[1]) + 1")}
+        cursor = mark("rect", **place, height=signal("cursor[1] ? height : 0"), fill=SEA, opacity=0.22)
+        x = {"type": "utc", "domain": self.limits, "clamp": True}
+        spec = plot(x, y, [*marks, cursor], *data, height=height, origin=self.origin, titles=[self._title])
+        return spec | {"signals": [{"name": "cursor", "value": [0, 0]}]}
+
+    def lines(
+        self, y: Spec, columns: Mapping[str, Any], marks: Sequence[Spec], shades: Any, height: int = 160
+    ) -> Spec:
+        """`columns` and `shades` have a value for each step, and the marks are drawn from `steps`."""
+        start, end = zip(*self.spans, strict=True)
+        rows = {"start": start, "end": end} | {name: numbers(values) for name, values in columns.items()}
+        ends = {"type": "fold", "fields": ["start", "end"], "as": ["edge", "time"]}
+        shaded = [{"start": a, "end": b, "colour": _SHADES[kind]} for a, b, kind in self.stretches(shades)]
+        data = table("steps", rows, ends), {"name": "bars", "values": shaded}
+        spec = self.plot(y, marks, *data, height=height)
+        # Beneath the grid.
+        spec["marks"].insert(0, _bars(y=0, height=signal("height")))
+        return spec
+
+    def abundance(self, points: Sequence[Point | None], colour: str, log: bool, height: int = 160) -> Spec:
+        found = [one.estimate if one else None for one in points]
+        closed = [one if one and one.high is not None else None for one in found]
+        columns = {name: [getattr(one, name, None) for one in closed] for name in ("value", "low", "high")}
+        # A lower bound is no estimate: it is drawn as a floor.
+        columns["floor"] = [(one.low or None) if one and one.high is None else None for one in found]
+        y = value_scale([*columns["high"], *columns["floor"], *columns["value"]], log)
+        columns["limit"] = [one.detection_limit if one else None for one in points]
+        above = {"x": signal("scale('x', (datum.start + datum.end) / 2)"), "y": ("y", "floor")}
+        marks = [
+            _steps("area", "high", y2=("y", "low"), fill=colour, opacity=0.25),
+            _steps("line", "limit", stroke=FAINT, strokeWidth=1, strokeDash=[1, 3]) | {"clip": True},
+            _steps("line", "value", stroke=colour, strokeWidth=1.4),
+            _steps("line", "floor", stroke=INK, strokeWidth=1.4),
+            mark("symbol", "floors", **above, shape="triangle-up", size=36, fill=INK),
+        ]
+        spec = self.lines(y, columns, marks, [one.shade if one else NO_DATA for one in points], height)
+        floors = {"name": "floors", "source": "steps"}
+        floors_only = {"type": "filter", "expr": "isValid(datum.floor) && datum.edge == 'end'"}
+        return spec | {"data": [*spec["data"], floors | {"transform": [floors_only]}]}
+
+
+def _steps(kind: str, column: str, **channels: object) -> Spec:
+    defined = signal(f"isValid(datum.{column})")
+    return mark(kind, "steps", x=("x", "time"), y=("y", column), defined=defined, **channels)
+
+
+def _bars(**channels: object) -> Spec:
+    width = signal("max(scale('x', datum.end) - scale('x', datum.start), 1.5)")
+    return mark("rect", "bars", x=("x", "start"), width=width, fill={"field": "colour"}, **channels)
+
+
+def abundance_key(points: Sequence[Point | None]) -> dict[str, str]:
+    """Of the marks that these points need."""
+    shades = {one.shade if one else NO_DATA for one in points}
+    key = {"estimate with 95% limits": "#b9ccd4"} | {k: v for k, v in _SHADES.items() if k in shades}
+    if any(one and one.detection_limit for one in points):
+        key["··· detection limit"] = ""
+    if any(one and one.estimate and one.estimate.high is None for one in points):
+        key["▲ at least this"] = ""
+    return key
+
+
+class Timeline(TimeAxis):
+    def captions(self) -> list[str]:
+        def caption(one: Interval | None, span: list[int]) -> str:
+            start, end = (datetime.fromtimestamp(at / 1000, UTC) for at in span)
+            start, end = (one.start_utc, one.end_utc) if one else (start, end)
+            times = (
+                f"{start:%d %b %Y %H:%M:%S} to {end:{'%d %b ' * (end.date() != start.date())}%H:%M:%S} UTC"
             )
-        return svg.getvalue()
+            if not one:
+                return f"{times} · {NO_DATA}"
+            parts = [f"{format_duration(one.live_s)} live", f"quality {flag_name(one.flags['aggregate'])}"]
+            parts += [name.replace("_", " ") for name in one.warnings]
+            return " · ".join([times, *parts] + ["still filling, or cut short"] * (not one.closed))
 
-    def health_chart(self, channels: Sequence[str]) -> bytes:
-        units = " or ".join(dict.fromkeys(one.unit for one in self._intervals))
-        colours = colours_of(channels)
-        shares: dict[str, dict[str, Callable[[Interval], float]]] = {
-            "Time and particles put to use (%)": {
-                "live time": lambda one: one.live_s / one.duration_s,
-                "classified": lambda one: one.health.classified_share if one.model_id else math.nan,
-            },
-            "Crowding and clipping (% of pulses)": {
-                "overlapping": lambda one: one.health.coincident_share,
-                "hidden": lambda one: one.health.hidden_share,
-                "saturated": lambda one: one.health.saturated_share,
-            },
+        return list(map(caption, self.steps, self.spans))
+
+    def quantities(self) -> list[str]:
+        """Those that any interval has."""
+        kinds = [kind for one in self.steps if one for kind in (one.total, one.unknown) if kind]
+        return [name for name, (key, *_) in QUANTITIES.items() if any(getattr(kind, key) for kind in kinds)]
+
+    def chart(self, series: Series, quantity: str, log: bool = False) -> Chart:
+        key, unit, factor = QUANTITIES[quantity]
+
+        def point(one: Interval) -> Point:
+            if has_failed(one):
+                return Point(None, "failed a test", "failed a test")
+            kind, shade = series.read(one) or Abundance(0), "suspect" * is_suspect(one, series.is_total)
+            if (found := getattr(kind, key)) and factor != 1:
+                found = Estimate(factor * found.value, factor * found.low, found.high and factor * found.high)
+            notes = (
+                [shade, "under the detection limit" * (not one.lower_bound and is_undetected(kind))]
+                if found
+                else []
+            )
+            limit = kind.detection_limit_per_ml if quantity == "concentration" else None
+            return Point(found, ", ".join(filter(None, [format_estimate(found), *notes])), shade, limit)
+
+        points = self.each(point)
+        spec = self.abundance(points, series.colour, log, 230 if series.is_total else 160)
+        legend, whole = abundance_key(points), (one for one in self.steps if one and not one.summary)
+        for start in (b.start_utc for a, b in pairwise(whole) if a.model_id != b.model_id):
+            place = {"x": {"scale": "x", "value": milliseconds(start)}, "y": 0, "y2": signal("height")}
+            spec["marks"].append(mark("rule", **place, stroke=INK, strokeDash=[4, 3], opacity=0.6))
+            legend["¦ model changed"] = ""
+        readings = [one.reading if one else NO_DATA for one in points]
+        return Chart(series.title, unit, spec, legend, "wide" if series.is_total else "panel", readings)
+
+    def charts(self, series: Iterable[Series], quantity: str, log: bool = False) -> list[Chart]:
+        return [self.chart(one, quantity, log) for one in series]
+
+    def flags(self, alerts: Sequence[AlertEntry], tests: Sequence[str] = ("aggregate",)) -> Chart:
+        """A strip for each of these QARTOD tests, and for each warning and alert that there was."""
+        rows = {test: self.each(attrgetter("flags")) for test in tests}
+        rows = {f"QARTOD {test}": [one and flag_name(one[test]) for one in rows[test]] for test in rows}
+        for name in WARNINGS:
+            rows[name] = [one and "suspect" * (name in one.warnings) for one in self.steps]
+        rows["simulated"] = self.each(lambda one: "noted" * (one.origin == "simulated"))
+        rows["by satellite"] = self.each(lambda one: "noted" * one.summary)
+        rows["time in doubt"] = self.each(lambda one: "noted" * (one.clock in ("unsynchronised", "replayed")))
+        strips = {name.replace("_", " "): [*self.stretches(kinds)] for name, kinds in rows.items()}
+        since: dict[str, int] = {}
+        for alert in alerts:
+            if alert.raised:
+                since.setdefault(alert.name, milliseconds(alert.time_utc))
+            elif alert.name in since:
+                stretch = since.pop(alert.name), milliseconds(alert.time_utc), "alert raised"
+                strips.setdefault(alert.name, []).append(stretch)
+        for name, start in since.items():
+            strips.setdefault(name, []).append((start, self.limits[1], "alert raised"))
+        # Anchors move by a little between an interval's start and an alert at its end.
+        shown = [(name, *one) for name in strips for one in strips[name]]
+        shown = [one for one in shown if one[2] > self.limits[0] and one[1] < self.limits[1] + 1000]
+        names = [*dict.fromkeys(one[0] for one in shown)]
+        shown += [(name, *self.limits, "") for name in names]
+        bars = [{"row": row, "start": a, "end": b, "colour": _FLAGS[kind]} for row, a, b, kind in shown[::-1]]
+        labels = mark("text", "names", text={"field": "data"}, y=("y", "data"), dy=11, limit=signal("width"))
+        marks = [_bars(y={"scale": "y", "field": "row", "offset": 14}, height=8), labels]
+        data = {"name": "bars", "values": bars}, {"name": "names", "values": names}
+        spec = self.plot({"type": "band", "domain": names}, marks, *data, height=50 + 25 * len(names))
+        key = {kind: _FLAGS[kind] for *_, kind in shown if kind not in ("noted", "")}
+        return Chart("Flags and alerts", "", spec | {"axes": spec["axes"][:1]}, key, "wide")
+
+    def health(self) -> Iterator[Chart]:
+        channels = dict.fromkeys(name for one in self.steps if one for name in one.channels)
+        unit = " or ".join(dict.fromkeys(one.unit for one in self.steps if one))
+
+        def percent(key: str) -> Callable[[Interval], float | None]:
+            return lambda one: 100 * getattr(one.health, key)
+
+        for title, name in (("Background", "baseline"), ("Noise", "noise")) if channels else ():
+            yield self._levels(
+                title, unit, {one: partial(level_of, name=name, channel=one) for one in channels}
+            )
+        if not channels:
+            yield self._levels("Noise", unit, {"at the trigger": attrgetter("health.trigger_noise")})
+        uses = {
+            "live time": lambda one: 100 * one.live_s / one.duration_s,
+            "classified": lambda one: 100 * one.health.classified_share if one.model_id else None,
         }
-        with drawing(4.6, svg := io.BytesIO()) as figure:
-            all_axes = panels(figure, 4 if channels else 3, _COLUMNS, sharex=True)
-            if not channels:
-                noise = self._steps(one.health.trigger_noise for one in self._intervals)
-                all_axes[0].plot(self._x, noise, "k", linewidth=1)
-                all_axes[0].set_title(f"Noise at the trigger ({short(units)})", loc="left")
-                all_axes[0].update_datalim([(self._limits[0], 0)])
-            for axes, name in zip(all_axes[:2], ("baseline", "noise") if channels else (), strict=False):
-                for channel, colour in colours.items():
-                    levels = self._steps(map(partial(level_of, name=name, channel=channel), self._intervals))
-                    axes.plot(self._x, levels, color=colour, linewidth=1)
-                axes.set_title(f"{name.capitalize()} of each channel ({short(units)})", loc="left")
-                axes.update_datalim([(self._limits[0], 0)])
-            for axes, (title, lines) in zip(all_axes[-2:], shares.items(), strict=True):
-                for (name, read), style in zip(lines.items(), ("-", "--", ":"), strict=False):
-                    percent = 100 * self._steps(map(read, self._intervals))
-                    axes.plot(self._x, percent, "k", linestyle=style, linewidth=1, label=name)
-                axes.set_title(title, loc="left")
-                axes.set_ylim(0, 1.25 * max(axes.get_ylim()[1], 1))
-                axes.legend(ncols=3, loc="upper left", fontsize=8, borderaxespad=0)
-            all_axes[-2].set_yticks(range(0, 101, 25))
-            keys = {channel: Line2D([], [], color=colour, linewidth=2) for channel, colour in colours.items()}
-            self._finish(figure, all_axes, keys)
-        return svg.getvalue()
+        yield self._levels("Time and particles put to use", "%", uses)
+        crowding = {"overlapping": "coincident_share", "hidden": "hidden_share", "clipped": "saturated_share"}
+        yield self._levels("Crowding", "% of pulses", {name: percent(key) for name, key in crowding.items()})
+
+    def _levels(
+        self, title: str, unit: str, lines: Mapping[str, Callable[[Interval], float | None]]
+    ) -> Chart:
+        columns, colours = (
+            {f"y{at}": self.each(read) for at, read in enumerate(lines.values())},
+            colours_of([*lines]),
+        )
+        marks = [
+            _steps("line", name, stroke=colour, strokeWidth=1.2)
+            for name, colour in zip(columns, colours.values(), strict=True)
+        ]
+        spec = self.lines(
+            value_scale([*columns.values()]), columns, marks, self.each(lambda _: None, NO_DATA)
+        )
+        readings = [
+            " · ".join("-" if value is None else format_number(value) for value in values)
+            if step
+            else NO_DATA
+            for step, *values in zip(self.steps, *columns.values(), strict=True)
+        ]
+        return Chart(title, unit, spec, colours, readings=readings)
+
+
+def series_of(classes: Sequence[str]) -> list[Series]:
+    """The total, and if there are classes, each of them and the unknown particles."""
+
+    def of_class(name: str) -> AbundanceGetter:
+        return lambda one: one.classes.get(name)
+
+    series = [Series(name, colour, of_class(name)) for name, colour in colours_of(classes).items()]
+    unknown = [Series("Unknown to the model", UNKNOWN_COLOUR, attrgetter("unknown"))] * bool(classes)
+    return [Series("All particles", SEA, attrgetter("total"), True), *series, *unknown]

@@ -32,7 +32,7 @@ from edge.updates.version_store import installed_model_id, model_path, read_inst
 from host.export.waveforms import sidecar_of
 from host.store.filters import RunClock, iso
 from host.web import markup
-from host.web.charts import colours_of, polarisation_chart, pulses_chart
+from host.web.charts import polarisation_charts, pulse_chart
 
 Columns = dict[str, NDArray[np.float32]]
 
@@ -43,7 +43,7 @@ _WAVEFORMS_PER_CLUSTER = 20
 # As a share of each feature's variance. It keeps one kind of particle from splitting over its fine structure.
 _COVARIANCE_FLOOR = 0.02
 PAGE = "clusters.html"
-_EXAMPLES = 4
+_EXAMPLES = 3
 # In pulse widths: the quiet between two waveforms, and that at the start in which the trigger settles.
 _SPACING_WIDTHS, _LEAD_WIDTHS = 4, 100
 _MAD_TO_SIGMA = 1.4826
@@ -256,8 +256,7 @@ def _sections(clusters: Clusters, described: list[ClusterSummary], origin: str) 
         ),
     )
     labels = [names[number - 1] for number in clusters.number]
-    scatter = polarisation_chart(clusters.columns, labels, colours_of(names), unit, origin)
-    yield markup.image(scatter, "The waveforms' polarisation, coloured by cluster")
+    yield markup.figures(polarisation_charts(clusters.columns, labels, names, unit, origin))
     for number, name in enumerate(names, start=1):
         rows = np.flatnonzero(clusters.number == number)
         rows = rows[np.argsort(-clusters.log_density[rows], kind="stable")]
@@ -269,9 +268,9 @@ def _sections(clusters: Clusters, described: list[ClusterSummary], origin: str) 
             * run.instrument.units_per_count
             for at in range(0, len(rows), math.ceil(len(rows) / _EXAMPLES))
         }
-        sample_s = 1 / run.instrument.sample_rate_hz
-        chart = pulses_chart(signals, run.instrument.channels, sample_s, f"signal ({unit})", run.origin)
-        yield markup.element("h2", name.capitalize()) + markup.image(chart, f"Waveforms of {name}")
+        axes = run.instrument.channels, 1 / run.instrument.sample_rate_hz, unit, run.origin
+        yield markup.element("h2", name.capitalize())
+        yield markup.figures(pulse_chart(title, signal, *axes) for title, signal in signals.items())
 
 
 def _write_class(clusters: Clusters, members: NDArray[np.bool_], folder: Path) -> None:

@@ -18,7 +18,7 @@ from edge.records.reader import Records
 from host.store.intervals import IntervalStore
 from host.training.models import load_model
 from host.web.dashboard.app import create_app
-from tests.host.web.dashboard.browser import chromium, served
+from tests.host.web.browser import chromium, served, visit
 from tests.host.web.dashboard.seasons import MINUTE, add_minutes, editing, restart_at
 from tests.support.simulated_water import new_node, run_node, water
 
@@ -88,13 +88,14 @@ def main():
                 )
             }
         times["page, first ever: no sums yet"] = timed(page)
+        client.get("/vega.js")
         times["page, six months"] = median_of(page)
         times["page, last 7 days"] = median_of(lambda: page("?last=7d"))
         times["page, last 24 hours"] = median_of(lambda: page("?last=24h"))
         with served(node) as address, chromium(1280, 1350) as browser:
             browser.get("about:blank")
-            times["Chromium, first after a restart"] = timed(lambda: browser.get(address))[0], None
-            times["Chromium, six months"] = median_of(lambda: browser.get(address))[0], None
+            times["Chromium, first after a restart"] = timed(lambda: visit(browser, address))[0], None
+            times["Chromium, six months"] = median_of(lambda: visit(browser, address))[0], None
             if sys.argv[1:]:
                 browser.save_screenshot(sys.argv[1])
     rows = [[name, *("" if each is None else f"{each:.2f}" for each in pair)] for name, pair in times.items()]

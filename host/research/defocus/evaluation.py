@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from scipy.spatial.distance import cdist
 
 from edge.console import progress
+from host.research import figures
 from host.research.defocus.anchors import Circles
 from host.research.defocus.dataset import ImageDataset, LabelledImage
 from host.research.defocus.detector import Detector
@@ -190,8 +191,8 @@ def summary_rows(summaries: Mapping[str, Mapping[str, Any]]) -> list[list[Any]]:
 
 def evaluation_page(results: Mapping[str, DetectionScore], precision: float, origin: str) -> str:
     summaries, colours = at_equal_precision(results, precision), charts.colours_of(list(results))
-    with charts.drawing(3.8, svg := io.BytesIO()) as figure:
-        curves, misses, errors = charts.panels(figure, 3, 3)
+    with figures.drawing(3.8, svg := io.BytesIO()) as figure:
+        curves, misses, errors = figures.panels(figure, 3, 3)
         for name, result in results.items():
             _, precisions, recalls = result.curve()
             curves.plot(recalls, precisions, color=colours[name])
@@ -203,7 +204,7 @@ def evaluation_page(results: Mapping[str, DetectionScore], precision: float, ori
         curves.set(xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0.5, 1.01))
         misses.set(xlabel="overlap (IoU)", ylabel="miss rate", ylim=(0, None))
         errors.set(xlabel="overlap (IoU)", ylabel="diameter error, RMS (px)", ylim=(0, None))
-        figure.legend(curves.lines, [*map(charts.short, results)], loc="outside upper center", ncols=4)
+        figure.legend(curves.lines, [*map(figures.short, results)], loc="outside upper center", ncols=4)
         figure.supxlabel(f"origin: {origin}", fontsize=9)
     header, *rows = summary_rows(summaries)
     caption = f"Each detector at its lowest threshold with a precision of {precision:.0%}"

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import write_atomically
+from host.research import figures
 from host.research.defocus.dataset import (
     ImageDataset,
     LabelledImage,
@@ -22,7 +23,7 @@ from host.research.defocus.detector import Detector
 from host.research.defocus.evaluation import overlaps, score_detector
 from host.research.defocus.outlines import sample_spokes
 from host.research.defocus.preprocess import compress, expand, mostly_dark, normalise
-from host.web import charts, markup
+from host.web import markup
 
 REPORT_FILE = "profiles.html"
 RADII = np.linspace(0, 1.6, 33)  # In units of the particle's own.
@@ -110,8 +111,8 @@ def _sample(images: Iterable[NDArray[Any]]) -> Iterator[NDArray[Any]]:
 def _page(
     sets: dict[str, list[LabelledImage]], profiles: dict[str, NDArray[np.float64]], result: RefinementResult
 ) -> str:
-    with charts.drawing(3.0, svg := io.BytesIO()) as figure:
-        *pictures, graph = charts.panels(figure, 4, 4)
+    with figures.drawing(3.0, svg := io.BytesIO()) as figure:
+        *pictures, graph = figures.panels(figure, 4, 4)
         for axes, (name, images) in zip(pictures, sets.items(), strict=True):
             inputs = compress(normalise(images[0][0]))
             axes.imshow(inputs[:192, :192], cmap="gray", vmin=-0.8, vmax=0.6)

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
+from host.research.figures import drawing
 from host.research.papers.results import SUSPENSIONS, LearningCurve, MethodResult, StudyResult
 from host.research.papers.seawater import DENSITIES
-from host.web.charts import confusion_chart, drawing, pulses_chart
-from host.web.markup import element, image, page, side_by_side, table
+from host.web.charts import confusion_chart, pulse_chart
+from host.web.markup import element, figures, image, page, side_by_side, table
 
 _COMPARABILITY = {
     "simulated": "Our scores are on SIMULATED particles and the papers' on measured ones: the two are not "
@@ -43,8 +44,8 @@ def accuracy_rows(result: StudyResult) -> list[list[Any]]:
         "balanced": {name: f"{one['balanced_accuracy']:.1%}" for name, one in methods.items()},
         "MACs": {name: f"{one['macs']:,}" for name, one in methods.items() if "macs" in one},
     }
-    for task, figures in tasks.items():
-        columns[f"paper (measured), {task}"] = {name: f"{value:.1%}" for name, value in figures.items()}
+    for task, scores in tasks.items():
+        columns[f"paper (measured), {task}"] = {name: f"{value:.1%}" for name, value in scores.items()}
     columns = {title: cells for title, cells in columns.items() if cells.keys() & methods}
     rows = ([name, *(one.get(name, "") for one in columns.values())] for name in methods)
     return [["method", *columns], *rows]
@@ -126,8 +127,7 @@ def _learning(result: StudyResult) -> Iterator[str]:
 
 
 def _matrix(result: StudyResult, title: str, rows: list[str], columns: list[str], amounts: Any) -> str:
-    chart = confusion_chart(title, rows, columns, amounts, result["origin"])
-    return image(chart, f"{title}. What was answered for {', '.join(rows)}")
+    return figures([confusion_chart(title, rows, columns, amounts, result["origin"])])
 
 
 def _confusion(result: StudyResult) -> Iterator[str]:
@@ -179,9 +179,8 @@ def _top_ranked(result: StudyResult) -> Iterator[str]:
     yield element("h2", "The top-ranked example of each class")
     yield element("p", f"The held-out particle that {ranked['method']} takes most surely for each class.")
     signals = {name: np.array(one["signal"]) for name, one in ranked["examples"].items()}
-    quantity = f"signal less background ({ranked['unit']})"
-    chart = pulses_chart(signals, ranked["channels"], ranked["sample_s"], quantity, result["origin"])
-    yield image(chart, "The signals of each class's example")
+    axes = ranked["channels"], ranked["sample_s"], f"signal less background, {ranked['unit']}"
+    yield figures(pulse_chart(name, signal, *axes, result["origin"]) for name, signal in signals.items())
     rows = []
     for name, one in ranked["examples"].items():
         position = f"window {one['window']}" if "window" in one else f"{one['time_s']:.6f} s"

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from host.research import figures
 from host.research.taos.classifier import (
     DEFECTIVE,
     UNKNOWN,
@@ -56,7 +57,7 @@ def evaluation_page(
     labels, usable = [*result["classes"], UNKNOWN], answers.label != DEFECTIVE
     amounts = [[counts[label] for label in labels] for counts in result["counts"].values()]
     confusion = charts.confusion_chart("Answers", list(result["counts"]), labels, amounts, patterns.origin)
-    matrix = [markup.image(confusion, "Answers by folder"), markup.table([*map(str, header)], rows)]
+    matrix = [markup.figures([confusion]), markup.table([*map(str, header)], rows)]
     parts = [
         markup.tiles(facts),
         markup.element("p", "For a folder that is not a class of the model, the right answer is unknown."),
@@ -70,7 +71,7 @@ def _pictures(classifier: PatternClassifier, patterns: Patterns, labels: Array) 
     classes, folders = classifier.manifest.classes, np.unique(patterns.classes).tolist()
     if (plane := classifier.plane(patterns)) is not None:
         yield markup.element("h2", "The first two principal components")
-        chart = _plane_chart(plane, patterns, labels, classes, folders[: charts.MOST_PANELS])
+        chart = _plane_chart(plane, patterns, labels, classes, folders[: figures.MOST_PANELS])
         yield markup.image(chart, "Each folder's patterns on the first two components, coloured by answer")
     yield markup.element("h2", "Examples")
     yield markup.element("p", "A row for each folder, with the answers. Up to half are its mistakes, in red.")
@@ -80,16 +81,16 @@ def _pictures(classifier: PatternClassifier, patterns: Patterns, labels: Array) 
 def _plane_chart(
     plane: Array, patterns: Patterns, labels: Array, classes: Sequence[str], folders: Sequence[str]
 ) -> bytes:
-    colours, keys = {UNKNOWN: charts.GREY} | charts.colours_of(classes), {}
-    with charts.drawing(0.8 + 2.8 * -(-len(folders) // 3), svg := io.BytesIO()) as figure:
-        panels = charts.panels(figure, len(folders), 3, sharex=True, sharey=True)
+    colours, keys = {UNKNOWN: charts.UNKNOWN_COLOUR} | charts.colours_of(classes), {}
+    with figures.drawing(0.8 + 2.8 * -(-len(folders) // 3), svg := io.BytesIO()) as figure:
+        panels = figures.panels(figure, len(folders), 3, sharex=True, sharey=True)
         for axes, folder in zip(panels, folders, strict=True):
             for label, colour in colours.items():
                 x, y = plane[(patterns.classes == folder) & (labels == label)].T
                 keys[label] = axes.scatter(x, y, s=10, color=colour, linewidths=0, rasterized=True)
-            axes.set_title(charts.short(folder))
+            axes.set_title(figures.short(folder))
         figure.legend(
-            keys.values(), map(charts.short, keys), loc="outside upper center", ncols=6, markerscale=2
+            keys.values(), map(figures.short, keys), loc="outside upper center", ncols=6, markerscale=2
         )
         figure.supxlabel(f"z₁ (standard deviations); origin: {patterns.origin}", fontsize=9)
         figure.supylabel("z₂", fontsize=9)
@@ -97,7 +98,7 @@ def _plane_chart(
 
 
 def _gallery(patterns: Patterns, labels: Array, classes: Sequence[str], folders: Sequence[str]) -> bytes:
-    with charts.drawing(1.5 * len(folders), svg := io.BytesIO()) as figure:
+    with figures.drawing(1.5 * len(folders), svg := io.BytesIO()) as figure:
         for row, folder in zip(figure.subplots(len(folders), _EXAMPLES, squeeze=False), folders, strict=True):
             own, right = patterns.classes == folder, labels == (folder if folder in classes else UNKNOWN)
             shown = [*np.flatnonzero(own & ~right)[: _EXAMPLES // 2], *np.flatnonzero(own & right)]
@@ -105,6 +106,6 @@ def _gallery(patterns: Patterns, labels: Array, classes: Sequence[str], folders:
                 axes.set(xticks=[], yticks=[], frame_on=False)
             for axes, at in zip(row, shown, strict=False):
                 axes.imshow(np.sqrt(patterns.images[at].astype(float).clip(0)), cmap="gray")
-                axes.set_title(charts.short(labels[at]), color="k" if right[at] else "#c62d1f")
-            row[0].set_ylabel(charts.short(folder))
+                axes.set_title(figures.short(labels[at]), color="k" if right[at] else "#c62d1f")
+            row[0].set_ylabel(figures.short(folder))
     return svg.getvalue()

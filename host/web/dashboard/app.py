@@ -1,32 +1,42 @@
-"""The dashboard's server and pages. They only read, and are complete without their script."""
+"""The dashboard's server and pages. They change no record."""
 
+import io
 import ipaddress
 import logging
+import re
 import socket
 import threading
 import time
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from functools import cache, partial
+from importlib.metadata import version
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from flask import Flask, Response, abort, redirect, render_template, request, send_from_directory, url_for
+import vl_convert
+from flask import Flask, Response, abort, redirect, render_template, request, send_file, url_for
 from flask.typing import ResponseReturnValue
 from waitress.server import create_server
 from werkzeug.exceptions import HTTPException
 
 from edge.console import note
 from edge.contracts.errors import PolarpulseError
+from edge.contracts.files import write_atomically
 from edge.contracts.intervals import WARNINGS, format_number
 from edge.records.reader import Records
 from host.store.alerts import alert_history
 from host.store.filters import RecordFilter
-from host.store.intervals import IntervalStore
-from host.store.reliability import has_failed, is_suspect
-from host.web.dashboard.overview import State, buoy_folders, is_node, lapsed_routes, read_overview
-from host.web.dashboard.panels import QUANTITIES, Timeline, flag_name, format_estimate
+from host.store.intervals import IntervalStore, cache_file
+from host.store.reliability import has_failed, is_suspect, without_stubs
+from host.web.dashboard.overview import Overview, State, buoy_folders, is_node, lapsed_routes, read_overview
 from host.web.dashboard.pulses import RECENT_S, read_pulses
+from host.web.headlines import format_estimate
+from host.web.markup import STYLE, charts_in, figure_name, figures
+from host.web.timelines import QUANTITIES, Timeline, flag_name, series_of
+from host.web.vega import as_file
 
+_VEGA_VERSION = version("vl-convert-python")
 _ROLL_UP_EVERY_S = 3600
 RANGES = {"1h": timedelta(hours=1), "24h": timedelta(1), "7d": timedelta(7), "30d": timedelta(30)}
 _HEADERS = {
@@ -37,7 +47,7 @@ _HEADERS = {
 }
 
 
-def serve(folder: Path, listen: str, port: int) -> None:
+def serve(folder: Path, listen: str, port: int, copied_from: str | None = None) -> None:
     """Until Ctrl-C. The address is the one line on standard output."""
     if not folder.is_dir():
         raise PolarpulseError(f"{folder}: no such folder; give a node's, or the store of `host collect`")
@@ -54,7 +64,8 @@ def serve(folder: Path, listen: str, port: int) -> None:
             note("There is no login: anyone who can reach this address can read these records.")
         # It would report every request that waits a moment for a thread.
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)
-        server = create_server(create_app(folder, listen), sockets=[listener], max_request_body_size=1)
+        app = create_app(folder, listen, copied_from)
+        server = create_server(app, sockets=[listener], max_request_body_size=1)
         print(f"http://{f'[{listen}]' if is_ipv6 else listen}:{port}/", flush=True)
         threading.Thread(target=_keep_rolling_up, args=(folder,), daemon=True).start()
         server.run()
@@ -71,8 +82,8 @@ def _keep_rolling_up(folder: Path) -> None:
         time.sleep(_ROLL_UP_EVERY_S)
 
 
-def create_app(folder: Path, listen: str = "127.0.0.1") -> Flask:
-    """`folder` is a store or a node's, and `listen` the address that the server is given."""
+def create_app(folder: Path, listen: str = "127.0.0.1", copied_from: str | None = None) -> Flask:
+    """`folder` is a store, a node's or a fresh copy of one, and `listen` the server's address."""
     app = Flask(__name__, template_folder=".", static_folder=None)
     app.jinja_options = {"trim_blocks": True, "lstrip_blocks": True}
     app.jinja_env.filters.update(
@@ -83,12 +94,17 @@ def create_app(folder: Path, listen: str = "127.0.0.1") -> Flask:
         WARNINGS=WARNINGS,
         has_failed=has_failed,
         is_suspect=is_suspect,
+        figures=partial(figures, live=True),
         is_fleet=not is_node(folder),
+        copy=copied_from and f"{copied_from} at {datetime.now(UTC):%d %b %H:%M} UTC",
     )
     own_names = {"localhost", listen.lower(), socket.gethostname().lower()}
 
     def folder_of(name: str) -> Path:
         return buoy_folders(folder).get(name) or abort(404, f"No buoy here is called {name}.")
+
+    def overview_of(name: str) -> Overview:
+        return read_overview(name, folder_of(name), bool(copied_from))
 
     @app.before_request
     def check_host() -> None:
@@ -100,6 +116,20 @@ def create_app(folder: Path, listen: str = "127.0.0.1") -> Flask:
         response.headers.update(_HEADERS)
         return response
 
+    @app.after_request
+    def save_chart(response: Response) -> Response:
+        """With `save=png` or `pdf`, any page answers with its chart of the number `chart`."""
+        kind, number = request.args.get("save"), request.args.get("chart", 0, int)
+        if kind not in ("png", "pdf") or response.status_code != 200 or response.mimetype != "text/html":
+            return response
+        if not 0 <= number < len(charts := charts_in(response.get_data(as_text=True))):
+            return app.make_response(
+                (render_template("problem.html", problem="There is no such chart."), 404)
+            )
+        title, chart = charts[number]
+        name = figure_name(title, kind)
+        return send_file(io.BytesIO(as_file(chart, kind)), as_attachment=True, download_name=name)
+
     @app.errorhandler(HTTPException)
     def refused(error: HTTPException) -> ResponseReturnValue:
         return render_template("problem.html", problem=error.description), error.code or 500
@@ -109,9 +139,11 @@ def create_app(folder: Path, listen: str = "127.0.0.1") -> Flask:
     def unreadable(error: Exception) -> ResponseReturnValue:
         return render_template("problem.html", problem=error), 500
 
-    @app.get("/<any('dashboard.css', 'dashboard.js'):filename>")
+    @app.get("/<any('page.css', 'dashboard.css', 'dashboard.js', 'vega.js'):filename>")
     def static(filename: str) -> Response:
-        return send_from_directory(app.root_path, filename)
+        if filename == "vega.js":
+            return send_file(io.BytesIO(_vega_script()), "text/javascript", etag=_VEGA_VERSION)
+        return send_file(STYLE if filename == STYLE.name else filename)
 
     @app.get("/")
     def fleet() -> ResponseReturnValue:
@@ -124,12 +156,12 @@ def create_app(folder: Path, listen: str = "127.0.0.1") -> Flask:
 
     @app.get("/buoy/<name>")
     def buoy(name: str) -> str:
-        return _buoy_page(name, folder_of(name))
+        return _buoy_page(overview_of(name), folder_of(name))
 
     @app.get("/buoy/<name>/pulses")
     def pulses(name: str) -> str:
         with Records(folder_of(name)) as records:
-            overview = read_overview(name, records.node)
+            overview = overview_of(name)
             if overview.is_ashore:
                 abort(404, "Particles stay on the buoy. To see pulses, open the node's own folder.")
             return render_template(
@@ -139,25 +171,38 @@ def create_app(folder: Path, listen: str = "127.0.0.1") -> Flask:
     return app
 
 
-def _buoy_page(name: str, folder: Path) -> str:
+@cache
+def _vega_script() -> bytes:
+    """Vega for the browser, from the installed package. Bundling it takes seconds, so it is kept."""
+    path = cache_file(Path()).with_name(f"vega-{_VEGA_VERSION}.js")
+    with suppress(OSError):
+        return path.read_bytes()
+    script = vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;").encode()
+    with suppress(OSError, PolarpulseError):
+        write_atomically(path, script)
+    return script
+
+
+def _buoy_page(buoy: Overview, folder: Path) -> str:
     view = {
         key: request.args[key] for key in ("last", "start", "end", "show", "scale") if key in request.args
     }
-    try:
-        wanted = RecordFilter.of(view.get("start"), view.get("end"))
-    except PolarpulseError as error:
-        abort(400, str(error))
+    wanted = asked_range()
     if "last" in view and view["last"] not in RANGES:
         abort(400, f"'last' is one of {', '.join(RANGES)}.")
     with Records(folder) as records:
         store = IntervalStore(records, cached=True)
         history = store.history(wanted, RANGES.get(view.get("last", "")))
         alerts = alert_history(records).changes
-    timeline = Timeline(history) if history.intervals else None
+    steps, timeline = without_stubs(history.intervals, bool(history.step)), None
+    if steps:
+        origin = ", ".join(sorted({one.origin for one in steps}))
+        timeline = Timeline(steps, history.step_s, origin, wanted)
     offered = (timeline.quantities() if timeline else []) or ["rate"]
     return render_template(
         "buoy.html",
-        buoy=read_overview(name, folder),
+        buoy=buoy,
+        series=series_of([*dict.fromkeys(name for one in steps for name in one.classes)]),
         history=history,
         damaged=len(store.damaged),
         timeline=timeline,
@@ -166,8 +211,20 @@ def _buoy_page(name: str, folder: Path) -> str:
         units={each: QUANTITIES[each][1] for each in offered},
         quantity=view["show"] if view.get("show") in offered else offered[0],
         view=view,
-        changed=lambda **changes: url_for("buoy", name=name, **view | changes),
+        changed=lambda **changes: url_for("buoy", name=buoy.name, **view | changes),
     )
+
+
+def asked_range(first: str = "start", last: str = "end") -> RecordFilter:
+    # An address reads the plus of an offset as a space.
+    times = (
+        re.sub(r"(\d[T ][\d:.]+) ([\d:]+)$", r"\1+\2", request.args.get(key, "")) for key in (first, last)
+    )
+    try:
+        start, end = (one or None for one in times)
+        return RecordFilter.of(start, end)
+    except PolarpulseError as error:
+        abort(400, str(error))
 
 
 def _is_own(host: str, own_names: set[str]) -> bool:

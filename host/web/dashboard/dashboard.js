@@ -1,72 +1,153 @@
-// The server draws everything. This refreshes the page, follows the pointer, and turns a drag into a range.
+// The server defines each chart and Vega draws it. This follows the pointer and the keys, and renews the page.
 "use strict";
 
-const LEAST_DRAG = 1; // percent of a chart's width
-let pointer = null; // where on the time axis, in percent
-let dragStart = null;
+const all = (selector) => [...document.querySelectorAll(selector)];
+const parsed = (element, key) => {
+  const text = element.dataset[key];
+  if (element[`${key}Text`] !== text) Object.assign(element, { [`${key}Text`]: text, [key]: JSON.parse(text) });
+  return element[key];
+};
 
-const data = (element, key) => ((element.parsed ??= {})[key] ??= JSON.parse(element.dataset[key]));
+// Charts are drawn as they come into sight, so that thirty classes open as quickly as three.
+async function draw(plot, isHidden = false) {
+  const figure = plot.parentElement;
+  const { spec } = parsed(figure, "chart");
+  plot.style.height = `${spec.height}px`;
+  const { top, bottom, width } = plot.getBoundingClientRect();
+  const wanted = `${width} ${figure.dataset.chart}`;
+  if (plot.wanted === wanted || !(isHidden || (bottom > -100 && top < innerHeight + 100))) return;
+  plot.wanted = wanted;
+  // With `ast`, expressions are interpreted, and the page's policy can forbid eval.
+  const options = { mode: "vega", renderer: "svg", ast: true, actions: false, tooltip: false, defaultStyle: false };
+  const frame = document.createElement("div");
+  const { view } = await vegaEmbed(frame, { ...spec, width }, options);
+  if (plot.wanted !== wanted) return view.finalize();
+  plot.view?.finalize();
+  Object.assign(plot, { view, drawn: wanted });
+  plot.replaceChildren(frame);
+  showCursor(plot);
+}
+const drawAll = () => Promise.all(all(".plot").map((plot) => draw(plot)));
 
-function showPointer() {
-  const timeline = document.getElementById("timeline");
-  if (!timeline) return;
-  const spans = data(timeline, "spans");
-  const distance = ([start, end]) => Math.max(start - pointer, pointer - end, 0);
-  let at = spans.length - 1;
-  if (pointer !== null) at = spans.reduce((best, span, i) => (distance(span) < distance(spans[best]) ? i : best), 0);
-  for (const output of document.querySelectorAll("output")) output.value = data(output, "readings")[at];
-  const [from, to] = dragStart === null ? spans[at] : [dragStart, pointer].sort((a, b) => a - b);
-  for (const cursor of timeline.querySelectorAll(".cursor")) {
-    cursor.setAttribute("x", `${from}%`);
-    cursor.setAttribute("width", pointer === null ? 0 : `${Math.max(to - from, 0.2)}%`);
-  }
+let chosen = null; // the times from where a drag began to the pointer, in ms
+let pressedAt = null; // where a drag began, in pixels
+const LEAST_DRAG_PX = 8;
+const spans = () => parsed(document.getElementById("when"), "spans");
+const stepAt = (time) => Math.max(spans().findLastIndex(([start]) => start <= time), 0);
+const isTimed = (plot) => plot?.view && plot.parentElement.chart.spec.signals?.[0].name === "cursor";
+const isRange = () => chosen !== null && chosen[0] !== chosen[1];
+
+function placeOf(event, plot) {
+  const { left, top } = plot.getBoundingClientRect();
+  const { padding } = plot.parentElement.chart.spec;
+  return [event.clientX - left - padding.left, event.clientY - top - padding.top];
 }
 
-function placeOf(event) {
-  const box = event.target.closest?.(".timed")?.getBoundingClientRect();
-  return box ? Math.min(Math.max((100 * (event.clientX - box.left)) / box.width, 0), 100) : null;
+function showCursor(plot) {
+  if (!isTimed(plot)) return;
+  const cursor = isRange() ? chosen.toSorted((a, b) => a - b) : chosen ? spans()[stepAt(chosen[1])] : [0, 0];
+  plot.view.signal("cursor", cursor).runAsync();
 }
 
-function zoom(from, to) {
-  const timeline = document.getElementById("timeline");
-  const [start, end] = [data(timeline, "startS"), data(timeline, "endS")];
+function choose(times) {
+  chosen = times;
+  if (!document.getElementById("when")) return;
+  for (const output of all("[data-readings]")) output.value = parsed(output, "readings").at(chosen ? stepAt(chosen[1]) : -1);
+  document.getElementById("choose").hidden = !isRange();
+  all(".plot").forEach(showCursor);
+}
+
+// The address holds the view, so that it can be shared and the Back button undoes a step.
+function go(changes) {
   const address = new URL(location);
-  address.searchParams.delete("last");
-  for (const [key, place] of [["start", from], ["end", to]]) {
-    address.searchParams.set(key, new Date(1000 * start + 10 * place * (end - start)).toISOString());
-  }
-  location.assign(address);
+  for (const [key, value] of Object.entries(changes)) address.searchParams[value === null ? "delete" : "set"](key, value);
+  history.pushState(null, "", address);
+  return refresh(true);
 }
 
-addEventListener("pointermove", (event) => {
-  pointer = placeOf(event);
-  showPointer();
-});
-addEventListener("pointerdown", (event) => {
-  dragStart = pointer = event.button === 0 ? placeOf(event) : null;
-  if (dragStart !== null) event.target.closest(".timed").setPointerCapture(event.pointerId);
-});
-addEventListener("pointerup", () => {
-  if (dragStart !== null && pointer !== null && Math.abs(pointer - dragStart) >= LEAST_DRAG) {
-    zoom(Math.min(dragStart, pointer), Math.max(dragStart, pointer));
+function zoom() {
+  const [start, end] = chosen.map((time) => new Date(time).toISOString()).sort();
+  const [first, last] = document.querySelector("[name=brush]:checked")?.value.split(" ") ?? ["start", "end"];
+  choose(null);
+  go({ last: null, [first]: start, [last]: end });
+}
+
+function follow(event) {
+  const plot = event.target.closest?.(".plot");
+  const isMouse = event.pointerType === "mouse";
+  if (!isTimed(plot)) return isMouse && chosen && !isRange() && choose(null);
+  const [x] = placeOf(event, plot);
+  const timeAt = (px) => +plot.view.scale("x").invert(px);
+  if (event.type === "pointerdown" && event.button === 0) {
+    pressedAt = x;
+    plot.setPointerCapture(event.pointerId);
   }
-  dragStart = null;
+  choose([timeAt(pressedAt !== null && Math.abs(x - pressedAt) >= LEAST_DRAG_PX ? pressedAt : x), timeAt(x)]);
+  // A finger slides along a chart to read it, so it zooms only by the button.
+  if (event.type === "pointerup" && isMouse && isRange()) zoom();
+}
+for (const type of ["pointerdown", "pointermove", "pointerup"]) addEventListener(type, follow);
+addEventListener("pointerup", () => (pressedAt = null));
+addEventListener("pointercancel", () => choose((pressedAt = null)));
+
+addEventListener("keydown", (event) => {
+  if (!isTimed(event.target)) return;
+  const last = spans().length - 1;
+  const at = chosen ? stepAt(chosen[1]) : last;
+  const to = { ArrowLeft: Math.max(at - 1, 0), ArrowRight: Math.min(at + 1, last), Home: 0, End: last }[event.key];
+  if (event.key === "Enter" && isRange()) zoom();
+  if (event.key === "Escape") choose(null);
+  if (to === undefined) return;
+  event.preventDefault();
+  const [start, end] = spans()[to];
+  const from = isRange() ? stepAt(chosen[0]) : at;
+  if (!event.shiftKey) choose([start, start]);
+  else choose(to < from ? [spans()[from][1] - 1, start] : [spans()[from][0], end - 1]);
 });
-addEventListener("pointercancel", () => (dragStart = null));
+
+addEventListener("click", (event) => {
+  const link = event.target.closest("main a");
+  const { save } = event.target.dataset;
+  if (event.target.id === "choose") zoom();
+  if (save) {
+    const chart = all("figure").indexOf(event.target.closest("figure"));
+    location.assign(`?${new URLSearchParams([...new URLSearchParams(location.search), ["save", save], ["chart", chart]])}`);
+  }
+  if (link?.pathname === location.pathname && !(event.ctrlKey || event.metaKey || event.shiftKey)) {
+    event.preventDefault();
+    history.pushState(null, "", link.href);
+    refresh(true);
+  }
+});
+
+// Changes a node in place, so that a click, the focus, a selection and scrolling all outlast a renewal.
+function morph(old, fresh) {
+  if (!old.attributes) return old.data === fresh.data || (old.data = fresh.data);
+  if (old.matches(".plot")) return old.setAttribute("aria-label", fresh.ariaLabel);
+  for (const { name } of [...old.attributes]) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  const kind = (node) => `${node.nodeName} ${node.id} ${node.classList?.[0]}`;
+  const rest = [...old.childNodes];
+  for (const child of [...fresh.childNodes]) {
+    const at = rest.findIndex((node, index) => kind(node) === kind(child) && (child.attributes || !index));
+    if (at < 0) old.insertBefore(child, rest[0] ?? null);
+    for (const passed of rest.splice(0, at)) passed.remove();
+    if (at >= 0) morph(rest.shift(), child);
+  }
+  for (const left of rest) left.remove();
+}
 
 const PATIENCE_MS = 5000; // for an answer, before the page counts as stale
 let updated = new Date(); // when what is shown was fetched
-let asked = null; // when the request that is under way was made
+let asked = null; // the request that is under way
 let hasFailed = false;
 let timer = null;
-
 const periodMs = () => 1000 * document.querySelector("main").dataset.refreshS;
 
 // By age, so that no way of missing a refresh can leave the page looking fresh.
 function showFreshness() {
-  const now = Date.now();
-  const isUnanswered = hasFailed || (asked !== null && now - asked > PATIENCE_MS);
-  const isOld = now - updated > periodMs() + PATIENCE_MS;
+  const isUnanswered = hasFailed || (asked !== null && Date.now() - asked.at > PATIENCE_MS);
+  const isOld = Date.now() - updated > periodMs() + PATIENCE_MS && asked === null;
   const words = isUnanswered ? "No answer since" : isOld ? "Not updated since" : "Updated";
   const text = `${words} ${updated.toISOString().slice(11, 19)} UTC`;
   const status = document.getElementById("freshness");
@@ -74,32 +155,35 @@ function showFreshness() {
   if (status.textContent !== text) status.textContent = text;
 }
 
-async function refresh() {
-  if (asked !== null) return;
+async function refresh(hasMoved = false) {
+  if (asked !== null && !hasMoved) return;
   clearTimeout(timer);
   if (!document.hidden) {
-    asked = Date.now();
-    try {
-      // The first look at months of records may take this long.
-      const text = await (await fetch(location, { signal: AbortSignal.timeout(120_000) })).text();
-      const main = new DOMParser().parseFromString(text, "text/html").querySelector("main");
-      if (!main) throw new Error("not a page of the dashboard");
-      hasFailed = false;
-      if (dragStart === null && getSelection().type !== "Range") {
-        document.querySelector("main").replaceWith(main);
-        updated = new Date();
-        showPointer();
-      }
-    } catch {
-      hasFailed = true;
+    const mine = (asked = { at: Date.now() });
+    // The first look at months of records may take this long.
+    const answer = fetch(location, { signal: AbortSignal.timeout(120_000) });
+    const text = await answer.then((response) => response.text()).catch(() => "");
+    if (asked !== mine) return;
+    const main = new DOMParser().parseFromString(text, "text/html").querySelector("main");
+    [asked, hasFailed] = [null, !main];
+    if (main) {
+      morph(document.querySelector("main"), main);
+      updated = new Date();
     }
-    asked = null;
   }
-  showFreshness();
   timer = setTimeout(refresh, periodMs());
+  showFreshness();
+  await drawAll();
+  choose(chosen);
 }
 
-document.addEventListener("visibilitychange", refresh);
+for (const type of ["scroll", "resize"]) addEventListener(type, drawAll);
+addEventListener("beforeprint", () => all(".plot").forEach((plot) => draw(plot, true)));
+addEventListener("popstate", () => refresh(true));
+document.addEventListener("visibilitychange", () => refresh());
 setInterval(showFreshness, 500);
 timer = setTimeout(refresh, periodMs());
 showFreshness();
+// Heights first, or the charts below would seem to be in sight.
+for (const plot of all(".plot")) plot.style.height = `${parsed(plot.parentElement, "chart").spec.height}px`;
+drawAll();

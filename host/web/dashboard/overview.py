@@ -51,6 +51,7 @@ class State(StrEnum):
     OFFLINE = "offline"
     SILENT = "silent"
     UNCOLLECTED = "not collected"
+    COPY = "a copy"
 
 
 @dataclass
@@ -99,7 +100,7 @@ def buoy_folders(folder: Path) -> dict[str, Path]:
     return {name: folder / name for name in buoy_names(folder)}
 
 
-def read_overview(name: str, folder: Path) -> Overview:
+def read_overview(name: str, folder: Path, is_copy: bool = False) -> Overview:
     """A folder that cannot be read says why, and hides no other buoy."""
     overview = Overview(name, is_ashore(folder))
     try:
@@ -109,7 +110,11 @@ def read_overview(name: str, folder: Path) -> Overview:
             if rows := records.latest_interval_rows():
                 overview.sampled_utc = utc_from_microseconds(rows[0]["end_us"])
             timing = _timing_settings(records)
-        (_add_contact if overview.is_ashore else _add_own_state)(overview, folder, timing)
+        if is_copy:
+            # Whether the node runs, and what room it has, is not in its records.
+            overview.state, overview.heard_utc = State.COPY, overview.sampled_utc
+        else:
+            (_add_contact if overview.is_ashore else _add_own_state)(overview, folder, timing)
     except (PolarpulseError, OSError) as error:
         overview.problem = str(error)
     # Sums that are well formed, but that no node could have counted.

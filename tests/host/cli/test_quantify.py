@@ -92,7 +92,7 @@ def test_clusters_keep_different_strangers_apart(buoy):
 
 def test_a_cluster_becomes_a_class_folder_beside_continuous_recordings(buoy, tmp_path):
     shown = run_json("host", "unknowns", buoy, "--out", tmp_path / "review")["clusters"]
-    assert (tmp_path / "review" / "clusters.html").read_text().count("<img") == len(shown) + 1
+    assert (tmp_path / "review" / "clusters.html").read_text().count("<img") == 3 * len(shown) + 3
     export_unknowns(buoy, tmp_path / "data" / "soot", [1])
     direct = tmp_path / "data" / "direct" / "a.wav"
     record(direct, slow_seawater(), 4, seed=9, mixture={"soot": 1}, particles=STRANGERS, evenly_spaced=True)

@@ -18,11 +18,10 @@ from edge.records.satellite import add_messages
 from edge.records.shore.folder import buoy_folder
 from host.store.alerts import alert_history
 from host.store.folders import last_listened, mark_listening
-from host.store.intervals import IntervalStore
 from host.web.dashboard import overview
-from host.web.dashboard.panels import Timeline
+from host.web.timelines import series_of
 from tests.host.web.dashboard.seasons import add_minutes, restart_at
-from tests.host.web.dashboard.test_pages import text_of
+from tests.host.web.dashboard.test_pages import text_of, timeline_of
 from tests.support.fleet import deliver, messages_of, sql
 from tests.support.simulated_water import intervals_of, run_node, water
 
@@ -115,9 +114,7 @@ def test_a_stopped_collector_is_named_and_no_buoy_is_blamed(node, tmp_path):
 def test_a_failed_interval_has_no_figure_and_a_misfit_marks_only_classes(node):
     first, *_ = restart_at(node)
     add_minutes(node, range(2), lambda at: first | {"faults": int((QcFlag.MISFIT, QcFlag.DEAD_CHANNEL)[at])})
-    with Records(node) as records:
-        timeline = Timeline(IntervalStore(records, cached=True).history())
-    total, (one, *_) = timeline.total("rate", log=False), timeline.classes("rate", log=False)
+    total, one, _ = timeline_of(node).charts(series_of(["dunaliella"]), "rate")
     assert ("suspect" in total.readings[0], "suspect" in one.readings[0]) == (False, True)
     assert total.readings[1] == one.readings[1] == "failed a test"
     assert "not known Quality" in text_of(node, "/")

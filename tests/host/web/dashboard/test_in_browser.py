@@ -1,0 +1,180 @@
+"""The pages in Chromium: by mouse, finger and keyboard, on a phone, on paper, and with the server gone."""
+
+import base64
+import os
+import re
+import socket
+import subprocess
+from dataclasses import replace
+from itertools import cycle
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+from selenium.webdriver import ActionChains, Keys
+
+from edge.records.intervals import Aggregator
+from host.store.filters import ALL_TIME
+from host.web.node_report import write_node_report
+from tests.host.export.nodes import MARKUP
+from tests.host.web.browser import chromium, drag, hosted, resize, served, settle, texts, visit
+from tests.host.web.dashboard.seasons import add_minutes, restart_at
+from tests.support.programs import needs
+from tests.support.sshd import running_sshd
+from tests.support.waiting import wait_for
+
+FITS = "return document.documentElement.scrollWidth <= arguments[0]"
+
+
+@pytest.fixture(scope="module")
+def shared_browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def browser(shared_browser):
+    # Low, as only the charts in sight are drawn.
+    resize(shared_browser, 1000, 600)
+    shared_browser.get_log("browser")
+    yield shared_browser
+    shared_browser.get("about:blank")
+
+
+@pytest.fixture
+def rows(node):
+    """The node has ten minutes, and a gap from the seventh to the ninth."""
+    rows = restart_at(node)
+    add_minutes(node, [*range(7), 9], lambda at: rows[at % len(rows)])
+    return rows
+
+
+def when(browser):
+    return texts(browser, "#when output")[0]
+
+
+def asked(browser, key):
+    return parse_qs(urlsplit(browser.current_url).query).get(key, [""])[0]
+
+
+def press(browser, *keys, held=None):
+    actions = ActionChains(browser, duration=0)
+    (actions.key_down(held).send_keys(*keys).key_up(held) if held else actions.send_keys(*keys)).perform()
+    settle(browser)
+
+
+def test_mouse_and_keyboard_read_and_zoom_while_the_page_renews(node, rows, browser):
+    with hosted(node) as address:
+        visit(browser, address)
+        assert MARKUP in texts(browser, "figcaption strong")
+        assert (texts(browser, "h1 small"), texts(browser, "img, strong b")) == (["<img src=x> it's"], [])
+        assert "origin: simulated" in texts(browser, ".plot text")
+        loaded = browser.execute_script("return performance.getEntriesByType('resource').map(r => r.name)")
+        assert {name.startswith(address) for name in loaded} == {True}
+
+        drag(browser, 0, [(0.8, 0.5)])
+        assert ("00:07:00 to 00:09:00" in when(browser), texts(browser, "figure output")[0]) == (
+            True,
+            "no data",
+        )
+        press(browser, Keys.HOME, Keys.RIGHT)
+        assert "00:01:00 to 00:02:00" in when(browser)
+        press(browser, Keys.RIGHT, Keys.RIGHT, held=Keys.SHIFT)
+        press(browser, Keys.ENTER)
+        assert (asked(browser, "start")[11:19], asked(browser, "end")[11:19]) == ("00:01:00", "00:03:59")
+        assert browser.execute_script("return [spans().length, document.activeElement.className]") == [
+            3,
+            "plot",
+        ]
+
+        # A press, the focus and a selection outlast a renewal that changes the page.
+        link = browser.find_element("link text", "all")
+        ActionChains(browser, duration=0).click_and_hold(link).perform()
+        browser.execute_script("getSelection().selectAllChildren(document.querySelector('h1'))")
+        add_minutes(node, range(10, 20), lambda _: rows[0] | {"faults": 32})
+        browser.execute_script("return refresh()")
+        assert "Latest interval: fouling" in " ".join(texts(browser, ".notice"))
+        assert browser.switch_to.active_element == link
+        assert "north" in browser.execute_script("return getSelection().toString()")
+        ActionChains(browser, duration=0).release().perform()
+        settle(browser)
+        assert (asked(browser, "start"), "00:19:00 to 00:20:00" in when(browser)) == ("", True)
+
+        drag(browser, 0, [(0.26, 0.5), (0.5, 0.5)])
+        assert asked(browser, "start").startswith("2026-04-01T00:05")
+        assert browser.get_log("browser") == []
+
+
+def test_on_a_phone_a_finger_reads_and_only_the_button_zooms(node, rows, browser):
+    resize(browser, 390, 600)
+    with hosted(node) as address:
+        visit(browser, address)
+        assert browser.execute_script(FITS, 390)
+        drag(browser, 0, [(0.25, 0.5)], "touch")
+        assert "00:02:00 to 00:03:00" in when(browser)
+        drag(browser, 0, [(0.12, 0.5), (0.3, 0.5), (0.45, 0.5)], "touch")
+        assert ("00:04:00 to 00:05:00" in when(browser), asked(browser, "start")) == (True, "")
+        scrolled = browser.execute_script("return refresh().then(() => scrollY)")
+        assert scrolled > 100
+        browser.find_element("id", "choose").click()
+        settle(browser)
+        assert asked(browser, "start").startswith("2026-04-01T00:01")
+
+
+def test_a_page_says_when_its_server_has_stopped_or_hangs(node, browser):
+    with hosted(node) as address:
+        visit(browser, f"{address}buoy/north/pulses")
+        assert texts(browser, ".plot image") == [""]
+    browser.execute_script("getSelection().selectAllChildren(document.querySelector('h1')); refresh(true)")
+    wait_for(lambda: "No answer since" in "".join(texts(browser, ".stale #freshness")))
+    # A server that takes the request and never answers.
+    with socket.create_server(("127.0.0.1", urlsplit(address).port)):
+        script = """hasFailed = false; refresh(true);
+            const stale = (ms) => ((asked.at -= ms), showFreshness(), all(".stale").length);
+            return [stale(0), stale(PATIENCE_MS + 1)]"""
+        assert browser.execute_script(script) == [0, 1]
+
+
+@needs("ssh", "sshd", "ssh-keygen")
+def test_a_node_by_ssh_is_shown_as_a_copy(node, browser, tmp_path):
+    (tmp_path / "sshd").mkdir()
+    with (
+        running_sshd(tmp_path / "sshd") as sshd,
+        served(sshd.address(node), env=os.environ | sshd.environment) as address,
+    ):
+        visit(browser, address)
+    (text,) = texts(browser, "main")
+    assert f"A copy, taken from {sshd.address(node)} at " in text
+    assert ("not running" in text, "Storage leftnot known" in " ".join(text.split())) == (False, True)
+    assert "origin: simulated" in texts(browser, ".plot text")
+
+
+@needs("pdftotext")
+def test_thirty_long_names_print_whole_and_read_on_a_phone(recorded, browser, tmp_path, monkeypatch):
+    names = [f"Pseudo-nitzschia_delicatissima_{at:02}_strain_from_the_outer_harbour" for at in range(30)]
+    names[0], estimate = MARKUP, Aggregator.estimate
+
+    def with_thirty(*arguments):
+        one = estimate(*arguments)
+        return replace(one, classes=dict(zip(names, cycle(one.classes.values()))))
+
+    monkeypatch.setattr(Aggregator, "estimate", with_thirty)
+    write_node_report(recorded, ALL_TIME, tmp_path / "a.html")
+    resize(browser, 390)
+    browser.get((tmp_path / "a.html").as_uri())
+    assert browser.execute_script(FITS, 390)
+    assert texts(browser, "figcaption strong")[1:31] == texts(browser, "tbody th")[1:31] == names
+    # Their text is set at 10 and 11 px.
+    script = "return [...document.images].filter(x => x.offsetParent).map(x => x.width / x.naturalWidth)"
+    assert min(browser.execute_script(script)) >= 1
+
+    (tmp_path / "a.pdf").write_bytes(base64.b64decode(browser.print_page()))
+    printed = subprocess.check_output(["pdftotext", "-raw", tmp_path / "a.pdf", "-"], text=True)
+    joined = "".join(printed.split())
+    for cell in texts(browser, "main > table:first-of-type :is(th, small)"):
+        assert "".join(cell.split()) in joined
+    # No chart is parted from its title or its time axis.
+    for sheet in printed.split("\f"):
+        if "Flags and alerts" in sheet:
+            break
+        assert len(re.findall(r"(?<!Particles) per mL", sheet.replace("\n", " "))) == sheet.count("UTC, from")
+    assert printed.count("UTC, from") == 32 + 1 + 4
