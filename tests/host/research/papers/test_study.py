@@ -108,8 +108,8 @@ def test_class_names_stay_text(data, study):
     assert "<b>" not in page
     assert "&lt;b&gt;$x^{$ &amp; 藻" in page
     charts = [texts for texts in chart_texts(page) if AWKWARD in texts]
-    # The confusion matrix, the types never trained on, and for aerosol the top-ranked pulses.
-    assert len(charts) == 2 + (study == "aerosol")
+    # The confusion matrix and the types never trained on. For aerosol, also a top-ranked pulse's title.
+    assert (len(charts), page.count("<strong>&lt;b&gt;$x^{$ &amp; 藻<")) == (2, study == "aerosol")
     assert "order can be compared" in caveats(result | {"origin": "measured"})[0]
 
 
