@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from cython_ext.dead_time import DeadTime
 from cython_ext.encode import Encoder
+from cython_ext.reservoir import Reservoir
 from cython_ext.waveform_capture import WaveformCapture
 
 class BaselineStep(NamedTuple):
@@ -21,7 +22,7 @@ class PulseFinder:
     polarity: int
     is_counted: bool
     waveforms: WaveformCapture
-    candidates: WaveformCapture
+    reservoir: Reservoir
 
     def __init__(
         self,
@@ -35,7 +36,6 @@ class PulseFinder:
         least_peak: float,
     ) -> None: ...
     def recent_cells(self) -> NDArray[np.float32]: ...
-    def capture(self, waveforms: tuple[float, float], candidates: tuple[float, float]) -> None: ...
     def measure_levels(self, level: NDArray[np.float64], noise: NDArray[np.float64]) -> float | None: ...
     def mark_bridged(self, frames: int) -> None: ...
     def feed(self, block: NDArray[Any]) -> None: ...

@@ -15,10 +15,11 @@ from cython_ext.baseline cimport Baseline, predict
 from cython_ext.baseline_tracker cimport SHORTEST_ESTIMATE_WIDTHS, ESTIMATE_WIDTHS, BaselineTracker
 from cython_ext.dead_time cimport DeadTime
 from cython_ext.encode cimport Segment, Encoder
-from cython_ext.flags cimport GLITCH, REPEATED, TOO_LONG
+from cython_ext.flags cimport GAP, GLITCH, REPEATED, TOO_LONG
 from cython_ext.glitch cimport is_glitch
 from cython_ext.lowpass cimport LowPass, frame_of
 from cython_ext.noise cimport NOISE_MEMORY_TILES, RECENT_TILES, assume, refresh
+from cython_ext.reservoir cimport Reservoir
 from cython_ext.sample_buffer cimport INT16, INT32, SampleBuffer, frame_at, kind_named, trigger_sample
 from cython_ext.signal_monitor cimport measure_noise, roughness
 from cython_ext.trigger cimport RING_CELLS, RING_MASK, Pulse, Trigger
@@ -72,8 +73,8 @@ cdef class PulseFinder:
     cdef int64_t gap_start[WARM_UP_GAPS]
     cdef int64_t gap_end[WARM_UP_GAPS]
 
-    # Two independent samples of raw waveforms.
-    cdef readonly WaveformCapture waveforms, candidates
+    cdef public WaveformCapture waveforms
+    cdef public Reservoir reservoir
 
     def __init__(
         self,
@@ -100,7 +101,7 @@ cdef class PulseFinder:
         self.tracker = BaselineTracker(self.lowpass, self.trigger)
         self.dead_time = DeadTime(self.tracker, encoder, sample_rate_hz)
         encoder.reserve(self.tracker.look_back_frames)
-        self.capture((0, 0), (0, 0))
+        self.waveforms, self.reservoir = WaveformCapture(0, 0), Reservoir(0, 1, encoder.channels)
         self.least_peak = least_peak
         self.stage = RECORDING
         self.may_be_silent = True
@@ -147,10 +148,6 @@ cdef class PulseFinder:
             out[0, i] = self.trigger.residuals[(self.lowpass.cell - count + i) & RING_MASK]
             out[1, i] = self.lowpass.unsmoothed[(self.lowpass.cell - count + i) & RING_MASK]
         return cells
-
-    def capture(self, waveforms, candidates):
-        """Each is a rate per frame and a burst."""
-        self.waveforms, self.candidates = WaveformCapture(*waveforms), WaveformCapture(*candidates)
 
     def measure_levels(self, double[::1] level, double[::1] noise):
         """Write each channel's background and noise, in counts. Returns the roughness, or None if too early."""
@@ -418,14 +415,16 @@ cdef class PulseFinder:
             segment.live_centre = self.dead_time.live_frames - (latest - segment.centre)
             predict(self.baseline, segment.start, self.baseline.groups, segment.level_before)
             predict(self.baseline, segment.end, self.baseline.groups, segment.level_after)
-            self.offer(self.waveforms, &segment)
-            self.offer(self.candidates, &segment)
+            self.capture(&segment)
+            if not segment.flags & (GAP | GLITCH | TOO_LONG | REPEATED):
+                self.reservoir.offer(self.buffer, &segment, self.encoder.found)
             self.encoder.add(self.buffer, &segment, self.lowpass.cell_frames, False)
         return 0
 
-    cdef inline int offer(self, WaveformCapture capture, const Segment* segment) except -1 nogil:
-        if not capture.take_token(segment.start):
+    cdef inline int capture(self, const Segment* segment) except -1 nogil:
+        if not self.waveforms.take_token(segment.start):
             return 0
         cdef int64_t margin = <int64_t>(self.width_frames / 4)
         cdef int64_t start = max(segment.start - margin, self.lowpass.first_frame)
-        return capture.copy(self.buffer, self.encoder.found, start, min(segment.end + margin, self.lowpass.cursor))
+        cdef int64_t end = min(segment.end + margin, self.lowpass.cursor)
+        return self.waveforms.copy(self.buffer, self.encoder.found, start, end)

@@ -100,10 +100,11 @@ def read_intervals(
     start: Moment = None,
     end: Moment = None,
     run: int | None = None,
+    model: Bundle | str | Path | None = None,
 ) -> pd.DataFrame:
     """A row per class and per "interval", "hour" or "day", as from `host export --per`."""
     with Records(node_folder(node)) as records:
-        info = DatasetInfo(IntervalStore(records), RecordFilter.of(start, end, run))
+        info = DatasetInfo(_store(records, model), RecordFilter.of(start, end, run))
         return _frame(interval_tables(info, period_of(per), site_of(records.node)))
 
 
@@ -115,6 +116,7 @@ def open_dataset(
     end: Moment = None,
     run: int | None = None,
     site: Mapping[str, Any] | None = None,
+    model: Bundle | str | Path | None = None,
 ) -> "xarray.Dataset":
     """What `host export` writes to NetCDF, in memory, and indexed by the names of classes and channels."""
     import xarray
@@ -122,13 +124,17 @@ def open_dataset(
     from host.export.netcdf import write_netcdf
 
     with Records(node_folder(node)) as records, TemporaryDirectory() as folder:
-        info = DatasetInfo(IntervalStore(records), RecordFilter.of(start, end, run))
+        info = DatasetInfo(_store(records, model), RecordFilter.of(start, end, run))
         path = Path(folder, "intervals.nc")
         write_netcdf(info, period_of(per), site_of(records.node, site), path)
         dataset = xarray.load_dataset(path)
     for label in {"class_name", "taxon_name", "channel_name"}.intersection(dataset.coords):
         dataset = dataset.set_xindex(label)
     return dataset
+
+
+def _store(records: Records, model: Bundle | str | Path | None) -> IntervalStore:
+    return IntervalStore(records, model=load_model(model) if model else None)
 
 
 def _tabulate(

@@ -51,6 +51,8 @@ class Windows:
 
     samples: Block
     offsets: NDArray[np.int64]
+    # If a trigger found them, and their background is gone: each one's centre in frames, its sign and flags.
+    triggers: NDArray[np.float32] | None = None
 
 
 Item = Block | Gap | Bridged | Anchor | Notice | Windows

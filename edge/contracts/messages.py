@@ -39,7 +39,9 @@ def _check_version(version: int) -> int:
     return version
 
 
-Stream = Literal["run", "alert", "model", "clock_fix", "interval", "waveform"]
+Stream = Literal["run", "alert", "model", "clock_fix", "interval", "sample", "waveform"]
+# Of these only some rows go ashore, as the link's allowance lets them.
+PARTIAL_STREAMS = ("sample", "waveform")
 Version = Annotated[int, AfterValidator(_check_version)]
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 Nanoseconds = Annotated[int, Field(gt=-(2**62), lt=2**62)]
@@ -149,7 +151,23 @@ class MqttWaveform:
     data: Base64Bytes
 
 
-TimedRow = MqttAlert | MqttInterval | MqttWaveform
+@dataclass(kw_only=True)
+class MqttSample:
+    seq: Count
+    run: Count
+    number: Count
+    layer: Annotated[int, Field(ge=0, lt=32)]
+    layout: Count
+    population: Count
+    pulses: Count
+    run_mark: Mark | None = None
+    # That of its interval.
+    anchor: Anchor
+    measured: Base64Bytes
+    waveforms: Base64Bytes
+
+
+TimedRow = MqttAlert | MqttInterval | MqttSample | MqttWaveform
 MqttRow = MqttRun | MqttModel | MqttClockFix | TimedRow
 ROW_TYPES: dict[str, type[MqttRow]] = {
     "run": MqttRun,
@@ -157,6 +175,7 @@ ROW_TYPES: dict[str, type[MqttRow]] = {
     "model": MqttModel,
     "clock_fix": MqttClockFix,
     "interval": MqttInterval,
+    "sample": MqttSample,
     "waveform": MqttWaveform,
 }
 

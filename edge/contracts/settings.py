@@ -43,6 +43,7 @@ class StorageSettings(StrictModel):
     # By default, a share of the disk.
     quota_mb: float | None = Field(default=None, ge=32)
     particles_mb_per_day: float = Field(default=5000.0, gt=0)
+    sample_per_minute: float = Field(default=512.0, ge=0)
     waveforms_per_minute: float = Field(default=6.0, ge=0)
     waveforms_mb: float = Field(default=200.0, ge=0)
 

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from cython_ext.encode import Encoder
 from cython_ext.lowpass import frames_per_cell
 from cython_ext.pulse_finder import BaselineStep, PulseFinder
+from cython_ext.reservoir import Reservoir, encode_triggered
 from cython_ext.sample_buffer import NotFiniteError
+from cython_ext.waveform_capture import WaveformCapture
 from cython_ext.windows import encode_windows
 from edge.acquire.source import Bridged, Gap, Item, Windows
 from edge.contracts.errors import PolarpulseError
@@ -47,17 +49,16 @@ class Pulses(NamedTuple):
     # What each pulse had to exceed, in counts, and its centre in live frames.
     thresholds: NDArray[np.float32]
     live_centres: NDArray[np.float64]
-    # The raw samples that were captured, each with its pulse's position; and the candidates, with its row.
+    # The raw samples that were captured, each with its pulse's position.
     waveforms: list[tuple[float, Counts]]
-    candidates: list[tuple[int, Counts]]
     # How many pulses came before these.
     first: int
 
     @classmethod
     def join(cls, parts: list["Pulses"]) -> "Pulses":
-        *columns, waveforms, _, _ = zip(*parts, strict=True)
+        *columns, waveforms, _ = zip(*parts, strict=True)
         arrays: list[Any] = [np.concatenate(column) for column in columns]
-        return cls._make([*arrays, [each for part in waveforms for each in part], [], 0])
+        return cls._make([*arrays, [each for part in waveforms for each in part], 0])
 
 
 class Levels(NamedTuple):
@@ -115,7 +116,7 @@ class FrontEnd(ABC):
             self._encoder.calibrate(instrument.calibration.mixing(instrument.channels))
         self.output = self._encoder.output
         # Captured samples that no batch has taken yet, each with its pulse's number.
-        self._waveforms, self._candidates = deque[tuple[int, Counts]](), deque[tuple[int, Counts]]()
+        self._waveforms = deque[tuple[int, Counts]]()
 
     @property
     def position(self) -> int:
@@ -171,8 +172,11 @@ class FrontEnd(ABC):
     def capture_first(self, pulses: int) -> None:
         """Capture the raw samples of so many pulses."""
 
-    def capture_sample(self, waveforms: tuple[float, float], candidates: tuple[float, float]) -> None:  # noqa: B027
-        """Capture two random samples of a stream's pulses. Each is given as a rate a second, and a burst."""
+    def capture_at_rate(self, per_s: float, burst: float) -> None:  # noqa: B027
+        """Capture the raw samples of some of a stream's pulses, whatever they look like."""
+
+    def sample_into(self, reservoir: Reservoir) -> None:  # noqa: B027
+        """Offer it each of a stream's pulses that can be classified."""
 
     @abstractmethod
     def push(self, item: Item | None) -> None:
@@ -195,11 +199,10 @@ class FrontEnd(ABC):
 
     def _pulses(self, first: int, columns: list[NDArray[Any]]) -> Pulses:
         columns[0] = centre_s = columns[0] / self.instrument.sample_rate_hz
-        pulses = Pulses._make([self._positions(first, centre_s), *columns, [], [], first])
-        if self._waveforms or self._candidates:
-            for row, counts in _take_rows(self._waveforms, first, len(centre_s)):
-                pulses.waveforms.append((float(pulses.position[row]), counts))
-            pulses.candidates.extend(_take_rows(self._candidates, first, len(centre_s)))
+        pulses = Pulses._make([self._positions(first, centre_s), *columns, [], first])
+        while self._waveforms and self._waveforms[0][0] < first + len(centre_s):
+            number, counts = self._waveforms.popleft()
+            pulses.waveforms.append((float(pulses.position[number - first]), counts))
         return pulses
 
     @abstractmethod
@@ -276,12 +279,14 @@ class StreamFrontEnd(FrontEnd):
         )
 
     def capture_first(self, pulses: int) -> None:
-        self.capture_sample((0, pulses), (0, 0))
+        self.capture_at_rate(0, pulses)
 
-    def capture_sample(self, waveforms: tuple[float, float], candidates: tuple[float, float]) -> None:
-        rate_hz = self.instrument.sample_rate_hz
-        self._finder.capture(*((per_s / rate_hz, burst) for per_s, burst in (waveforms, candidates)))
-        self._waveforms, self._candidates = self._finder.waveforms.captured, self._finder.candidates.captured
+    def capture_at_rate(self, per_s: float, burst: float) -> None:
+        self._finder.waveforms = WaveformCapture(per_s / self.instrument.sample_rate_hz, burst)
+        self._waveforms = self._finder.waveforms.captured
+
+    def sample_into(self, reservoir: Reservoir) -> None:
+        self._finder.reservoir = reservoir
 
     def push(self, item: Item | None) -> None:
         if isinstance(item, np.ndarray):
@@ -320,6 +325,10 @@ class WindowFrontEnd(FrontEnd):
             self._waveforms.append((number, item.samples[start:end].astype(np.float32)))
         smoothing = frames_per_cell(samples) if (samples := self.instrument.pulse_samples) else 0
         sign = _SIGNS[self.instrument.trigger.polarity] or 1
+        if item.triggers is not None:
+            samples_f32 = np.asarray(item.samples, np.float32)
+            encode_triggered(self._encoder, samples_f32, item.offsets, item.triggers, smoothing or 1)
+            return
         try:
             encode_windows(self._encoder, item.samples, item.offsets, smoothing, sign)
         except NotFiniteError as error:
@@ -329,11 +338,3 @@ class WindowFrontEnd(FrontEnd):
 
     def _positions(self, first: int, centre_s: NDArray[np.float64]) -> NDArray[np.float64]:
         return np.arange(first, first + len(centre_s), dtype=np.float64)
-
-
-def _take_rows(captured: deque[tuple[int, Counts]], first: int, count: int) -> list[tuple[int, Counts]]:
-    taken = []
-    while captured and captured[0][0] < first + count:
-        number, counts = captured.popleft()
-        taken.append((number - first, counts))
-    return taken

@@ -111,7 +111,7 @@ def estimate_abundances(sums: IntervalSums, is_stream: bool, merged: bool) -> Ab
             [share.low[:-1] - systematic, share.high[:-1] + systematic], 0, 1
         )
         limit[:-2] = np.minimum(limit[:-2] + systematic, 1)
-    columns: dict[str, list[object]] = {"count": counts.astype(int).tolist()}
+    columns: dict[str, list[object]] = {"count": counts.round().astype(int).tolist()}
     places = range(len(counts))
     if shares:
         factor = references[0].share_factor if references else 1

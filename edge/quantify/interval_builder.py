@@ -16,7 +16,7 @@ from edge.contracts.particles import NO_PARTICLE, Flag, Particles, concatenate
 from edge.pulses.checkpoints import IntervalEnd, Probe
 from edge.pulses.front_end import Totals
 from edge.pulses.scan import Batch, ScanEvent
-from edge.quantify.interval_sums import IntervalSums
+from edge.quantify.interval_sums import IntervalSums, trigger_weights
 from edge.quantify.monitor import Monitor
 from edge.quantify.outages import Outages, Probes
 from edge.quantify.pulse_profile import PulseSample
@@ -47,7 +47,7 @@ class IntervalBuilder:
     """Sums heights and labels, which is all that segmented pulses have."""
 
     def __init__(self, instrument: Instrument) -> None:
-        self._instrument, self._weights = instrument, _trigger_weights(instrument)
+        self._instrument, self._weights = instrument, trigger_weights(instrument)
         self._model: Bundle | None = None
         self._number = self._start = 0
         self._before = Totals()
@@ -211,11 +211,3 @@ def interval_builder(source: Source, monitor: Monitor, outages: Outages) -> Inte
     if source.segmented:
         return IntervalBuilder(source.instrument)
     return StreamIntervalBuilder(source.instrument, monitor, outages)
-
-
-def _trigger_weights(instrument: Instrument) -> NDArray[np.float32]:
-    """What turns a pulse's calibrated heights back into the counts that the trigger saw."""
-    weights = np.isin(instrument.channels, instrument.trigger_channels) / instrument.units_per_count
-    if instrument.calibration:
-        weights = weights @ np.linalg.pinv(instrument.calibration.mixing(instrument.channels))
-    return np.asarray(weights, np.float32)

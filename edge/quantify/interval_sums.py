@@ -171,6 +171,36 @@ class IntervalSums:
             self["label_histogram"] += one_in * counts
             self["label_weights_squared"] += one_in**2 * counts.sum()
 
+    def unlabelled(self, manifest: Manifest | None) -> "IntervalSums":
+        """A copy for another model, which has classified no pulse yet."""
+        other = IntervalSums(self.instrument, manifest)
+        for name in self._parts.dtype.names:
+            if name not in ("heights", "label_histogram", "label_weights_squared"):
+                other[name] = self[name]
+        other["heights"][EMPTY_ROW] = self["heights"][EMPTY_ROW]
+        other["heights"][UNLABELLED_ROW] = self["heights"][EMPTY_ROW + 1 :].sum(axis=0)
+        return other
+
+    def add_sample(self, particles: Particles, thresholds: NDArray[np.float32], weight: float) -> None:
+        """Give their labels to pulses that are counted already. Each stands for `weight` of them."""
+        assert self.manifest
+        heights = np.zeros((1 + len(self.manifest.classes), HEIGHT_BINS))
+        rows = np.where(particles.label == UNKNOWN, 0, particles.label + 1)
+        np.add.at(heights, (rows, height_bins(particles, thresholds, self.instrument)), 1)
+        counts = label_histogram(particles, self.manifest)
+        self.add_sampled(heights, weight * counts, weight**2 * counts.sum())
+
+    def add_sampled(self, heights: Vector, histogram: Vector, weights_squared: float) -> None:
+        """The same from sums. `heights` has a row for unknown particles, and then for each class."""
+        own = self["heights"]
+        own[UNKNOWN_ROW] += heights[0]
+        own[FIRST_CLASS_ROW:] += heights[1:]
+        # Rounding may put a pulse in the next bin, so the total is kept by scaling.
+        left = np.maximum(own[UNLABELLED_ROW] - heights.sum(axis=0), 0)
+        own[UNLABELLED_ROW] = left * (max(own[UNLABELLED_ROW].sum() - heights.sum(), 0) / (left.sum() or 1))
+        self["label_histogram"] += histogram
+        self["label_weights_squared"] += weights_squared
+
     def add_probe(self, levels: Levels) -> None:
         """Whether it saw a crowd is decided later, with the others."""
         variances = [noise * noise for noise in levels.channel_noise]
@@ -193,6 +223,23 @@ class IntervalSums:
             if self["label_weights_squared"]
             else weighted
         )
+
+
+def trigger_weights(instrument: Instrument) -> NDArray[np.float32]:
+    """What turns a pulse's calibrated heights back into the counts that the trigger saw."""
+    weights = np.isin(instrument.channels, instrument.trigger_channels) / instrument.units_per_count
+    if instrument.calibration:
+        weights = weights @ np.linalg.pinv(instrument.calibration.mixing(instrument.channels))
+    return np.asarray(weights, np.float32)
+
+
+def height_bins(
+    particles: Particles, thresholds: NDArray[np.float32], instrument: Instrument
+) -> NDArray[np.intp]:
+    """Where `IntervalAccumulator` puts each in the histogram of heights."""
+    with np.errstate(all="ignore"):
+        octaves = np.log2(np.fmax(particles.heights @ trigger_weights(instrument) / thresholds, 1))
+    return np.asarray(np.minimum(BINS_PER_OCTAVE * octaves, HEIGHT_BINS - 1), np.intp)
 
 
 def reach_s(instrument: Instrument) -> float:

@@ -12,6 +12,7 @@ from edge import __version__
 from edge.acquire.source import Source
 from edge.contracts.bundle import Bundle
 from edge.contracts.particles import EMPTY, RESERVED_LABELS, Particles
+from edge.contracts.sample import SampleLayer
 from edge.contracts.settings import NodeSettings, StorageSettings
 from edge.quantify.interval_builder import IntervalRow
 from edge.records.clock import TimeAnchor, boot_id
@@ -21,11 +22,11 @@ ALERTS_KEY = "alerts"
 # On shore: changes whenever a stored interval is replaced, for whoever caches sums.
 REPLACED_KEY = "replaced"
 
+# What raw waveforms were drawn from. Only nodes of schema 1 and 2 kept any of the unknown particles.
 Sample = Literal["all", "unknown"]
 
 
 class Waveform(NamedTuple):
-    sample: Sample
     time_s: float
     counts: NDArray[np.float32]
     reserved: bool = False
@@ -93,6 +94,7 @@ class Commit:
     gaps: list[tuple[int, int]] = field(default_factory=list)
     anchors: list[TimeAnchor] = field(default_factory=list)
     waveforms: list[Waveform] = field(default_factory=list)
+    sample: list[SampleLayer] = field(default_factory=list)
     # By number, as an open one is replaced by its later states.
     intervals: dict[int, IntervalRow] = field(default_factory=dict)
     alerts: list[AlertChange] = field(default_factory=list)
@@ -115,6 +117,10 @@ class Commit:
     def waveform_bytes(self) -> int:
         return sum(waveform.counts.nbytes for waveform in self.waveforms)
 
+    @property
+    def sample_bytes(self) -> int:
+        return sum(layer.size for layer in self.sample)
+
     def labels(self) -> Counter[str]:
         """Of all its particles, shed or not."""
         labels = self.dropped_labels.copy()
@@ -132,6 +138,10 @@ class Commit:
         self.dropped_labels = self.labels()
         self.dropped += sum(map(len, self.batches))
         self.batches, self.gaps = [], []
+
+    def shed_sample(self) -> None:
+        """All but each interval's first layer, which is hardly larger than the interval."""
+        self.sample = [layer for layer in self.sample if not layer.layer]
 
     def absorb(self, later: "Commit") -> None:
         """Become both commits. They are of one run, and have shed their particles."""

@@ -81,7 +81,10 @@ class Aggregator:
     def setup(self, row: StoredInterval) -> object:
         """Rows can be added up if this is equal."""
         run = self.runs[row.run]
-        return row.model, run.instrument, run.origin, run.segmented
+        return self.model_of(row), run.instrument, run.origin, run.segmented
+
+    def model_of(self, row: StoredInterval) -> str | None:
+        return row.model
 
     def resample(
         self, rows: Iterable[StoredInterval], reports: Sequence[Interval], step_us: int = 0
@@ -111,7 +114,7 @@ class Aggregator:
     def estimate(self, rows: Iterable[StoredInterval]) -> Interval | None:
         """One interval from rows with one set-up. It has every warning of its parts."""
         total = self.add(rows)
-        return _estimate(*total, self.runs[total[0].run]) if total else None
+        return estimate_interval(*total, self.runs[total[0].run]) if total else None
 
     def add(self, rows: Iterable[StoredInterval]) -> tuple[StoredInterval, IntervalSums] | None:
         """The rows as one, and its sums, which are not packed into it. None if no row is intact."""
@@ -170,7 +173,7 @@ def latest_interval(records: Records) -> Interval | None:
     )
 
 
-def _estimate(row: StoredInterval, sums: IntervalSums, run: Run) -> Interval:
+def estimate_interval(row: StoredInterval, sums: IntervalSums, run: Run) -> Interval:
     instrument, manifest = run.instrument, sums.manifest
     qc = QcResult(QcFlag(row.faults), QcFlag(row.tested), frozenset(json.loads(row.dead_channels)))
     merged = bool(qc.flags & QcFlag.MERGED_PULSES)

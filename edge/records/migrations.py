@@ -18,7 +18,21 @@ NODE_STEPS = {
     2: Migration(
         ("ALTER TABLE runs ADD COLUMN token TEXT", "ALTER TABLE runs ADD COLUMN folder_stamp TEXT"),
         ("CREATE TEMP VIEW runs AS SELECT *, NULL AS token, NULL AS folder_stamp FROM main.runs",),
-    )
+    ),
+    3: Migration(
+        (
+            "CREATE TABLE samples (id INTEGER PRIMARY KEY AUTOINCREMENT, "
+            "run INTEGER NOT NULL REFERENCES runs, size INTEGER NOT NULL, number INTEGER NOT NULL, "
+            "layer INTEGER NOT NULL, layout INTEGER NOT NULL, population INTEGER NOT NULL, "
+            "pulses INTEGER NOT NULL, measured BLOB NOT NULL, waveforms BLOB NOT NULL)",
+            "CREATE INDEX samples_of_interval ON samples (run, number, layer, pulses)",
+            "CREATE INDEX samples_by_layer ON samples (layer, id, size)",
+        ),
+        (
+            "CREATE TEMP TABLE samples "
+            "(id, run, size, number, layer, layout, population, pulses, measured, waveforms)",
+        ),
+    ),
 }
 SHORE_STEPS = {
     2: Migration(

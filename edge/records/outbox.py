@@ -8,6 +8,7 @@ Nothing here writes to the database, and every query is short.
 """
 
 import hashlib
+import math
 import sqlite3
 from collections.abc import Callable, Iterable
 
@@ -18,15 +19,18 @@ from edge.records.intervals import Aggregator, StoredInterval
 from edge.records.reader import Records, Run
 from edge.records.schema import DamagedRecords, database_tag
 
-# Most urgent first, but after what they refer to. Waveforms are only sampled, and come last.
+# Most urgent first, but after what they refer to. The last two go only in part.
 TABLES: dict[Stream, str] = {
     "run": "runs",
     "alert": "alerts",
     "model": "models",
     "clock_fix": "clock_fixes",
     "interval": "intervals",
+    "sample": "samples",
     "waveform": "waveforms",
 }
+# The layers above these are too large for a broker.
+_MOST_LAYERS = 7
 # What tells a row from any other of its id. A backup may hold the beginning of an interval that went on.
 _IDENTITIES: dict[Stream, str] = {
     "alert": "SELECT run, frame, name FROM alerts WHERE id = ?",
@@ -53,7 +57,9 @@ class Outbox:
         self._manifests: dict[str, Manifest] = {}
         self._aggregator = Aggregator(records, self._runs, self._manifests)
         # One query, so that whatever an interval refers to lies within the other ends.
-        ends = ", ".join(f"(SELECT coalesce(max(rowid), 0) FROM main.{table})" for table in TABLES.values())
+        ends = ", ".join(
+            f"(SELECT coalesce(max(rowid), 0) FROM {_stored(table)})" for table in TABLES.values()
+        )
         filling = (
             "SELECT id FROM intervals WHERE id = (SELECT max(id) FROM intervals) "
             "AND NOT closed AND run = (SELECT max(id) FROM runs)"
@@ -115,6 +121,21 @@ class Outbox:
         query = "SELECT count(DISTINCT boot_id) > 1 FROM runs WHERE id IN (?, ?)"
         return bool(self.records.rows(query, run, other)[0][0])
 
+    def next_layer(self, after: int, credit_bytes: float) -> int | None:
+        """The id of the sample's next row to send: as many layers as fit, or else some of the first."""
+        query = "SELECT min(id), count(*), total(size) FROM samples WHERE layer = ? AND id > ? AND id <= ?"
+        chosen, size = [], 0.0
+        for layer in range(_MOST_LAYERS):
+            first, count, own_size = self.records.rows(query, layer, after, self.ends["sample"])[0]
+            if (size := size + own_size) > credit_bytes:
+                break
+            chosen += [first] if count else []
+        if layer:
+            return min(chosen, default=None)
+        stride = math.ceil(count / math.ceil(count * credit_bytes / size))
+        query = "SELECT id FROM samples WHERE layer = 0 AND id > ? ORDER BY id LIMIT 1 OFFSET ?"
+        return next((row[0] for row in self.records.rows(query, after, stride - 1)), None)
+
     def first_waveform(self) -> int:
         """The oldest make room for new ones."""
         return int(self.records.rows("SELECT coalesce(min(id), 1) FROM waveforms")[0][0])
@@ -147,6 +168,11 @@ class Outbox:
     def setup(self, row: sqlite3.Row) -> object:
         self.run(row["run"])
         return self._aggregator.setup(StoredInterval(*row))
+
+
+def _stored(table: str) -> str:
+    """The view over an older schema's table has no rowid. One that it lacks stands in whole."""
+    return table if table == "samples" else f"main.{table}"
 
 
 def _digest(*parts: object) -> str:

@@ -111,6 +111,7 @@ class Records(AbstractContextManager["Records"]):
             table: self.rows(f"SELECT coalesce(max(id), 0) FROM {table}")[0][0]
             for table in ("blocks", "waveforms", "intervals")
         }
+        self.last_sample_id: int = self.rows("SELECT coalesce(max(id), 0) FROM samples")[0][0]
 
     def __exit__(self, *_: object) -> None:
         self._database.close()
@@ -292,6 +293,7 @@ class Records(AbstractContextManager["Records"]):
             "labels": {row["label"]: row["particles"] for row in self.rows("SELECT * FROM label_counts")},
             "waveforms": sum(self.waveform_counts().values()),
             "unknown_waveforms": sum(self.waveform_counts("unknown").values()),
+            "sampled": int(self.rows("SELECT total(pulses) FROM samples")[0][0]),
             "health": json.loads(last_run.pop("health", "{}")),
             "last_run": last_run or None,
         }

@@ -84,13 +84,14 @@ def update_copy(
     with translate_sqlite_errors(path), closing(open_database(path, writable=True)) as database:
         database.row_factory = None
         theirs = of["columns"]
-        # An older schema lacks only the last columns.
+        # An older schema lacks only the sample and the last columns.
         if any(
             table not in theirs or theirs[table] != columns[: len(theirs[table])]
             for table, columns in _columns(database).items()
+            if table in theirs or table != "samples"
         ):
             raise PolarpulseError("its records have another schema; upgrade polarpulse on this computer")
-        logs, starts = _logs(database), _ends(database)
+        logs, starts = [table for table in _logs(database) if table in theirs], _ends(database)
         held = {
             table: [_digest(table, row) for row in rows] for table, rows in _mutable_rows(database).items()
         }

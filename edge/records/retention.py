@@ -1,4 +1,4 @@
-"""Keeping the records inside their quota: waveforms give way first, then old particles, and nothing else."""
+"""Keeping the records inside their quota: waveforms give way, then old particles and the sample alike."""
 
 import shutil
 import sqlite3
@@ -23,6 +23,17 @@ _ROWS_AT_A_TIME = 8
 _FORECAST_RUNS = 48
 _USED_PAGES = "SELECT page_count - freelist_count FROM pragma_page_count, pragma_freelist_count"
 _SPARE_BYTES = "SELECT total(size) FROM waveforms WHERE reserved = 0"
+_SAMPLE_BYTES = "SELECT total(size) FROM samples"
+_STORED_PARTICLES = "SELECT total(particles - particles_dropped) FROM runs"
+# The oldest row of each layer, without reading through the index.
+_OLDEST_LAYERS = """
+WITH RECURSIVE layers (layer) AS (
+    SELECT min(layer) FROM samples
+    UNION SELECT (SELECT min(layer) FROM samples WHERE layer > layers.layer) FROM layers WHERE layer NOT NULL
+)
+SELECT id, samples.layer, size FROM layers
+CROSS JOIN samples ON id = (SELECT min(id) FROM samples WHERE layer = layers.layer)
+"""
 
 
 @dataclass(frozen=True)
@@ -49,6 +60,8 @@ class Retention:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._execute = database.execute
         self._spare_bytes = self._spare_waveform_bytes()
+        self._sample_bytes = float(self._execute(_SAMPLE_BYTES).fetchone()[0])
+        self._particles = float(self._execute(_STORED_PARTICLES).fetchone()[0])
 
     def used_bytes(self) -> int:
         return int(self._execute(_USED_PAGES).fetchone()[0]) * PAGE_BYTES
@@ -64,16 +77,21 @@ class Retention:
         limit = max(limit, self.used_bytes() - _SHRINK_BYTES)
 
         def is_tight() -> bool:
-            return self.used_bytes() + commit.particle_bytes + commit.waveform_bytes + _SLACK_BYTES > limit
+            added = commit.particle_bytes + commit.waveform_bytes + commit.sample_bytes
+            return self.used_bytes() + added + _SLACK_BYTES > limit
 
         while is_tight() and self._drop_waveforms():
             pass
         if is_tight():
             commit.shed_waveforms()
-        while is_tight() and self._drop_particles():
+        while is_tight() and self._shrink_the_larger():
             pass
         if is_tight():
             commit.shed_particles()
+        if is_tight():
+            commit.sample = []
+        self._sample_bytes += commit.sample_bytes
+        self._particles += sum(map(len, commit.batches))
         if any(change.raised for change in commit.alerts):
             self._execute(
                 "UPDATE waveforms SET reserved = 1 WHERE id IN "
@@ -105,6 +123,22 @@ class Retention:
             self._spare_bytes -= size
         return bool(oldest)
 
+    def _shrink_the_larger(self) -> bool:
+        """Of the sample and the particles' rows."""
+        row = self._execute("SELECT length(data) / particles FROM blocks ORDER BY id LIMIT 1").fetchone()
+        is_sample_larger = row and self._sample_bytes > row[0] * self._particles
+        return (is_sample_larger and self._thin_sample()) or self._drop_particles() or self._thin_sample()
+
+    def _thin_sample(self) -> bool:
+        """Drop one layer. Each lasts half as long as the one below, so samples halve as their age doubles."""
+        if not (oldest := self._execute(_OLDEST_LAYERS).fetchall()):
+            return False
+        (following,) = self._execute("SELECT max(id) + 1 FROM samples").fetchone()
+        row = max(oldest, key=lambda row: (following - row["id"]) << row["layer"])
+        self._execute("DELETE FROM samples WHERE id = ?", (row["id"],))
+        self._sample_bytes -= row["size"]
+        return True
+
     def _drop_particles(self) -> bool:
         """The oldest block, or the oldest gaps if they are from before it."""
         block = self._execute("SELECT id, run, particles FROM blocks ORDER BY id LIMIT 1").fetchone()
@@ -113,6 +147,7 @@ class Retention:
             self._execute("DELETE FROM gaps WHERE id = ?", (gaps["id"],))
         elif block:
             self._execute("DELETE FROM blocks WHERE id = ?", (block["id"],))
+            self._particles -= block["particles"]
             self._execute(
                 "UPDATE runs SET particles_dropped = particles_dropped + ? WHERE id = ?",
                 (block["particles"], block["run"]),

@@ -33,26 +33,29 @@ _FIRST_REDATED = (
 )
 
 
-def read_rollups(aggregator: Aggregator, cache_file: Path) -> list[StoredInterval]:
-    """Up to date, in the order recorded. Each is of neighbouring rows with one hour, set-up and clock."""
+def read_rollups(aggregator: Aggregator, cache_file: Path, version: str = "") -> list[StoredInterval]:
+    """Up to date, in the order recorded. Each is of neighbouring rows with one hour, set-up and clock.
+
+    Those of another `version` are made again.
+    """
     aggregator = replace(aggregator, on_damaged=None)
     try:
         cache_file.parent.mkdir(parents=True, exist_ok=True)
         try:
-            return _refresh(cache_file, aggregator)
+            return _refresh(cache_file, aggregator, version)
         except sqlite3.Error:
             cache_file.unlink(missing_ok=True)
-            return _refresh(cache_file, aggregator)
+            return _refresh(cache_file, aggregator, version)
     except (OSError, sqlite3.Error):
         # Slow, but right.
-        return _refresh(":memory:", aggregator)
+        return _refresh(":memory:", aggregator, version)
 
 
-def _refresh(path: Path | str, aggregator: Aggregator) -> list[StoredInterval]:
+def _refresh(path: Path | str, aggregator: Aggregator, version: str) -> list[StoredInterval]:
     with closing(sqlite3.connect(path, timeout=_LOCK_TIMEOUT_S)) as cache, cache:
         # A second page or dashboard waits for this lock, and then finds the work done.
         cache.executescript(f"BEGIN IMMEDIATE; {_SCHEMA}")
-        cache.executemany(_INSERT, _roll_up(aggregator, _drop_stale(cache, aggregator.records)))
+        cache.executemany(_INSERT, _roll_up(aggregator, _drop_stale(cache, aggregator.records, version)))
         return _known(aggregator, cache.execute("SELECT * FROM rollups").fetchall())
 
 
@@ -63,9 +66,10 @@ def _known(aggregator: Aggregator, rows: list[sqlite3.Row]) -> list[StoredInterv
     return list(takewhile(lambda row: row.run in runs and row.model in models, stored))
 
 
-def _drop_stale(cache: sqlite3.Connection, records: Records) -> int:
+def _drop_stale(cache: sqlite3.Connection, records: Records, version: str) -> int:
     """Returns the id of the last row that is still rolled up."""
     identity, last_fix = records.rows(_SOURCE, REPLACED_KEY)[0]
+    identity += version
     cached_identity, cached_fix = cache.execute("SELECT * FROM source").fetchone() or (None, 0)
     last = cache.execute("SELECT * FROM rollups ORDER BY id DESC LIMIT 1").fetchone()
     stale_from, is_redated = 0, cached_fix < last_fix

@@ -127,3 +127,19 @@ CREATE TABLE events (
     utc_ns INTEGER NOT NULL DEFAULT 0,  -- as the clock stood
     repeats INTEGER NOT NULL DEFAULT 1  -- times in close succession, of which this was the last
 );
+
+-- A random sample of each interval's pulses, in layers: see edge.contracts.sample.
+CREATE TABLE samples (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    run INTEGER NOT NULL REFERENCES runs,
+    size INTEGER NOT NULL,         -- of the two blobs, in bytes, so that an index can add them up
+    number INTEGER NOT NULL,       -- of the interval
+    layer INTEGER NOT NULL,
+    layout INTEGER NOT NULL,
+    population INTEGER NOT NULL,   -- the pulses from which all the interval's layers were drawn
+    pulses INTEGER NOT NULL,
+    measured BLOB NOT NULL,
+    waveforms BLOB NOT NULL
+);
+CREATE INDEX samples_of_interval ON samples (run, number, layer, pulses);
+CREATE INDEX samples_by_layer ON samples (layer, id, size);

@@ -11,6 +11,7 @@ import numpy as np
 from edge.contracts.bundle import Bundle
 from edge.contracts.manifest import Manifest
 from edge.contracts.particles import Particles
+from edge.contracts.sample import SampleLayer
 from edge.quantify.interval_builder import IntervalRow
 from edge.records.clock import TimeAnchor, boot_id
 from edge.records.commit import Commit, Event, RunEntry
@@ -75,6 +76,9 @@ class TableWriter:
             "waveforms", run=run, sample=sample, time_s=time_s, reserved=reserved, size=len(data), data=data
         )
 
+    def add_sample(self, run: int, layer: SampleLayer) -> None:
+        self.insert("samples", run=run, size=layer.size, **layer._asdict())
+
     def add_clock_fix(self, boot: str, monotonic_ns: int, offset_ns: int) -> None:
         self.insert("clock_fixes", boot_id=boot, monotonic_ns=monotonic_ns, offset_ns=offset_ns)
 
@@ -98,8 +102,10 @@ class TableWriter:
             self.insert("gaps", run=run_id, after_block=latest, data=np.array(commit.gaps, "<i8").tobytes())
         for anchor in commit.anchors:
             self._add_anchor(anchor, run_id, run.description["boot_id"])
-        for sample, time_s, counts, reserved in commit.waveforms:
-            self.add_waveform(run_id, sample, time_s, counts.astype("<f4").tobytes(), reserved)
+        for time_s, counts, reserved in commit.waveforms:
+            self.add_waveform(run_id, "all", time_s, counts.astype("<f4").tobytes(), reserved)
+        for layer in commit.sample:
+            self.add_sample(run_id, layer)
 
     def update_run(self, commit: Commit, run: RunEntry, run_id: int, grown_bytes: int) -> None:
         self.execute(

@@ -111,6 +111,7 @@ class Writer:
         if run and not self._is_within_budget(commit, run):
             commit.shed_waveforms()
             commit.shed_particles()
+            commit.shed_sample()
             self._announce(
                 "write limit", "particles_mb_per_day is reached: only some particles' rows are stored"
             )
@@ -182,6 +183,7 @@ class Writer:
     def _hold(self, commit: Commit) -> None:
         commit.shed_waveforms()
         commit.shed_particles()
+        commit.sample = []
         last = self._held[-1] if self._held else None
         if last and last.run is commit.run and len(last.intervals) <= HELD_INTERVALS_PER_COMMIT:
             last.absorb(commit)
@@ -195,7 +197,7 @@ class Writer:
         self._budget_at = now
         if self._budget_used >= allowed:
             return False
-        self._budget_used += commit.particle_bytes + commit.waveform_bytes
+        self._budget_used += commit.particle_bytes + commit.waveform_bytes + commit.sample_bytes
         return True
 
     def _is_log_pinned(self, run: RunEntry) -> bool:

@@ -20,6 +20,7 @@ from edge.contracts.settings import NodeSettings
 from edge.pulses.classifier import Classifier
 from edge.pulses.front_end import FrontEnd
 from edge.pulses.labelling import Subsampler
+from edge.pulses.sampler import Sampler
 from edge.pulses.scan import Batch, Scan, ScanEvent, Tick
 from edge.quantify.interval_builder import interval_builder
 from edge.records.clock import anchor_at, stated_anchor
@@ -27,7 +28,7 @@ from edge.records.commit import AlertChange, Commit, Counters, Event, RunEntry
 from edge.records.writer import Writer
 from edge.runtime.quality_monitor import QualityMonitor
 from edge.runtime.sources import StopReason, first_frames
-from edge.runtime.waveforms import WaveformSampler
+from edge.runtime.waveforms import WaveformKeeper
 from edge.updates.model_supervisor import ModelSupervisor
 
 POLL_S = 0.25
@@ -90,7 +91,9 @@ class AcquisitionRun:
         self._log = _EventLog(self._front_end)
         self._quality = QualityMonitor(folder, source, settings)
         self._intervals = interval_builder(source, self._quality.monitor, self._quality.outages)
-        self._waveforms = WaveformSampler(settings.storage)
+        self._waveforms = WaveformKeeper(self._front_end, settings.storage)
+        minutes = settings.intervals.length_s / 60
+        self._sampler = Sampler(self._front_end, settings.storage.sample_per_minute * minutes)
         self._models = ModelSupervisor(folder, source, settings, self._log.announce)
         self._commit = Commit()
         self._commit_bytes = self._particles = self._unknown = 0
@@ -196,7 +199,8 @@ class AcquisitionRun:
             self._particles += len(event.particles)
             self._unknown += int(np.count_nonzero(event.particles.label == UNKNOWN))
             self._quality.rising.add(event.particles)
-            for waveform in self._waveforms.select(event, self._quality.rising.population):
+            self._sampler.add(event)
+            for waveform in self._waveforms.select(event):
                 commit.waveforms.append(waveform)
                 self._commit_bytes += waveform.counts.nbytes
         elif isinstance(event, Gap):
@@ -207,9 +211,12 @@ class AcquisitionRun:
             self._log.announce(event.kind, event.message)
         if closed := self._intervals.add(event):
             commit.intervals[closed.row.number] = closed.row
-            self._commit_bytes += len(closed.row.statistics)
-            signal_s = closed.row.end_frame / self._source.instrument.sample_rate_hz
-            self._report(self._quality.review(closed, self._start_utc_s + signal_s))
+            rate_hz = self._source.instrument.sample_rate_hz
+            self._report(self._quality.review(closed, self._start_utc_s + closed.row.end_frame / rate_hz))
+            rising, start_s = self._quality.rising.population, closed.row.first_frame / rate_hz
+            layers = self._sampler.close(closed.row.number, start_s, rising.holds if rising else None)
+            commit.sample += layers
+            self._commit_bytes += len(closed.row.statistics) + sum(layer.size for layer in layers)
 
     def _add_all(self, events: Iterable[ScanEvent]) -> None:
         for event in events:
@@ -274,7 +281,6 @@ class AcquisitionRun:
         self._scan.use(classifier)
         self._commit.model = classifier.bundle if classifier else None
         self._intervals.use(self._commit.model)
-        self._waveforms.start_capture(self._front_end, self._commit.model)
 
 
 def _peak_memory_mb() -> float | None:

@@ -58,7 +58,7 @@ def describe_status(status: dict[str, Any]) -> str:
         "particles": f"{status['particles']:,}",
         **{f"  {label}": f"{count:,}" for label, count in status["labels"].items()},
         "samples": f"{status['samples_read']:,} read, {status['samples_lost']:,} lost",
-        "waveforms": f"{status['waveforms']:,} kept of all, {status['unknown_waveforms']:,} of the unknown",
+        "waveforms": f"{status['sampled']:,} in the sample, {status['waveforms']:,} raw",
         "storage": _describe_storage(**status["storage"]),
     }
     if status["damaged"]:

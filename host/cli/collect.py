@@ -42,6 +42,7 @@ def collect(
         result = collector.collect(store, sources, once, stop)
     text = (
         f"Stored in {store}: intervals {result['interval']:,}, alerts {result['alert']:,}, "
+        f"layers of the sample {result['sample']:,}, "
         f"waveforms {result['waveform']:,}, Iridium messages {result['summary']:,}."
     )
     if result["set_aside"]:

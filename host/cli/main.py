@@ -15,6 +15,7 @@ from host.cli import (
     reprocess,
     reproduce,
     results,
+    sample,
     taos,
     train,
 )
@@ -31,6 +32,8 @@ app.command("evaluate")(evaluate.evaluate)
 app.command("classify")(recordings.classify)
 app.command("quantify")(recordings.quantify)
 app.command("unknowns")(results.unknowns)
+app.command("gate")(sample.gate)
+app.command("compare")(sample.compare)
 app.command("deploy-model")(deploy.deploy_model)
 app.command("rollback")(deploy.rollback)
 app.command("configure")(deploy.configure)

@@ -53,28 +53,42 @@ def export(
         bool,
         typer.Option("--waveforms", help="Write the raw waveforms kept in one run, by default the latest."),
     ] = False,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="Estimate the intervals again with this model, from the sample."),
+    ] = None,
+    gate: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Count what lies in this gate, from the sample.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a node's particles or concentrations to a file. The node may be running.
 
     Example: host export buoy --out june.nc --per hour --start 2026-06-01 --end 2026-07-01
     """
+    from edge.contracts.settings import read_node_instrument
     from edge.records.reader import Records
     from host.deploy.mirror import node_folder
+    from host.explore.gates import GateLabeller, read_gate
     from host.export.formats import export_records, site_of
     from host.export.waveforms import export_waveforms
     from host.store.filters import RecordFilter
     from host.store.intervals import IntervalStore
+    from host.training.models import load_model
 
     if waveforms and (per or classes or site):
         raise PolarpulseError("--waveforms writes a row per sample; leave out --per, --classes and --site")
+    if sum(map(bool, (waveforms, model, gate))) > 1:
+        raise PolarpulseError("--waveforms, --model and --gate each choose what is written; give one of them")
     wanted, changes = RecordFilter.of(start, end, run), dict(map(_key_and_value, site or ()))
     with Records(node_folder(node)) as records:
         if waveforms:
             count, what = export_waveforms(records, out, wanted), "waveforms"
         else:
             row, described = per.value if per else None, site_of(records.node, changes)
-            count, what = export_records(IntervalStore(records), out, wanted, row, described, classes)
+            labeller = GateLabeller(read_gate(gate), read_node_instrument(records.node)) if gate else None
+            store = IntervalStore(records, model=load_model(model) if model else None, labeller=labeller)
+            count, what = export_records(store, out, wanted, row, described, classes)
     report(
         {what: count, "out": str(out)},
         f"Wrote {count:,} {what[:-1] if count == 1 else what} to {out}.",

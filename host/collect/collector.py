@@ -29,6 +29,7 @@ class CollectResult(TypedDict):
     # New rows by stream, and new Iridium messages.
     interval: int
     alert: int
+    sample: int
     waveform: int
     summary: int
     # Messages.

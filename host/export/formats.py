@@ -47,8 +47,14 @@ def export_records(
         raise PolarpulseError(
             f"{path}: the name must end in {', '.join(SUFFIXES)}, .fcs or .nc, which picks the format"
         )
+    if store.labeller and (per == "particle" or suffix == ".fcs"):
+        raise PolarpulseError(
+            f"{path}: the sample gives intervals, not particles; use --per hour, in .csv or .nc"
+        )
     per = per or (
-        "interval" if suffix == ".nc" or (suffix != ".fcs" and is_ashore(store.records.node)) else "particle"
+        "interval"
+        if suffix == ".nc" or store.labeller or (suffix != ".fcs" and is_ashore(store.records.node))
+        else "particle"
     )
     if suffix == (".nc" if per == "particle" else ".fcs"):
         holds = "intervals" if suffix == ".nc" else "particles"

@@ -1,6 +1,6 @@
 """The raw waveforms that a node kept, as a segmented recording that every host command reads."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.sidecar import Sidecar, claim_sidecar, write_sidecar
+from edge.pulses.front_end import Counts
 from edge.records.commit import Sample
 from edge.records.reader import Records, Run, StoredWaveform
 from host.export.files import batched, write_tables
@@ -58,6 +59,9 @@ def waveforms_in(
 def _tables(waveforms: Iterator[StoredWaveform], run: Run) -> Iterator[pa.Table]:
     for page in batched(waveforms, WAVEFORMS_PER_TABLE):
         # The particle's own time_s is the id, which joins a waveform to its row in the particle table.
-        ids = np.repeat([time_s for time_s, _ in page], [len(samples) for _, samples in page])
-        samples = np.concatenate([samples for _, samples in page])
-        yield pa.table([ids, *np.ascontiguousarray(samples.T)], ["id", *run.instrument.channels])
+        yield segmented_table([one.time_s for one in page], [one.counts for one in page], run)
+
+
+def segmented_table(ids: Sequence[float], waveforms: Sequence[Counts], run: Run) -> pa.Table:
+    samples = np.ascontiguousarray(np.concatenate(waveforms).T)
+    return pa.table([np.repeat(ids, [*map(len, waveforms)]), *samples], ["id", *run.instrument.channels])

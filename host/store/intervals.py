@@ -11,12 +11,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 from edge.console import note
+from edge.contracts.bundle import Bundle
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.intervals import Interval, Period, QcFlag
+from edge.contracts.settings import is_ashore
 from edge.contracts.taxa import Taxon
+from edge.pulses.classifier import Classifier
 from edge.records.clock import utc_from_microseconds, utc_in_microseconds
-from edge.records.intervals import HOUR_US, Aggregator, StoredInterval, middle_us, warning_names
+from edge.records.intervals import (
+    HOUR_US,
+    Aggregator,
+    DamagedInterval,
+    StoredInterval,
+    middle_us,
+    warning_names,
+)
 from edge.records.reader import Records, Run
+from edge.records.reestimation import Labeller, ModelLabeller, Reestimator
 from edge.records.rollups import read_rollups
 from edge.records.sbd_intervals import SbdIntervals, read_sbd_intervals
 from host.readers.taxa import read_taxa
@@ -52,14 +63,31 @@ class IntervalStore:
 
     A damaged row is left out and named in `damaged`, which whoever shows the result must pass on.
     With `cached`, hourly roll-ups in the user's cache folder give the same results sooner.
+    With a `model`, or another `labeller`, the stored intervals are estimated again from their sample.
     """
 
-    def __init__(self, records: Records, *, cached: bool = False) -> None:
-        self.records, self._cached = records, cached
+    def __init__(
+        self,
+        records: Records,
+        *,
+        cached: bool = False,
+        model: Bundle | None = None,
+        labeller: Labeller | None = None,
+    ) -> None:
+        self.records, self._cached, self.model = records, cached, model
+        self.labeller = ModelLabeller(Classifier(model)) if model else labeller
         self.damaged: dict[str, None] = {}
-        self.aggregator = Aggregator(
-            records, records.runs(), records.manifests(), lambda error: self.damaged.setdefault(str(error))
+        self.aggregator = (
+            Reestimator.of(records, self.labeller, self._on_damaged)
+            if self.labeller
+            else Aggregator(records, records.runs(), records.manifests(), self._on_damaged)
         )
+
+    def _on_damaged(self, error: DamagedInterval) -> None:
+        self.damaged.setdefault(str(error))
+
+    def as_recorded(self) -> "IntervalStore":
+        return IntervalStore(self.records, cached=self._cached) if self.labeller else self
 
     @cached_property
     def sbd(self) -> SbdIntervals:
@@ -70,7 +98,10 @@ class IntervalStore:
         return self.refresh_rollups()
 
     def refresh_rollups(self) -> list[StoredInterval]:
-        return read_rollups(self.aggregator, cache_file(self.records.node))
+        node, model_id = self.records.node, self.labeller.model_id if self.labeller else None
+        # Ashore a sample may come long after its interval.
+        version = str(self.records.last_sample_id) if model_id and is_ashore(node) else ""
+        return read_rollups(self.aggregator, cache_file(node, model_id), version)
 
     def intervals(self, wanted: RecordFilter = ALL_TIME, step: str | None = None) -> Iterator[Interval]:
         """In the order recorded. With a `step` from STEPS, neighbours with one set-up are added up."""
@@ -141,10 +172,11 @@ class IntervalStore:
         return PolarpulseError(f"{node}: {owner} has recorded no {what} yet; see `edge status`")
 
 
-def cache_file(node: Path) -> Path:
+def cache_file(node: Path, model_id: str | None = None) -> Path:
     """Nothing is written beside the records."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "polarpulse" / "dashboard"
-    return folder / f"{hashlib.sha256(os.fsencode(node.resolve())).hexdigest()[:16]}-2.sqlite"
+    name = hashlib.sha256(os.fsencode(node.resolve()) + (model_id or "").encode()).hexdigest()[:16]
+    return folder / f"{name}-2.sqlite"
 
 
 def flags_of(interval: Interval) -> int:
@@ -198,8 +230,10 @@ class DatasetInfo:
             self._last_rows.appendleft(row)
             run = self.runs[row.run] = runs[row.run]
             # Runs with equal instruments share one object.
-            setup = id(run.instrument), run.origin, row.model, row.end_us > row.start_us
+            setup = id(run.instrument), run.origin, store.aggregator.model_of(row), row.end_us > row.start_us
             if setup not in examples and (example := store.aggregator.estimate([row])):
+                # Under another model, an interval with no sample has none.
+                setup = (*setup[:2], example.model_id, setup[3])
                 examples[setup] = example
         self.reports = store.reports(wanted)
         for one in self.reports:

@@ -124,7 +124,6 @@ def cost():
             with (
                 mock.patch("edge.runtime.run.interval_builder", return_value=NoIntervals()),
                 mock.patch("edge.pulses.checkpoints.PROBE_RETRY_WIDTHS", 1 << 40),
-                mock.patch("edge.runtime.waveforms.CANDIDATE_FACTOR", 0),
             ):
                 without = cpu_s(node, recording)
             pairs.append(cpu_s(node, recording) / without)

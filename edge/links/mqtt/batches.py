@@ -13,6 +13,7 @@ from edge.console import note
 from edge.contracts import messages as wire
 from edge.contracts.intervals import Abundance
 from edge.contracts.messages import Stream
+from edge.contracts.sample import SampleLayer
 from edge.records.clock import utc_from_microseconds
 from edge.records.outbox import Outbox
 from edge.records.schema import DamagedRecords, UnreachableRecords
@@ -44,7 +45,7 @@ def next_batch(
         batch.rows.append(_fields(outbox, stream, batch.through, row))
         if (size := size + len(wire.to_json(batch.rows[-1]))) > BATCH_BYTES:
             break
-    if stream != "waveform":
+    if stream not in wire.PARTIAL_STREAMS:
         batch.after_mark, batch.mark = (outbox.position(stream, each).mark for each in (after, batch.through))
     return wire.to_json(batch), batch.through
 
@@ -135,6 +136,16 @@ def _interval(outbox: Outbox, row: sqlite3.Row) -> wire.MqttInterval:
     )
 
 
+def _sample(outbox: Outbox, row: sqlite3.Row) -> wire.MqttSample:
+    query = "SELECT first_frame FROM intervals WHERE run = ? AND number = ?"
+    return wire.MqttSample(
+        seq=row["id"],
+        run_mark=outbox.run_mark(row["run"]),
+        anchor=_anchor(outbox, row["run"], outbox.records.rows(query, row["run"], row["number"])[0][0]),
+        **_columns(row, "run", *SampleLayer._fields),
+    )
+
+
 def _waveform(outbox: Outbox, row: sqlite3.Row) -> wire.MqttWaveform:
     run = outbox.run(row["run"])
     frame = 0 if run.segmented else int(row["time_s"] * run.instrument.sample_rate_hz)
@@ -153,6 +164,7 @@ _CONVERTERS: dict[Stream, Callable[[Outbox, sqlite3.Row], wire.MqttRow]] = {
     "model": _model,
     "clock_fix": _clock_fix,
     "interval": _interval,
+    "sample": _sample,
     "waveform": _waveform,
 }
 

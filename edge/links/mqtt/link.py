@@ -34,7 +34,10 @@ POLL_S = 1.0
 RECEIPT_S = 5.0
 FIRST_RETRY_S, LONGEST_RECONNECT_S, LONGEST_RESEND_S = 0.5, 300.0, 6 * 3600.0
 # Every row of these must arrive.
-RELIABLE: tuple[Stream, ...] = tuple(stream for stream in TABLES if stream != "waveform")
+RELIABLE: tuple[Stream, ...] = tuple(stream for stream in TABLES if stream not in wire.PARTIAL_STREAMS)
+# Of `waveforms_kb_per_day`. Raw waveforms have the rest, or all if the node keeps no sample.
+_SAMPLE_SHARE = 0.8
+_BASE64_GROWTH = 4 / 3
 
 
 class MqttLinkState(BaseModel):
@@ -48,6 +51,8 @@ class MqttLinkState(BaseModel):
     last_waveform: int = 0
     waveforms: TokenBucket = Field(default_factory=TokenBucket)
     waveform_bytes: int = 4000
+    last_sample: int = 0
+    sample: TokenBucket = Field(default_factory=TokenBucket)
     updates: TokenBucket = Field(default_factory=TokenBucket)
 
 
@@ -172,7 +177,7 @@ class _MqttSender:
                         (name, outbox, each) for each in RELIABLE if sent[each].through < outbox.ends[each]
                     ]
                     if name == CURRENT:
-                        waiting.append((name, outbox, "waveform"))
+                        waiting += [(name, outbox, "sample"), (name, outbox, "waveform")]
             # An earlier database's intervals keep their place in time, but hold up no alert.
             for name, outbox, stream in sorted(waiting, key=lambda each: list(TABLES).index(each[2])):
                 with self._tolerating_damage():
@@ -184,6 +189,8 @@ class _MqttSender:
         self._publish(stream, payload)
         if stream == "waveform":
             self._state.last_waveform = position.through
+        elif stream == "sample":
+            self._state.last_sample = position.through
         else:
             sent = self._state.databases[name].positions
             self._answered = self.confirmed = False
@@ -219,16 +226,24 @@ class _MqttSender:
             places[name] = SentPositions(database=outbox.database, positions=positions)
             self._token, self._heartbeat_at = secrets.token_hex(4), 0
             if name == CURRENT:
-                self._state.last_waveform = 0
+                self._state.last_waveform = self._state.last_sample = 0
         return places[name]
 
     def _next_message(self, name: str, outbox: Outbox, stream: Stream) -> tuple[bytes, Position] | None:
         state = self._state
-        if stream != "waveform":
+        if stream in RELIABLE:
             after = state.databases[name].positions[stream].through
             payload, through = next_batch(outbox, stream, after, aside=name != CURRENT)
             return payload, outbox.position(stream, through)
-        credit = state.waveforms.available(1000 * self._settings.waveforms_kb_per_day, at_first=0.1)
+        share = _SAMPLE_SHARE if outbox.ends["sample"] else 0
+        bucket, share = (state.sample, share) if stream == "sample" else (state.waveforms, 1 - share)
+        credit = bucket.available(1000 * share * self._settings.waveforms_kb_per_day, at_first=0.1)
+        if stream == "sample":
+            if credit < 1 or not (row := outbox.next_layer(state.last_sample, credit / _BASE64_GROWTH)):
+                return None
+            payload, through = next_batch(outbox, stream, row - 1, limit=1)
+            bucket.credit -= len(payload)
+            return payload, Position(through)
         after = max(state.last_waveform, outbox.first_waveform() - 1)
         waiting = outbox.ends["waveform"] - after
         if credit < 1 or waiting <= 0:
@@ -237,7 +252,7 @@ class _MqttSender:
         stride = math.ceil(waiting / math.ceil(credit / state.waveform_bytes))
         payload, through = next_batch(outbox, "waveform", after + stride - 1, limit=1)
         state.waveform_bytes = len(payload)
-        state.waveforms.credit -= len(payload)
+        bucket.credit -= len(payload)
         return payload, Position(through)
 
     def _send_heartbeat(self) -> None:

@@ -19,8 +19,9 @@ from edge.contracts import messages as wire
 from edge.contracts.documents import validate
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
-from edge.contracts.manifest import Manifest
+from edge.contracts.manifest import MAX_CLASSES, Manifest
 from edge.contracts.messages import MalformedMessage, RowBatch
+from edge.contracts.sample import SampleLayer
 from edge.contracts.settings import DATABASE_FILE, INSTRUMENT_FILE, SETTINGS_FILE, NodeSettings
 from edge.quantify.interval_sums import IntervalSums
 from edge.records.clock import TimeAnchor, utc_in_microseconds
@@ -72,6 +73,7 @@ class ShoreWriter:
             "model": self._add_model,
             "clock_fix": self._add_clock_fix,
             "interval": self._add_interval,
+            "sample": self._add_sample,
             "waveform": self._add_waveform,
         }
 
@@ -86,8 +88,7 @@ class ShoreWriter:
         """Store every row that can be. Returns how many were new, and why each of the others was refused."""
         if not self._database.in_transaction:
             self._database.execute("BEGIN IMMEDIATE")
-        # Waveforms are a sample, so they may have holes.
-        is_ordered, new = stream != "waveform", 0
+        is_ordered, new = stream not in wire.PARTIAL_STREAMS, 0
         refusals: list[str] = []
         was_whole = is_ordered and self._progress.check_order(stream, batch)
         try:
@@ -170,7 +171,7 @@ class ShoreWriter:
         if stream == "run":
             name = refusal_name(batch.database, fields["seq"], fields.get("mark"))
             self._progress.refuse(name, self._runs.setup(batch, fields))
-        elif stream != "waveform":
+        elif stream not in wire.PARTIAL_STREAMS:
             self._progress.refuse(f"model {fields.get('model_id')!a:.70}" if stream == "model" else stream)
         return False
 
@@ -259,6 +260,22 @@ class ShoreWriter:
         if known:
             self._tables.set_state(REPLACED_KEY, time.time_ns())
         return not known
+
+    def _add_sample(self, batch: RowBatch, row: wire.MqttSample) -> bool:
+        query = "SELECT 1 FROM samples WHERE (run, number, layer) = (?, ?, ?)"
+        if self._find(batch, row, query, row.number, row.layer):
+            return False
+        # It belongs to the run that has its interval, if that has come.
+        known = self._find(batch, row, "SELECT run FROM intervals WHERE (run, number) = (?, ?)", row.number)
+        run, instrument = self._add_anchor(batch, row, row.anchor[0], run=known and known["run"])
+        layer = SampleLayer(*(getattr(row, name) for name in SampleLayer._fields))
+        try:
+            if not len(layer.unpack(len(instrument.channels), MAX_CLASSES)[1]):
+                raise ValueError("has no waveforms")
+        except ValueError as error:
+            raise MalformedMessage(str(error)) from None
+        self._tables.add_sample(run, layer)
+        return True
 
     def _add_waveform(self, batch: RowBatch, row: wire.MqttWaveform) -> bool:
         query = "SELECT 1 FROM waveforms INDEXED BY waveforms_by_time WHERE (run, time_s, sample) = (?, ?, ?)"

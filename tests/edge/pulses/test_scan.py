@@ -100,10 +100,8 @@ def test_the_first_segmented_pulses_come_with_their_samples():
     np.testing.assert_array_equal(pulses.waveforms[1][1], np.float32(windows[1]))
 
 
-def test_a_candidate_keeps_its_level_when_the_background_moves_before_its_batch_is_labelled():
+def test_a_waveform_keeps_its_level_when_the_background_moves_before_its_batch_is_full():
     signal = np.vstack([train(50), train(200) + 1e6])
-    scanning = scan(InMemory(rig(), "test", [signal]))
-    scanning.front_end.capture_sample((0, 0), (0, 1000))
-    [batch] = scanning.batches()
-    (_, first), *_, (_, last) = batch.pulses.candidates
+    [batch] = scan(InMemory(rig(), "test", [signal]), waveforms=1000).batches()
+    (_, first), *_, (_, last) = batch.pulses.waveforms
     assert (first.min(), last.min()) == pytest.approx((0, 1e6), abs=5)

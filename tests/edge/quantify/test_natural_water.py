@@ -16,9 +16,9 @@ from edge.pulses.classifier import Classifier
 from edge.quantify.fractions import estimate_fractions, histogram_length
 from edge.quantify.rising import MEMORY_S, RisingPopulations, features_of, find_population
 from edge.records.reader import Records
+from host.explore.unknowns import find_clusters
 from host.readers.folder import Recording
 from host.training.field.fitting import _count
-from host.web.unknowns import find_clusters
 from tests.support.bundles import HARBOUR_MODEL, SEAWATER_MODEL
 from tests.support.simulated_water import intervals_of, new_node, run_node, seawater, water
 
@@ -119,11 +119,11 @@ def test_an_untrained_bloom_is_announced_kept_and_alerted_on_across_restarts_but
         run_node(node, [samples])
     with Records(node) as records:
         assert [(each.name, each.raised) for each in records.alerts()] == [("rising above 0.2 per s", True)]
-        last = [*records.runs().values()][-1]
-        heights = [np.ptp(counts.sum(axis=1)) for _, counts in records.waveforms(last, "unknown")]
+        heights = [np.ptp(counts.sum(axis=1)) for counts in find_clusters(records).waveforms]
+        background = next(records.blocks())[2].heights.sum(axis=1)
     # It is far brighter than most of the background.
-    assert len(heights) >= 2
-    assert np.quantile(heights, 0.25) * seawater().units_per_count > 0.15
+    assert len(heights) >= 20
+    assert np.quantile(heights, 0.25) * seawater().units_per_count > 3 * np.median(background)
     run_node(node, [harbour.samples, harbour.samples])
     with Records(node) as records:
         assert not records.alerts()[-1].raised

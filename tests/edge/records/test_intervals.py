@@ -8,7 +8,6 @@ import pytest
 
 from edge.acquire.source import Anchor, Gap, Windows
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.particles import UNKNOWN, concatenate
 from edge.contracts.settings import read_settings
 from edge.records.reader import Records
 from edge.runtime.run import AcquisitionRun
@@ -174,22 +173,3 @@ def test_a_damaged_interval_is_named(tmp_path, samples):
     edit(node, "UPDATE intervals SET statistics = substr(statistics, 1, 50) WHERE number = 2")
     with pytest.raises(PolarpulseError, match="interval 2 of run 1 is damaged"):
         intervals_of(node)
-
-
-def test_unknown_waveforms_are_a_bounded_sample_of_their_own(tmp_path):
-    rejection = variant().manifest.rejection.model_copy(update={"log2_height": (-30, -1)})
-    node = new_node(tmp_path / "node", variant(rejection=rejection), "[storage]\nwaveforms_per_minute = 2")
-    samples = water(120, rate_per_s=10, mixture={"polystyrene-2um": 2, "polystyrene-10um": 1}).samples
-    run_node(node, np.split(samples, 12))
-    with Records(node) as records:
-        particles, run = concatenate([block[2] for block in records.blocks()]), records.runs()[1]
-        of_all, of_unknown = (dict(records.waveforms(run, sample)) for sample in ("all", "unknown"))
-    assert len(of_all) == 9
-    assert 8 <= len(of_unknown) <= 10
-    assert max(of_unknown) > 60
-    unknown_times = set(particles.position[particles.label == UNKNOWN])
-    assert set(of_unknown) <= unknown_times
-    assert not set(of_all) <= unknown_times
-    for time_s, counts in of_unknown.items():
-        middle = round(time_s * RATE_HZ)
-        assert counts.astype(np.int16).tobytes() in samples[max(middle - 200, 0) : middle + 200].tobytes()

@@ -59,7 +59,7 @@ def messages(node):
 
 
 def test_waveforms_give_way_first_then_old_particles_and_their_gaps(tmp_path, five_seconds, tiny_quota):
-    node = new_node(tmp_path / "node", None, SHORT + "waveforms_per_minute = 0.4")
+    node = new_node(tmp_path / "node", None, SHORT + "waveforms_per_minute = 40\nsample_per_minute = 0")
     tiny_quota(3)
 
     def spare_waveforms_and_runs_with_rows():
@@ -92,7 +92,7 @@ def test_summaries_go_on_when_they_alone_pass_the_quota(tmp_path, five_seconds, 
 
 
 def test_the_file_shrinks_to_a_lowered_quota(tmp_path, five_seconds, clock, tiny_quota):
-    node = new_node(tmp_path / "node", None, SHORT)
+    node = new_node(tmp_path / "node", None, SHORT + "waveforms_per_minute = 600")
     clock.serve(node, lambda: [five_seconds] * 4)
     assert (node / "records.sqlite").stat().st_size > 3e6
     tiny_quota(3)

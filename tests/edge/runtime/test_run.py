@@ -53,7 +53,7 @@ def feed(process, node, pulses):
 def test_without_a_model_it_counts_and_keeps_waveforms(node, water):
     run("edge", "run", node, "--source", water)
     status = run_json("edge", "status", node)
-    assert (status["model_id"], status["particles"], status["waveforms"]) == (None, 100, 100)
+    assert (status["model_id"], status["particles"], status["sampled"]) == (None, 100, 100)
     assert (status["samples_read"], status["samples_lost"], status["running"]) == (400_000, 0, False)
     assert "counted but not labelled" in run("edge", "status", node)
     particles = recorded(node)
@@ -175,7 +175,7 @@ def test_pulses_far_outside_the_training_heights_are_unknown(node, water):
 
 
 def test_the_oldest_waveforms_give_way(node, water):
-    (node / "node.toml").write_text("[storage]\nwaveforms_mb = 0.1\n")
+    (node / "node.toml").write_text("[storage]\nwaveforms_mb = 0.1\nwaveforms_per_minute = 600\n")
     for _ in range(2):
         run("edge", "run", node, "--source", water)
     with Records(node) as records:

@@ -7,14 +7,15 @@ from edge.contracts.bundle import pack_bundle, unpack_bundle
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.manifest import Rejection
 from edge.contracts.settings import read_settings
+from edge.contracts.sidecar import read_sidecar
 from edge.pulses.classifier import Classifier
 from edge.records.reader import Records
 from edge.runtime.run import AcquisitionRun
 from edge.updates.install import install_model
 from host.api import classify, detect
+from host.explore.unknowns import find_clusters
 from host.export.quantify import quantify_source
-from host.readers.folder import read_data_folder
-from host.web.unknowns import export_unknowns, find_clusters
+from host.web.unknowns import export_unknowns
 from hw_sim.testing import Simulation, record
 from tests.support.bundles import SEAWATER_MODEL, variant
 from tests.support.commands import refusal, run, run_json
@@ -73,8 +74,7 @@ def test_debris_is_unknown_though_the_network_is_sure_of_it():
 @pytest.fixture(scope="module")
 def buoy(tmp_path_factory):
     """A node that has twice met one kind of stranger, and once another."""
-    settings = "[storage]\nwaveforms_per_minute = 600\n"
-    node = new_node(tmp_path_factory.mktemp("unknowns") / "buoy", corrected_bundle(), settings)
+    node = new_node(tmp_path_factory.mktemp("unknowns") / "buoy", corrected_bundle())
     for name, seconds in (("soot", 6), ("fibre", 8), ("soot", 7)):
         source = water(seconds, mixture={name: 1}, particles=STRANGERS, rate_per_s=15, evenly_spaced=True)
         AcquisitionRun(node, read_settings(node), source).run()
@@ -90,16 +90,14 @@ def test_clusters_keep_different_strangers_apart(buoy):
     assert np.mean(clusters.number <= 2) > 0.7
 
 
-def test_a_cluster_becomes_a_class_folder_beside_continuous_recordings(buoy, tmp_path):
+def test_a_cluster_becomes_a_class_folder(buoy, tmp_path):
     shown = run_json("host", "unknowns", buoy, "--out", tmp_path / "review")["clusters"]
     assert (tmp_path / "review" / "clusters.html").read_text().count("<img") == 3 * len(shown) + 3
     export_unknowns(buoy, tmp_path / "data" / "soot", [1])
-    direct = tmp_path / "data" / "direct" / "a.wav"
+    direct = tmp_path / "a.wav"
     record(direct, slow_seawater(), 4, seed=9, mixture={"soot": 1}, particles=STRANGERS, evenly_spaced=True)
-    folder = read_data_folder(tmp_path / "data", slow_seawater())
-    assert (folder.segmented, folder.origin) == (False, "simulated")
-
-    exported = sorted((tmp_path / "data" / "soot").glob("*.npy"))
+    exported = sorted((tmp_path / "data" / "soot").glob("*.parquet"))
+    assert read_sidecar(exported[0]).origin == "simulated"
     assert exported[0].read_bytes() == (tmp_path / "review" / "cluster-1" / exported[0].name).read_bytes()
     tables, original = [detect(path, slow_seawater()) for path in exported], detect(direct, slow_seawater())
     assert sum(map(len, tables)) == pytest.approx(shown[0]["waveforms"], rel=0.03)
@@ -122,7 +120,7 @@ def test_unknowns_refuses_what_it_cannot_do(buoy, tmp_path):
     ("rate_per_s", "settings", "cause"),
     [
         (0, "", "labelled no particle unknown"),
-        (8, "[storage]\nwaveforms_per_minute = 0", "per_minute is above 0"),
+        (8, "[storage]\nsample_per_minute = 0", "per_minute is above 0"),
     ],
 )
 def test_unknowns_says_why_a_node_with_a_model_has_none(tmp_path, rate_per_s, settings, cause):
@@ -157,5 +155,5 @@ def test_unknowns_are_those_that_todays_model_rejects(buoy, tmp_path):
     counts = [sum(each["waveforms"] for each in result["clusters"]) for result in (before, after)]
     assert (after["model_id"], counts[1]) == (model_id, pytest.approx(counts[0], rel=0.05))
     deploy(rejection=Rejection(log2_height=(-60, 60)))
-    with pytest.raises(PolarpulseError, match=r"no waveform that its model, \w+, rejects"):
+    with pytest.raises(PolarpulseError, match=r"no waveform that its model, \w+, rejects; let it run"):
         export_unknowns(node, tmp_path / "learnt")

@@ -121,26 +121,37 @@ def test_heartbeats_go_on_with_no_particles_and_with_no_database(north, broker, 
         eventually(lambda: count(store / "north") == 10 and heartbeat_of(store / "north")["particles"] == 0)
 
 
-def test_waveforms_keep_to_their_bytes_however_often_the_link_starts(
+def test_waveforms_and_the_sample_keep_to_their_bytes_however_often_the_link_starts(
     template_buoy, broker, tmp_path, monkeypatch
 ):
-    north = moored(template_buoy, tmp_path / "north", broker, "waveforms_kb_per_day = 40")
+    north = moored(template_buoy, tmp_path / "north", broker, "waveforms_kb_per_day = 200")
     now = [0.0]
     monkeypatch.setattr(ota, "time", SimpleNamespace(time=lambda: now[0]))
 
     def bytes_sent():
         columns = "run, sample, time_s, data"
         sql(north, f"INSERT INTO waveforms ({columns}) SELECT {columns} FROM waveforms LIMIT 100")
+        columns = "run, size, number, layer, layout, population, pulses, measured, waveforms"
+        sql(north, f"INSERT INTO samples ({columns}) SELECT {columns} FROM samples LIMIT 100")
         heard = overheard(broker, lambda: link_once(north))
-        return [len(json.dumps(each, separators=(",", ":"))) for kind, each in heard if kind == "waveform"]
+        return [
+            (kind, len(json.dumps(each, separators=(",", ":")))) for kind, each in heard if kind in shares
+        ]
+
+    def of(kind, sent):
+        return [size for own, size in sent if own == kind]
 
     # A tenth of a day's at first, and the last may overdraw.
-    sizes = bytes_sent() + bytes_sent() + bytes_sent()
-    assert sum(sizes[:-1]) < 4000 <= sum(sizes)
+    shares = {"waveform": 40_000, "sample": 160_000}
+    sent = bytes_sent() + bytes_sent() + bytes_sent()
+    for kind, per_day in shares.items():
+        assert sum(of(kind, sent)[:-1]) < per_day / 10 <= sum(of(kind, sent))
     now[0] = -1e6
     assert not bytes_sent()
     now[0] += 1000 * 86_400
-    assert 20_000 < sum(bytes_sent()[:-1]) < 40_000
+    sent = bytes_sent()
+    for kind, per_day in shares.items():
+        assert per_day / 2 < sum(of(kind, sent)[:-1]) < per_day
 
 
 def test_what_the_shore_never_takes_is_not_sent_for_ever(north, broker, store, monkeypatch):

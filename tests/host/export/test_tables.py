@@ -93,6 +93,7 @@ def test_a_class_name_is_never_a_formula(node, water, tmp_path):
 def test_kept_waveforms_come_back_as_a_recording(node, water, tmp_path):
     kept = tmp_path / "kept.csv"
     assert "has kept no waveforms" in refusal("host", "export", node, "--waveforms", "--out", kept)
+    (node / "node.toml").write_text("[storage]\nwaveforms_per_minute = 600\n")
     run("edge", "run", node, "--source", water)
     assert run_json("host", "export", node, "--waveforms", "--out", kept)["waveforms"] == 40
     assert json.loads(kept.with_suffix(".json").read_text())["unit"] == "V"

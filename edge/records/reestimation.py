@@ -1,0 +1,178 @@
+"""Past intervals under another model: their sample is labelled again, and stands in for their own labels.
+
+Totals, live time and quality control stay as recorded. The sums come out as those of a node that classified
+only a random part of its pulses, so the limits allow for the sample's size.
+"""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from edge.contracts.errors import PolarpulseError
+from edge.contracts.instrument import Instrument
+from edge.contracts.intervals import QcFlag
+from edge.contracts.manifest import MAX_CLASSES, Manifest
+from edge.contracts.particles import Particles
+from edge.contracts.sample import Rows, SampleLayer
+from edge.pulses.classifier import Classifier
+from edge.pulses.sampler import as_particles, as_windows
+from edge.pulses.scan import InMemory, scan
+from edge.quantify.interval_sums import IntervalSums
+from edge.records.intervals import Aggregator, DamagedInterval, StoredInterval
+from edge.records.reader import Records, Run
+
+# Only some intervals' samples come ashore. Within a step, one speaks for the intervals this near it.
+REACH_S = 1800
+# These judge the labels, and so the model that made them.
+OF_THE_MODEL = int(QcFlag.MISFIT | QcFlag.UNKNOWN_RISE)
+_MOST_REMEMBERED = 50_000
+# A dashboard asks for the same intervals again and again, each time through a new aggregator.
+_remembered: dict[object, bytes] = {}
+
+
+class IntervalSample(NamedTuple):
+    measured: Rows
+    # Empty unless they were asked for.
+    waveforms: Rows
+    # How many of the interval's pulses each stands for.
+    weight: float
+
+
+def read_interval_sample(
+    records: Records, run: Run, number: int, with_waveforms: bool = True, layers: int = 32
+) -> IntervalSample | None:
+    """None if it has none left. The pulses are in random order, and fewer `layers` give the first of them."""
+    rows = records.rows(
+        f"SELECT population, layout, pulses, measured{', waveforms' * with_waveforms} FROM samples "
+        "WHERE run = ? AND number = ? AND layer < ? ORDER BY layer",
+        *(run.id, number, layers),
+    )
+    if not rows:
+        return None
+    population, layout, pulses, measured, *waveforms = zip(*rows, strict=True)
+    try:
+        data = b"".join(measured), b"".join(*waveforms or [()])
+        whole = SampleLayer(number, 0, population[0], sum(pulses), *data, max(layout))
+        unpacked = whole.unpack(len(run.instrument.channels), MAX_CLASSES)
+    except (ValueError, TypeError) as reason:
+        name = f"{records.node}: interval {number} of run {run.id}"
+        raise DamagedInterval(f"{name} is damaged (sample: {reason})") from None
+    return IntervalSample(*unpacked, whole.population / whole.pulses)
+
+
+class Labeller(Protocol):
+    model_id: str
+    manifest: Manifest
+    needs_waveforms: bool
+
+    def require_fit(self, instrument: Instrument) -> None: ...
+
+    def label(self, instrument: Instrument, sample: IntervalSample) -> Particles: ...
+
+
+class ModelLabeller:
+    needs_waveforms = True
+
+    def __init__(self, classifier: Classifier) -> None:
+        self._classifier = classifier
+        self.model_id, self.manifest = classifier.bundle.model_id, classifier.bundle.manifest
+
+    def require_fit(self, instrument: Instrument) -> None:
+        self._classifier.bundle.require_fit(instrument)
+
+    def label(self, instrument: Instrument, sample: IntervalSample) -> Particles:
+        source = InMemory(instrument, "the sample", as_windows(*sample[:2]), segmented=True)
+        found = scan(source, self._classifier).particles()
+        decided = {name: getattr(found, name) for name in ("top_class", "label", "score", "grade")}
+        return replace(as_particles(sample.measured), **decided)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reestimator(Aggregator):
+    """An interval that this very model recorded stays as it is. One with no sample has no classes."""
+
+    labeller: Labeller
+    # By run: the numbers of the intervals that have a sample, in order.
+    sampled: Mapping[int, list[int]] = field(repr=False)
+
+    @classmethod
+    def of(
+        cls, records: Records, labeller: Labeller, on_damaged: Callable[[DamagedInterval], None] | None = None
+    ) -> "Reestimator":
+        runs, sampled = records.runs(), defaultdict(list)
+        for run, number in records.rows("SELECT DISTINCT run, number FROM samples ORDER BY run, number"):
+            if run in runs:
+                sampled[run].append(number)
+        if not sampled:
+            raise no_sample_error(records)
+        misfits: dict[int, PolarpulseError] = {}
+        for key, instrument in {id(runs[run].instrument): runs[run].instrument for run in sampled}.items():
+            try:
+                labeller.require_fit(instrument)
+            except PolarpulseError as error:
+                misfits[key] = error
+        fitting = {
+            run: numbers for run, numbers in sampled.items() if id(runs[run].instrument) not in misfits
+        }
+        if not fitting:
+            raise misfits.popitem()[1]
+        manifests = records.manifests() | {labeller.model_id: labeller.manifest}
+        return cls(records, runs, manifests, on_damaged, labeller=labeller, sampled=fitting)
+
+    def add(self, rows: Iterable[StoredInterval]) -> tuple[StoredInterval, IntervalSums] | None:
+        total = super().add(filter(None, map(self._relabelled, rows)))
+        if total and total[1]["pulses"] and not total[1]["label_histogram"].any():
+            return total[0]._replace(model=None), total[1].unlabelled(None)
+        return total
+
+    def model_of(self, row: StoredInterval) -> str | None:
+        if row.model == self.labeller.model_id:
+            return row.model
+        numbers = self.sampled.get(row.run, [])
+        length_s = (row.end_frame - row.first_frame) / self.runs[row.run].instrument.sample_rate_hz
+        reach = REACH_S / max(length_s, 1)
+        at = bisect_left(numbers, row.number - reach)
+        return self.labeller.model_id if at < len(numbers) and numbers[at] <= row.number + reach else None
+
+    def _relabelled(self, row: StoredInterval) -> StoredInterval | None:
+        if row.model == self.labeller.model_id:
+            return row
+        model, query = self.model_of(row), "SELECT count(*) FROM samples WHERE run = ? AND number = ?"
+        key = self.records.node, model, row, self.records.rows(query, row.run, row.number)[0][0]
+        if (statistics := _remembered.get(key)) is None:
+            if not (recorded := super().add([row])):
+                return None
+            sums = recorded[1].unlabelled(self.labeller.manifest if model else None)
+            if model and not self._add_sample(row, sums):
+                return None
+            if len(_remembered) >= _MOST_REMEMBERED:
+                _remembered.clear()
+            statistics = _remembered[key] = sums.pack()
+        faults, tested = row.faults & ~OF_THE_MODEL, row.tested & ~OF_THE_MODEL
+        return row._replace(model=model, statistics=statistics, faults=faults, tested=tested)
+
+    def _add_sample(self, row: StoredInterval, sums: IntervalSums) -> bool:
+        """False if it is damaged."""
+        run, labeller = self.runs[row.run], self.labeller
+        try:
+            sample = read_interval_sample(self.records, run, row.number, labeller.needs_waveforms)
+        except DamagedInterval as error:
+            if not self.on_damaged:
+                raise
+            self.on_damaged(error)
+            return False
+        if sample:
+            thresholds = np.ascontiguousarray(sample.measured["threshold"])
+            sums.add_sample(labeller.label(run.instrument, sample), thresholds, sample.weight)
+        return True
+
+
+def no_sample_error(records: Records, when: str = "") -> PolarpulseError:
+    return PolarpulseError(
+        f"{records.node}: has no sample of pulses{when}; a node keeps one of each interval of a stream as it "
+        "ends, unless storage.sample_per_minute is 0 or its software is older"
+    )
