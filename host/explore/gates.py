@@ -45,9 +45,9 @@ class Polygon(StrictModel):
             raise ValueError("a polygon on the embedding needs that embedding, with its two axes")
         return self
 
-    def holds(self, columns: Columns) -> Mask:
+    def holds(self, columns: Columns, embedded_by: Projection | None = None) -> Mask:
         """By the even-odd rule. With the particles in order of y, each side meets only those beside it."""
-        if self.embedding and {self.x, self.y} & {*EMBEDDED}:
+        if self.embedding and self.embedding != embedded_by and {self.x, self.y} & {*EMBEDDED}:
             columns = {**columns, **dict(zip(EMBEDDED, self.embedding.apply(columns), strict=True))}
         x, y, corners = columns[self.x], columns[self.y], np.array(self.points)
         (left, bottom), (right, top) = corners.min(axis=0), corners.max(axis=0)
@@ -107,10 +107,11 @@ class Gate(StrictModel):
         if not all(each.axes and each.fits(columns) for each in projections):
             raise PolarpulseError(f"gate '{self.name}': was made for another number of channels")
 
-    def holds(self, columns: Columns) -> Mask:
+    def holds(self, columns: Columns, embedded_by: Projection | None = None) -> Mask:
+        """`embedded_by` is the embedding that the columns have already."""
         self.require_fit(columns)
-        regions: list[Polygon | Ellipsoid] = [*self.polygons, *self.ellipsoids]
-        return np.asarray(np.logical_and.reduce([each.holds(columns) for each in regions]))
+        masks = [each.holds(columns, embedded_by) for each in self.polygons]
+        return np.asarray(np.logical_and.reduce(masks + [each.holds(columns) for each in self.ellipsoids]))
 
 
 def read_gate(path: Path) -> Gate:

@@ -66,22 +66,11 @@ class Sample:
     def __len__(self) -> int:
         return len(self.time_us)
 
-    @property
-    def log_columns(self) -> set[str]:
-        return {name for name in self.columns if name.partition("_")[0] in ("height", "width", "i")}
-
-    def title(self, column: str) -> str:
-        kind, _, which = column.partition("_")
-        if kind == "height":
-            return f"height{which and ' of '}{which} ({self.instrument.unit})"
-        titles = {"width": "width (s)", "share": f"share of {which}", "embedding": f"embedding {which}"}
-        return (titles | {"i": f"{column} ({self.instrument.unit} s)"}).get(kind, column)
-
     def between(self, start_us: int, end_us: int) -> Mask:
         return (start_us <= self.time_us) & (self.time_us < end_us)
 
     def inside(self, gate: Gate) -> Mask:
-        return gate.holds(self.columns)
+        return gate.holds(self.columns, self.embedding)
 
     def live_s(self, start_us: int, end_us: int) -> float:
         """Of the intervals that were read, so that `weight` over this is a rate."""

@@ -49,7 +49,7 @@ def test_weights_add_up_to_the_particles_however_few_are_read(season, sample):
     assert sample.weight.sum() == pytest.approx(sum(counted), abs=3) == few.weight.sum()
     assert later.weight.sum() == pytest.approx(sum(counted[3:]), abs=3)
     assert sample.live_s(*SECOND_DAY.range_us) == pytest.approx(30, rel=0.02)
-    assert (sample.title("height_p0"), sample.origin) == ("height of p0 (V)", "simulated")
+    assert sample.origin == "simulated"
     with Records(season) as records:
         waveforms = sample.waveforms(records, rows := np.arange(0, 1200, 50))
     assert [each[:, 0].max() for each in waveforms] == pytest.approx(
