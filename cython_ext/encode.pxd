@@ -4,7 +4,7 @@ from cython_ext.sample_buffer cimport SampleBuffer
 from cython_ext.simd cimport MAX_CHANNELS
 
 cdef enum:
-    MAX_BINS = 256
+    MAX_BINS = 512
 
 
 cdef struct Segment:
@@ -39,6 +39,8 @@ cdef class Encoder:
     cdef float weights[MAX_CHANNELS]
 
     cdef int bins
+    # Whether the next row has its network input already.
+    cdef bint is_encoded
     # A window whose length in frames lies between these is taken whole.
     cdef float shortest_whole, longest_whole
     cdef float window_frames, window_widths, centre_at
@@ -58,4 +60,6 @@ cdef class Encoder:
 
     cdef int allocate(self) except -1
     cdef int reserve(self, Py_ssize_t frames) except -1
+    cdef bint takes_whole(self, Py_ssize_t frames) noexcept nogil
+    cdef void encode_ahead(self, SampleBuffer buffer, const Segment* segment, int smoothing) noexcept nogil
     cdef int add(self, SampleBuffer buffer, const Segment* segment, int smoothing, bint is_window) except -1 nogil

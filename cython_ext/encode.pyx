@@ -117,8 +117,17 @@ cdef class Encoder:
             self._integrals = np.zeros((2, (frames + 3) * self.groups * LANES), np.float32)
         return 0
 
+    cdef bint takes_whole(self, Py_ssize_t frames) noexcept nogil:
+        return self.shortest_whole <= frames <= self.longest_whole
+
+    cdef void encode_ahead(self, SampleBuffer buffer, const Segment* segment, int smoothing) noexcept nogil:
+        """Give the next window its network input from another background than it will be measured from."""
+        fill_row(self, buffer, segment, smoothing, True)
+        self.is_encoded = True
+
     cdef int add(self, SampleBuffer buffer, const Segment* segment, int smoothing, bint is_window) except -1 nogil:
         fill_row(self, buffer, segment, smoothing, is_window)
+        self.is_encoded = False
         self._thresholds[self.row], self._live_centres[self.row] = segment.threshold, segment.live_centre
         self.row += 1
         self.waiting += 1
@@ -170,10 +179,10 @@ cdef inline void fill(
     if is_window:
         centre = locate(self, frames, smoothing)
     self._centre_frames[row] = segment.start + centre
-    if not self.bins:
+    if not self.bins or self.is_encoded:
         return
     start, length = 0, frames
-    if not (is_window and self.shortest_whole <= frames <= self.longest_whole):
+    if not (is_window and self.takes_whole(frames)):
         length = self.window_frames + self.window_widths * width
         start = <float>centre - self.centre_at * length
     encode(self, groups, frames, start, length, width, segment.sign)

@@ -6,5 +6,10 @@ from numpy.typing import NDArray
 from cython_ext.encode import Encoder
 
 def encode_windows(
-    encoder: Encoder, samples: NDArray[Any], offsets: NDArray[np.int64], smoothing: int, sign: int
+    encoder: Encoder,
+    samples: NDArray[Any],
+    offsets: NDArray[np.int64],
+    smoothing: int,
+    sign: int,
+    baseline: NDArray[np.float64] | None = None,
 ) -> None: ...

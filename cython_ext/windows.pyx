@@ -25,22 +25,31 @@ cdef struct Match:
     double energy
 
 
-def encode_windows(Encoder encoder, const sample[:, ::1] samples, const int64_t[::1] offsets, int smoothing, int sign):
+def encode_windows(
+    Encoder encoder,
+    const sample[:, ::1] samples,
+    const int64_t[::1] offsets,
+    int smoothing,
+    int sign,
+    const double[::1] baseline=None,
+):
     """Add a row for each `samples[offsets[i]:offsets[i + 1]]`. A `smoothing` of 0 follows its length.
 
+    The network sees a whole window less `baseline`, if there is one. Measurements never depend on it.
     Frame numbers, in the rows and in a NotFiniteError, count from the start of the window.
     """
     lengths = np.diff(offsets)
     if not len(lengths):
         return
-    if samples.shape[1] != encoder.channels:
+    cdef bint has_baseline = baseline is not None
+    if samples.shape[1] != encoder.channels or (has_baseline and len(baseline) != encoder.channels):
         raise ValueError(f"expected {encoder.channels} channels, got {samples.shape[1]}")
     if offsets[0] < 0 or lengths.min() < 1 or offsets[len(lengths)] > samples.shape[0]:
         raise ValueError("offsets must rise, within the samples")
     cdef SampleBuffer buffer = SampleBuffer(encoder.channels, lengths.max())
-    cdef Py_ssize_t window, frames
+    cdef Py_ssize_t window, frames, unpadded
     cdef Segment segment
-    cdef int own_smoothing
+    cdef int own_smoothing, channel
     cdef double[::1] sums = np.zeros(lengths.max() + 1)
     encoder.reserve(lengths.max())
     segment.sign = sign
@@ -52,10 +61,18 @@ def encode_windows(Encoder encoder, const sample[:, ::1] samples, const int64_t[
             buffer.has_origin = False
             buffer.restart(0)
             buffer.append(&samples[offsets[window], 0], kind_of(&samples[0, 0]), frames)
-            segment.end = unpadded_length(&samples[offsets[window], 0], frames, encoder.channels)
+            unpadded = unpadded_length(&samples[offsets[window], 0], frames, encoder.channels)
+            own_smoothing = max(1, unpadded // SMOOTHINGS_PER_WINDOW)
+            if has_baseline and encoder.takes_whole(frames):
+                for channel in range(encoder.channels):
+                    segment.level_before[channel] = baseline[channel] - buffer.origin[channel]
+                    segment.level_after[channel] = segment.level_before[channel]
+                segment.end = frames
+                blank(buffer, &segment, unpadded, frames)
+                encoder.encode_ahead(buffer, &segment, smoothing or own_smoothing)
+            segment.end = unpadded
             find_background(encoder, buffer, &segment)
-            blank(buffer, &segment, segment.end, frames)
-            own_smoothing = max(1, segment.end // SMOOTHINGS_PER_WINDOW)
+            blank(buffer, &segment, unpadded, frames)
             if segment.end >= max(LONG_FRAMES, LONG_SMOOTHINGS * smoothing):
                 own_smoothing = isolate_short_pulse(encoder, buffer, &segment, &sums[0]) or own_smoothing
             segment.end = frames

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import (
     Field,
+    FiniteFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -20,10 +21,11 @@ from edge.contracts.particles import RESERVED_LABELS, UNKNOWN
 from edge.contracts.sidecar import Origin
 from edge.contracts.taxa import Taxon
 
-# Version 2 added `field`. A bundle without one is written as version 1, which every node takes.
+# Version 2 added `field`, `baseline` and more bins. A bundle with none of them is written as version 1, which
+# every node takes.
 FORMAT_VERSION = 2
 MAX_CLASSES = 200
-MAX_BINS = 256
+MAX_BINS, _BINS_OF_VERSION_1 = 512, 256
 MAX_WATCHED_LOGITS = 8
 MAX_MARGINS = 16
 # Network inputs are int8 codes over this number, so they span -1 to 1.
@@ -45,6 +47,16 @@ class Framing(StrictModel):
     windows_are_whole: bool = False
     # The shortest and longest of those windows. One that is quite unlike them is framed as a stream's pulse.
     window_range_s: tuple[PositiveFloat, PositiveFloat] | None = None
+    # For windows that hold no background: each raw channel's level, in the model's unit, to stand for it.
+    baseline: tuple[FiniteFloat, ...] | None = None
+
+    @model_serializer(mode="wrap")
+    def _leave_out_no_baseline(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in serialise(self).items() if key != "baseline" or value}
+
+    @property
+    def format_version(self) -> Literal[1, 2]:
+        return 2 if self.baseline or self.bins > _BINS_OF_VERSION_1 else 1
 
     @property
     def whole_range_s(self) -> tuple[float, float]:
@@ -176,6 +188,8 @@ class Manifest(BaseManifest):
         values = feature_count(len(self.instrument.channels))
         if not len(self.encoding.summary_centre) == len(self.encoding.summary_scale) == values:
             raise ValueError(f"the encoding must scale {values} summary values")
+        if (baseline := self.encoding.framing.baseline) and len(baseline) != len(self.instrument.channels):
+            raise ValueError("the framing's baseline must have a level for each channel")
         if len({*self.classes, *RESERVED_LABELS.values()}) != len(self.classes) + len(RESERVED_LABELS):
             raise ValueError("classes must differ from each other, and from 'unknown' and 'empty'")
         if len(self.outputs) < 2:

@@ -115,6 +115,7 @@ class FrontEnd(ABC):
         if instrument.calibration:
             self._encoder.calibrate(instrument.calibration.mixing(instrument.channels))
         self.output = self._encoder.output
+        self._baseline_counts: NDArray[np.float64] | None = None
         # Captured samples that no batch has taken yet, each with its pulse's number.
         self._waveforms = deque[tuple[int, Counts]]()
 
@@ -159,13 +160,15 @@ class FrontEnd(ABC):
         if factor is None:
             raise PolarpulseError(f"{self._source_name}: its unit is '{self.instrument.unit}', not '{unit}'")
         rate_hz, (shortest_s, longest_s) = self.instrument.sample_rate_hz, framing.whole_range_s
+        per_count = self.instrument.units_per_count * factor
+        self._baseline_counts = np.divide(framing.baseline, per_count) if framing.baseline else None
         self._encoder.configure(
             framing.bins,
             framing.window_s * rate_hz,
             framing.window_widths,
             framing.centre_at,
             (shortest_s * rate_hz, longest_s * rate_hz),
-            self.instrument.units_per_count * factor,
+            per_count,
         )
 
     @abstractmethod
@@ -330,7 +333,7 @@ class WindowFrontEnd(FrontEnd):
             encode_triggered(self._encoder, samples_f32, item.offsets, item.triggers, smoothing or 1)
             return
         try:
-            encode_windows(self._encoder, item.samples, item.offsets, smoothing, sign)
+            encode_windows(self._encoder, item.samples, item.offsets, smoothing, sign, self._baseline_counts)
         except NotFiniteError as error:
             frame, channel = error.args
             raise self._not_finite(f"window {self.found}, sample {frame}", channel) from None

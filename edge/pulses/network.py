@@ -1,5 +1,6 @@
 """Batched inference on LiteRT, or on tflite-runtime where that is what is installed."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,8 +16,9 @@ from edge.contracts.errors import PolarpulseError
 
 # Runtimes round differently, tflite-runtime by a step in some logits. A broken one is off by far more.
 SELF_TEST_TOLERANCE_STEPS = 3
-# The vectors go through the network in one batch, which takes many times their size.
 _SELF_TEST_BYTES, _SELF_TEST_ROWS = 8 << 20, 1024
+# A batch goes through in parts if a layer would give more, so that a large model takes little memory.
+_LAYER_VALUES = 2 << 20
 
 Vectors = Mapping[str, NDArray[Any]]
 
@@ -41,10 +43,19 @@ class Network:
         self._row_shapes = [tuple(int(size) for size in tensor["shape"][1:]) for tensor in self.inputs]
         self._views = [self._interpreter.tensor(tensor["index"]) for tensor in self.inputs]
         self._batch = 0
+        activations = (
+            math.prod(tensor["shape"])
+            for tensor in self._interpreter.get_tensor_details()
+            if -1 in tensor["shape_signature"][:1]
+        )
+        self._most_rows = max(1, _LAYER_VALUES // max(activations, default=1))
 
     def __call__(self, *inputs: NDArray[Any]) -> NDArray[Any]:
         """The logits of a batch. A model with one input is given only the first."""
-        interpreter, batch = self._interpreter, len(inputs[0])
+        interpreter, batch, most = self._interpreter, len(inputs[0]), self._most_rows
+        if batch > most:
+            parts = (self(*(values[at : at + most] for values in inputs)) for at in range(0, batch, most))
+            return np.concatenate(list(parts))
         try:
             if not 0 <= self._batch - batch <= self._spare_rows:
                 for tensor, shape in zip(self.inputs, self._row_shapes, strict=True):

@@ -168,8 +168,8 @@ def test_the_kernels_refuse_what_would_overrun_their_buffers():
     encoder = Encoder([1, 1], 1000, 1, (-9, 9), 4)
     with pytest.raises(ValueError, match="1 to 64 channels"):
         Encoder([1] * 65, 1000, 1, (-9, 9), 4)
-    with pytest.raises(ValueError, match="at most 256 bins"):
-        encoder.configure(257, 0, 3, 0.5, (0, 0), 1)
+    with pytest.raises(ValueError, match="at most 512 bins"):
+        encoder.configure(513, 0, 3, 0.5, (0, 0), 1)
     with pytest.raises(ValueError, match="a pulse of 4"):
         PulseFinder(encoder, 1000, 2, 0, 6, 2, 8, 0)
     with pytest.raises(ValueError, match="expected 2 channels"):
