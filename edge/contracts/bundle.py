@@ -54,7 +54,7 @@ class Bundle(Archive[Manifest]):
 
     def require_fit(self, instrument: Instrument) -> None:
         """Refuse an instrument whose pulses mean something else than those the model was trained on."""
-        difference = _difference(self.manifest.instrument, instrument)
+        difference = optical_difference(self.manifest.instrument, instrument)
         if difference:
             raise PolarpulseError(
                 f"{self.source}: made for another instrument: it was trained on "
@@ -77,7 +77,7 @@ def _takes_volts_for_counts(manifest: Manifest, offered: Instrument) -> bool:
     return is_unscaled and trained.clip_counts is None and high - low >= 255 and is_tiny
 
 
-def _difference(trained: Instrument, offered: Instrument) -> tuple[str, str] | None:
+def optical_difference(trained: Instrument, offered: Instrument) -> tuple[str, str] | None:
     if trained.channels != offered.channels:
         return f"channels {list(trained.channels)}", f"channels {list(offered.channels)}"
     for key in Optics.model_fields:

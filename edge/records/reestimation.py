@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
-import numpy as np
-
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from edge.contracts.intervals import QcFlag
@@ -166,8 +164,9 @@ class Reestimator(Aggregator):
             self.on_damaged(error)
             return False
         if sample:
-            thresholds = np.ascontiguousarray(sample.measured["threshold"])
-            sums.add_sample(labeller.label(run.instrument, sample), thresholds, sample.weight)
+            sums.add_sample(
+                labeller.label(run.instrument, sample), sample.measured["threshold"], sample.weight
+            )
         return True
 
 

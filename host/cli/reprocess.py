@@ -48,7 +48,7 @@ def reprocess(
     unit: UnitOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Run a new model or calibration over recordings and nodes' kept waveforms. Run it again to resume.
+    """Run a new model or calibration over recordings and nodes' kept pulses. Run it again to resume.
 
     Example: host reprocess algae.pulsemodel archive --out results
     """
@@ -69,6 +69,9 @@ def reprocess(
 
 
 def _report(done: "ArchiveResult", as_json: bool) -> None:
+    from host.reprocess.run import intervals_beside
+
+    intervals = intervals_beside(done.partition)
     states = Counter(one.state for one in done.outcomes)
     particles = sum(one.particles for one in done.outcomes)
     failed = {one.name: one.message for one in done.outcomes if one.state == "failed"}
@@ -92,10 +95,11 @@ def _report(done: "ArchiveResult", as_json: bool) -> None:
         "ignored": done.ignored,
         "orphans": [path.name for path in done.orphans],
         "out": str(done.partition),
+        "intervals": str(intervals),
     }
     text = (
         f"{states['processed']:,} processed, {states['up_to_date']:,} up to date, {len(failed):,} failed: "
-        f"{particles:,} particles in {done.partition}."
+        f"{particles:,} particles in {done.partition}, and concentrations in {intervals}."
     )
     report(result, text, as_json)
     if failed:

@@ -1,12 +1,13 @@
 """A node's intervals as a table: a row per interval and class, so that a new model adds rows, not columns."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from edge.contracts.intervals import Abundance, Interval, Period
 from edge.contracts.settings import TOTAL, Site
+from edge.contracts.taxa import Taxon
 from host.export.arrays import UTC_TIME, from_values, repeated
 from host.export.columns import (
     ABUNDANCE,
@@ -42,17 +43,20 @@ def abundances_of(interval: Interval) -> Iterator[tuple[str, str, Abundance]]:
 
 def interval_tables(info: DatasetInfo, period: Period | None, site: Site) -> Iterator[pa.Table]:
     """In pieces, of which the first is empty."""
-    yield _table([], info, site)
+    yield interval_table([], info.channels, info.taxon, site)
     for batch in interval_batches(info, period):
-        yield _table(batch, info, site)
+        yield interval_table(batch, info.channels, info.taxon, site)
 
 
-def _table(intervals: list[Interval], info: DatasetInfo, site: Site) -> pa.Table:
+def interval_table(
+    intervals: list[Interval],
+    channels: Sequence[str],
+    taxon_of: Callable[[str | None, str], Taxon | None],
+    site: Site,
+) -> pa.Table:
     rows = [(at, *each) for at, interval in enumerate(intervals) for each in abundances_of(interval)]
     owners = from_values([row[0] for row in rows], pa.int64())
-    taxa = [
-        info.taxon(intervals[at].model_id, name) if kind == "class" else None for at, kind, name, _ in rows
-    ]
+    taxa = [taxon_of(intervals[at].model_id, name) if kind == "class" else None for at, kind, name, _ in rows]
 
     def spread(values: Iterable[Any], kind: pa.DataType) -> pa.Array:
         return from_values(values, kind).take(owners)
@@ -76,7 +80,7 @@ def _table(intervals: list[Interval], info: DatasetInfo, site: Site) -> pa.Table
     table["dead_channels"] = spread(("|".join(one.health.dead_channels) for one in intervals), pa.string())
     table |= shared(CONDITIONS)
     for name in LEVELS:
-        for channel in info.channels:
+        for channel in channels:
             levels = (level_of(one, name, channel) for one in intervals)
             table[f"{name}_{channel}"] = spread(levels, pa.float64())
     table |= shared(PROVENANCE)

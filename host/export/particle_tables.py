@@ -94,13 +94,14 @@ def recording_tables(
     classifier: Classifier | None,
     on_frames: Callable[[float], None] | None = None,
     on_caveat: Callable[[str], None] | None = None,
+    batches: Iterator[Particles] | None = None,
 ) -> Iterator[pa.Table]:
-    """What a node would record from this source, in pieces. There is always at least one."""
+    """What a node would record from this source, in one piece or more. A caller may bring its own scan."""
     make_table = TableMaker(source.instrument, source.segmented, source.origin)
     model = model_entry(classifier.bundle) if classifier else None
     if classifier:
         note_calibration(source, classifier, on_caveat)
-    batches = (batch.particles for batch in scan(source, classifier, on_frames=on_frames).batches())
+    batches = batches or (each.particles for each in scan(source, classifier, on_frames=on_frames).batches())
     tables = (make_table(particles, model) for particles in rechunk(batches, concatenate))
     yield next(tables, make_table.empty(model))
     yield from tables

@@ -1,4 +1,4 @@
-"""A field folder: recordings of a site's water, and in counts.csv what a microscopist found in each."""
+"""A field folder: a site's water, as recordings or as a node's sample, and a microscopist's counts.csv."""
 
 import difflib
 import re
@@ -12,11 +12,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from edge.contracts.bundle import optical_difference
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from edge.contracts.particles import RESERVED_LABELS
 from edge.contracts.settings import TOTAL
 from edge.contracts.taxa import COUNTS_FILE, TAXA_FILE, Taxon
+from host.readers.bottles import bottle_of, nodes_in, read_bottles
 from host.readers.folder import MAX_NAME_LENGTH, Recording, open_recordings, recordings_in
 from host.readers.spreadsheet import NamedRow, Spreadsheet
 from host.readers.taxa import taxa_of_data
@@ -59,21 +61,27 @@ def read_field_folder(
     """`classes` are known already. counts.csv may also call them by the names of their `taxa`."""
     path = Path(path)
     if not path.is_dir():
-        raise PolarpulseError(f"{path}: not a folder; --field is a folder of recordings, with {COUNTS_FILE}")
+        raise PolarpulseError(f"{path}: not a folder; --field is a node, a store or a folder of recordings")
     tables = [each for each in sorted(path.iterdir()) if _COUNTS_NAME.fullmatch(each.name)]
-    files, others = recordings_in(path, but=tables)
+    table = next((each for each in tables if each.name.lower() == COUNTS_FILE), None)
+    if tables and not table:
+        raise PolarpulseError(f"{tables[0]}: counts are read only from {COUNTS_FILE}; save it as that")
+    nodes = nodes_in(path)
+    sheet = Spreadsheet(table, ("class",) if nodes else ("recording", "class")) if table else None
+    if nodes:
+        recordings, others = _sampled(nodes, sheet, instrument), list[Path]()
+        files = [each.path for each in recordings]
+    else:
+        files, others = recordings_in(path, but=tables)
     if not 0 < len(files) <= MAX_RECORDINGS:
         raise PolarpulseError(
             f"{path}: has {len(files)} recordings, and a field folder takes 1 to {MAX_RECORDINGS}"
         )
-    table = next((each for each in tables if each.name.lower() == COUNTS_FILE), None)
-    if tables and not table:
-        raise PolarpulseError(f"{tables[0]}: counts are read only from {COUNTS_FILE}; save it as that")
-    recordings = open_recordings([(file, 0) for file in files], instrument)
+    if not nodes:
+        recordings = open_recordings([(file, 0) for file in files], instrument)
     counts: dict[str, Counts] = {}
     are_shares, declared = True, taxa_of_data(path, None)
-    if table:
-        sheet = Spreadsheet(table, ("recording", "class"))
+    if sheet:
         names = _class_names(sheet, [*classes, *declared], {**taxa, **declared})
         counts, are_shares = _read_counts(sheet, files, names)
         if not are_shares and recordings[0].segmented:
@@ -83,6 +91,22 @@ def read_field_folder(
             )
     skipped = tuple(each for each in others if not each.name.endswith(".truth.csv"))
     return FieldFolder(path, recordings, counts, are_shares, declared, skipped)
+
+
+def _sampled(nodes: list[Path], sheet: Spreadsheet | None, instrument: Instrument) -> tuple[Recording, ...]:
+    """Also gives each row of the table the name of its recording."""
+    bottles = set()
+    for row in sheet.rows if sheet else ():
+        assert sheet
+        bottles.add(bottle := bottle_of(sheet, row, nodes))
+        row.cells["recording"] = bottle.path.name
+    recordings = read_bottles(nodes, sorted(bottles))
+    for each in recordings:
+        if difference := optical_difference(instrument, each.instrument):
+            raise PolarpulseError(
+                f"{each.path}: was sampled with {difference[1]}, but '{instrument.name}' has {difference[0]}"
+            )
+    return tuple(recordings)
 
 
 def _folded(name: str) -> str:

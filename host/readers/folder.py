@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from edge.acquire.source import Windows
+from edge.acquire.source import Source, Windows
 from edge.console import note
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument, load_instrument, unit_factor
@@ -59,6 +59,9 @@ class Recording:
     instrument: Instrument
     segmented: bool
     origin: Origin
+
+    def open(self) -> Source:
+        return open_lab_recording(self.path, self.instrument)
 
 
 @dataclass(frozen=True)
@@ -132,7 +135,9 @@ def joined_with(folder: DataFolder, name: str, recordings: Sequence[Recording]) 
 
 def _checked(folder: DataFolder) -> DataFolder:
     _check_consistent(folder.recordings)
-    _reject_duplicates([*(each.path for each in folder.recordings), *folder.blanks], folder.instrument)
+    # Field water may come from a node's records, and is then no file.
+    files = [each.path for each in folder.recordings if each.path.is_file()]
+    _reject_duplicates([*files, *folder.blanks], folder.instrument)
     return replace(folder, instrument=_as_recorded(folder.recordings[0], folder.instrument))
 
 

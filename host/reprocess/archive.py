@@ -13,8 +13,9 @@ import numpy as np
 import pyarrow as pa
 
 from edge.contracts.errors import PolarpulseError
+from edge.contracts.intervals import Interval
 from edge.contracts.settings import DATABASE_FILE, SETTINGS_FILE
-from edge.contracts.sidecar import sidecar_path
+from edge.contracts.sidecar import read_sidecar, sidecar_path
 from edge.pulses.classifier import Classifier
 from edge.pulses.scan import InMemory, scan
 from edge.records.commit import Sample
@@ -31,12 +32,17 @@ from host.export.particle_tables import (
 from host.export.waveforms import WAVEFORMS_PER_TABLE
 from host.readers.folder import recordings_in
 from host.readers.recordings import open_lab_recording
+from host.reprocess.concentrations import node_intervals, scan_with_intervals
 from host.reprocess.job import InputResult, Job, failure
 from host.store.filters import RunClock
 
 OnCaveat = Callable[[str], None]
 # A node on a schedule makes a run per cycle, each with a few waveforms: too few for a file of their own.
 RUNS_PER_FILE = 100
+_EXTENT = """
+SELECT count(*), max(id), (SELECT total(end_frame - first_frame) FROM intervals WHERE run = ?1)
+FROM samples WHERE run = ?1
+"""
 _HIDDEN = (".", "__MACOSX", "$RECYCLE.BIN", "@eaDir", "#recycle", "#snapshot")
 
 
@@ -64,10 +70,14 @@ class RecordingInput:
         found = [path.stat() for path in (self.path, sidecar_path(self.path)) if path.exists()]
         return [(one.st_ino, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for one in found]
 
-    def tables(self, job: Job, classifier: Classifier, on_caveat: OnCaveat) -> Iterator[pa.Table]:
+    def tables(
+        self, job: Job, classifier: Classifier, on_caveat: OnCaveat, intervals: list[Interval]
+    ) -> Iterator[pa.Table]:
+        """Of particles. `intervals` is filled meanwhile."""
         with closing(open_lab_recording(self.path, job.instrument, job.reading)) as source:
             source.instrument = job.calibrated(source.instrument, source.name)
-            yield from recording_tables(source, classifier, on_caveat=on_caveat)
+            batches = scan_with_intervals(source, classifier, read_sidecar(self.path).start_utc, intervals)
+            yield from recording_tables(source, classifier, on_caveat=on_caveat, batches=batches)
 
 
 @dataclass(frozen=True)
@@ -92,6 +102,7 @@ class WaveformInput:
         for records, run in self._each_run():
             digest.update(repr((run.id, run.origin, records.anchors(run.id))).encode())
             digest.update(run.instrument.model_dump_json().encode())
+            digest.update(repr([*records.rows(_EXTENT, run.id)[0]]).encode())
             for sample in get_args(Sample):
                 for time_s, counts in records.waveforms(run, sample):
                     digest.update(repr((sample, time_s, len(counts))).encode() + counts.tobytes())
@@ -100,7 +111,11 @@ class WaveformInput:
     def state(self) -> object:
         return None
 
-    def tables(self, job: Job, classifier: Classifier, on_caveat: OnCaveat) -> Iterator[pa.Table]:
+    def tables(
+        self, job: Job, classifier: Classifier, on_caveat: OnCaveat, intervals: list[Interval]
+    ) -> Iterator[pa.Table]:
+        with Records(self.path) as records:
+            intervals += node_intervals(records, self.runs, job, classifier)
         for records, run in self._each_run():
             name, clock = f"{self.path}, run {run.id}", RunClock(records, run)
             for sample in get_args(Sample):
@@ -179,7 +194,7 @@ def read_archive(path: Path, out: Path) -> ArchiveListing:
         archive.ignored += [named(entry) for entry in skipped if not entry.is_dir()]
         waiting += filter(Path.is_dir, reversed(skipped))
     if not archive.inputs and not archive.failures:
-        raise PolarpulseError(f"{path}: holds no recording, and no node that has kept waveforms")
+        raise PolarpulseError(f"{path}: holds no recording, and no node that has kept pulses")
     return archive
 
 
@@ -190,5 +205,6 @@ def _is_node(folder: Path) -> bool:
 def _waveforms_of(node: Path, source: str) -> list[WaveformInput]:
     with Records(node) as records:
         runs = {*records.waveform_counts("all"), *records.waveform_counts("unknown")}
+        runs.update(row[0] for row in records.rows("SELECT DISTINCT run FROM samples"))
     firsts = sorted({run - (run - 1) % RUNS_PER_FILE for run in runs})
     return [WaveformInput(node, source, range(first, first + RUNS_PER_FILE)) for first in firsts]

@@ -14,7 +14,10 @@ from edge.contracts.bundle import Bundle
 from edge.contracts.calibration import Calibration
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
+from edge.contracts.intervals import Interval
+from edge.contracts.settings import Site
 from edge.contracts.sidecar import Sidecar
+from host.export.interval_tables import interval_table
 from host.export.particle_tables import NODE_COLUMNS, TableMaker, model_entry
 
 OWN_CALIBRATION = "own"
@@ -34,6 +37,11 @@ class Job:
         """The keys differ from every column's name, as readers of such folders make columns of them."""
         calibration = self.calibration.id if self.calibration else OWN_CALIBRATION
         return out / f"model={self.bundle.model_id}" / f"calibration={calibration}"
+
+    def interval_rows(self, source: str, intervals: list[Interval]) -> pa.Table:
+        taxa = self.bundle.manifest.taxa
+        table = interval_table(intervals, self.instrument.channels, lambda _, name: taxa.get(name), Site())
+        return table.add_column(0, "source", pa.repeat(source, len(table)))
 
     def calibrated(self, instrument: Instrument, source: str) -> Instrument:
         return amend(instrument, source, calibration=self.calibration) if self.calibration else instrument

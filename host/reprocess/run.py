@@ -16,6 +16,7 @@ import pyarrow.parquet
 from edge.console import note, progress
 from edge.contracts.bundle import Bundle
 from edge.contracts.errors import PolarpulseError
+from edge.contracts.intervals import Interval
 from edge.pulses.classifier import Classifier
 from host.export.files import write_tables
 from host.export.particle_tables import rechunk, with_schema
@@ -23,6 +24,8 @@ from host.reprocess.archive import Input, read_archive
 from host.reprocess.job import InputResult, Job, failure
 from host.reprocess.workers import on_cluster, on_this_machine, usable_cores
 
+# Within --out. Readers of the particles' table pass over a name that begins so.
+INTERVALS_FOLDER = "_intervals"
 _FINGERPRINT = b"polarpulse.fingerprint"
 
 # An interpreter serves one thread, and a Dask worker may have several.
@@ -56,9 +59,10 @@ def reprocess_archive(
     # What is wrong for every input is said once.
     job.calibrated(job.instrument, "--calibration")
     archive, partition = read_archive(path, out), job.partition(out.resolve())
-    partition.mkdir(parents=True, exist_ok=True)
-    for unfinished in partition.glob(".*.parquet"):
-        unfinished.unlink(missing_ok=True)
+    for folder in (partition, intervals_beside(partition)):
+        folder.mkdir(parents=True, exist_ok=True)
+        for unfinished in folder.glob(".*.parquet"):
+            unfinished.unlink(missing_ok=True)
 
     # The largest first, so that no worker starts a long one when the others are nearly done.
     inputs = sorted(archive.inputs, key=lambda part: -part.path.lstat().st_size)
@@ -79,8 +83,13 @@ def reprocess_archive(
         note("Nothing was pruned, as part of the archive could not be listed.")
     elif prune:
         while orphans:
+            (intervals_beside(partition) / orphans[-1].name).unlink(missing_ok=True)
             orphans.pop().unlink()
     return ArchiveResult(partition, outcomes, archive.ignored, orphans)
+
+
+def intervals_beside(partition: Path) -> Path:
+    return partition.parents[1].joinpath(INTERVALS_FOLDER, *partition.parts[-2:])
 
 
 def process(part: Input, job: Job, partition: Path) -> InputResult:
@@ -97,19 +106,24 @@ def _process(part: Input, job: Job, result: Path) -> InputResult:
         raise PolarpulseError(f"{result.parent}: is not there; a worker must see --out at this same path")
     state = part.state()
     fingerprint = job.fingerprint(part.content_hash()).encode()
-    if (particles := _rows_if_made_from(result, fingerprint)) is not None:
+    beside = intervals_beside(result.parent) / result.name
+    if beside.exists() and (particles := _rows_if_made_from(result, fingerprint)) is not None:
         return InputResult(part.name, "up_to_date", particles)
     # Should the rest fail, the rows of what the file used to hold must not pass for its own.
     result.unlink(missing_ok=True)
+    beside.unlink(missing_ok=True)
     schema = job.schema.with_metadata({_FINGERPRINT: fingerprint})
     caveats: list[str] = []
+    intervals: list[Interval] = []
 
     def tables() -> Iterator[pa.Table]:
         yield schema.empty_table()
-        for table in part.tables(job, _classifier(job.bundle), caveats.append):
+        for table in part.tables(job, _classifier(job.bundle), caveats.append, intervals):
             yield with_schema(table, schema, {"source": pa.repeat(part.source, len(table))})
         if part.state() != state:
             raise PolarpulseError(f"{part.path}: changed while it was read; run again once it is complete")
+        # Before the particles' rename, which marks both as done.
+        write_tables(iter([job.interval_rows(part.source, intervals)]), beside)
 
     particles = write_tables(rechunk(tables(), pa.concat_tables), result)
     return InputResult(part.name, "processed", particles, next(iter(caveats), None))

@@ -17,7 +17,6 @@ from edge.contracts.particles import Flag
 from edge.pulses.front_end import BATCH_PULSES
 from edge.pulses.scan import scan
 from host.readers.folder import DataFolder, Recording
-from host.readers.recordings import open_lab_recording
 
 MEMORY_BYTES = 64 << 20
 # Beside a pulse's shape and summary.
@@ -104,7 +103,7 @@ def scan_recording(
     """Pass on every pulse of one recording, as seen through `view`, in batches. Returns its live seconds."""
     recording = data.recordings[index]
     altered = data if isinstance(data, AdaptedFolder) else None
-    with closing(open_lab_recording(recording.path, recording.instrument)) as opened:
+    with closing(recording.open()) as opened:
         source = view(altered.alter(opened, recording) if altered else opened)
         scanning = scan(source, framing=framing, unit=data.instrument.unit)
         for batch in scanning.batches():

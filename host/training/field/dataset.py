@@ -11,12 +11,14 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.manifest import Framing
 from edge.contracts.particles import RESERVED_LABELS, UNCLASSIFIABLE, UNKNOWN
 from edge.quantify.unmixing import Array
+from host.readers.bottles import SampledRecording
 from host.readers.field import FieldFolder, read_field_folder
 from host.readers.folder import DataFolder, joined_with
 from host.readers.taxa import taxa_of_data
 from host.training.dataset import LEAST_PULSES, Dataset, load_dataset
 from host.training.encoding import fit_encoding, fit_framing
 from host.training.field.label_proportions import ENOUGH_PULSES, completed, find_populations
+from host.training.field.samples import recorded_totals
 from host.training.pulses import PulseSet, Reservoir, join, scan_recording
 from host.training.split import Split
 
@@ -116,6 +118,9 @@ def _sample_field(
             size = min((_TRAINING_SHARE + _HELD_OUT_SHARE) * counts[1], _MOST_PULSES / len(indices))
             parts.append(kept[np.sort(rng.permutation(len(kept))[: int(size)])])
             found += int(counts[0])
+            if isinstance(recording := folder.recordings[index], SampledRecording):
+                totals, _ = recorded_totals(recording)
+                counts[0], live_s = totals["pulses"], totals.live_s
             per_s.append(counts[0] / max(live_s, 1e-30))
             advance(1)
     return join(parts), found, np.array(per_s)

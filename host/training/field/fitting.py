@@ -17,9 +17,9 @@ from edge.quantify.abundance import estimate_abundances, total_rate
 from edge.quantify.background_fit import limiting_terms, squared_distances
 from edge.quantify.fractions import estimate_fractions
 from edge.quantify.interval_sums import FIRST_CLASS_ROW, IntervalSums
-from edge.quantify.quality import FAILING
 from edge.quantify.unmixing import Array, Templates
 from edge.quantify.volume import effective_flow
+from host.readers.bottles import SPOILING
 from host.readers.folder import Recording
 from host.training.confusion_model import MOST_RECORDINGS, between_recordings, decide_all
 from host.training.field.background import SiteFit, fit_site, significant
@@ -45,7 +45,6 @@ _MOST_SCALE_UNCERTAINTY = 0.25
 _LABELLING_SHARE = 0.05
 # Detection limits are reported for samples of so many particles.
 REPORTED_PARTICLES = (3000, 30_000, 1_000_000)
-_SPOILING = FAILING | QcFlag.MERGED_PULSES | QcFlag.CHANNEL_ORDER | QcFlag.STUCK_BUFFER
 
 
 class _Nominal(NamedTuple):
@@ -84,7 +83,7 @@ def with_field_model(bundle: Bundle, split: Split, data: FieldDataset) -> Bundle
 
 def _count(recording: Recording, classifier: Classifier) -> IntervalSums:
     sums, flags = count_sample(recording, classifier)
-    if spoiling := [name for name in WARNINGS if QcFlag[name.upper()] & flags & _SPOILING]:
+    if spoiling := [name for name in WARNINGS if QcFlag[name.upper()] & flags & SPOILING]:
         raise PolarpulseError(
             f"{recording.path}: {WARNINGS[spoiling[0]]}. Remove this recording and its counts"
         )

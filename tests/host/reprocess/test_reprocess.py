@@ -20,6 +20,7 @@ from edge.contracts.bundle import read_bundle
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import load_instrument
 from edge.contracts.sidecar import Sidecar, write_sidecar
+from edge.records.shore.folder import write_toml
 from host import api
 from host.cli.main import app
 from host.reprocess import archive as inputs
@@ -30,7 +31,7 @@ from tests.support.bundles import SEAWATER_MODEL, variant
 from tests.support.calibrations import with_correction
 from tests.support.commands import command
 from tests.support.signals import seawater_counts
-from tests.support.simulated_water import new_node, run_node, water
+from tests.support.simulated_water import new_node, run_node, seawater, water
 from tests.support.waiting import wait_for
 
 RECORDINGS = {"a.npy": 12, "june/a.npy": 7, "june/_deep/=cut 藻.npy": 5}
@@ -185,11 +186,35 @@ def test_kept_waveforms_are_labelled_again_and_join_the_nodes_particles(tmp_path
     assert (alone["top_class_x"] == alone["top_class_y"]).mean() > 0.85
 
     assert tally(reprocess(node, "--out", tmp_path / "out")) == (0, 2, 0)
+    intervals = pd.read_parquet(tmp_path / "out" / "_intervals").sort_values("run", kind="stable")
+    assert (
+        intervals["concentration_per_ml"].tolist()
+        == api.read_intervals(node)["concentration_per_ml"].tolist()
+    )
     run_node(node, [samples])
     assert tally(reprocess(node, "--out", tmp_path / "out")) == (1, 1, 0)
     with closing(sqlite3.connect(node / "records.sqlite")) as database, database:
         database.execute("UPDATE anchors SET utc_ns = utc_ns + 1000000000 WHERE run = 1")
     assert tally(reprocess(node, "--out", tmp_path / "out")) == (1, 1, 0)
+
+
+def test_a_recording_gives_the_concentrations_that_a_node_would(tmp_path):
+    (archive := tmp_path / "archive").mkdir()
+    np.save(archive / "a.npy", samples := water(3, rate_per_s=40).samples)
+    (archive / "a.json").write_text('{"start_utc": "2026-06-01T12:00:00Z"}')
+    write_toml(tmp_path / "flow.toml", seawater().model_dump(exclude_none=True))
+    options = "--instrument", tmp_path / "flow.toml"
+    folder = Path(reprocess(archive, *options)["intervals"])
+    table = pd.read_parquet(folder).set_index("class")
+    [live] = run_node(new_node(tmp_path / "node", read_bundle(SEAWATER_MODEL)), [samples])
+    assert (str(table.end_utc["total"]), table.source["total"]) == ("2026-06-01 12:00:03+00:00", "a.npy")
+    for name, each in (live.classes | {"total": live.total}).items():
+        assert table.concentration_per_ml_high[name] == pytest.approx(each.concentration_per_ml.high)
+    shutil.rmtree(folder)
+    assert tally(reprocess(archive, *options)) == (1, 0, 0)
+    (archive / "a.npy").rename(archive / "b.npy")
+    reprocess(archive, *options, "--prune")
+    assert set(pd.read_parquet(folder).source) == {"b.npy"}
 
 
 def test_mistakes_are_refused_before_any_work(archive, tmp_path):
@@ -226,7 +251,7 @@ def test_a_kill_leaves_whole_results_and_no_worker_and_the_next_run_resumes(arch
         running.communicate(timeout=120)
     done = pd.read_parquet(out).groupby("source").size()
     assert all(count == RECORDINGS.get(name, 12) for name, count in done.items())
-    (partition,) = out.glob("*/*")
+    (partition,) = out.glob("model=*/*")
     (partition / ".1234abcd.half.parquet").write_bytes(b"PAR1")
     assert tally(reprocess(archive)) == (43 - len(done), len(done), 0)
     assert len(list(partition.iterdir())) == 43

@@ -1,0 +1,160 @@
+"""Field water from a node's sample: the pulses that it kept around the time of each bottle."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from edge.acquire.source import Item, Source
+from edge.contracts.errors import PolarpulseError
+from edge.contracts.intervals import QcFlag
+from edge.contracts.settings import DATABASE_FILE
+from edge.pulses.sampler import as_windows
+from edge.quantify.quality import FAILING
+from edge.records.clock import utc_from_microseconds, utc_in_microseconds
+from edge.records.intervals import StoredInterval
+from edge.records.reader import Records, Run
+from edge.records.reestimation import REACH_S, IntervalSample, no_sample_error, read_interval_sample
+from host.readers.folder import Recording
+from host.readers.spreadsheet import NamedRow, Spreadsheet
+
+# Water in which these were found says nothing about the site.
+SPOILING = FAILING | QcFlag.MERGED_PULSES | QcFlag.CHANNEL_ORDER | QcFlag.STUCK_BUFFER
+# Nearer intervals are taken first, until a bottle has so many pulses.
+_ENOUGH_PULSES = 10_000
+# Without counts, the site is learnt from so many times, evenly spaced.
+_UNCOUNTED = 10
+_TIME_COLUMNS = ("date", "date_utc", "time", "time_utc")
+_TIME = re.compile(r"(\d{4})[-/](\d\d?)[-/](\d\d?)(?:[ T]| at )(\d\d?)(:\d\d.*?) ?(?:UTC)?", re.IGNORECASE)
+
+
+class Bottle(NamedTuple):
+    node: Path
+    time_us: int
+
+    @property
+    def path(self) -> Path:
+        """What stands for a recording's, in counts and messages."""
+        return (
+            self.node / f"{self.node.resolve().name} {utc_from_microseconds(self.time_us):%Y-%m-%d %H:%M:%S}"
+        )
+
+
+@dataclass(frozen=True)
+class SampledRecording(Recording):
+    """Its pulses come segmented, but they were found in a stream and have a rate."""
+
+    node: Path
+    # In order of time, each with its run.
+    intervals: tuple[tuple[StoredInterval, Run], ...]
+
+    def open(self) -> Source:
+        return _SampleSource(self)
+
+    def samples(self, records: Records) -> Iterator[IntervalSample]:
+        for row, run in self.intervals:
+            if sample := read_interval_sample(records, run, row.number):
+                yield sample
+
+
+class _SampleSource:
+    live, segmented = False, True
+    frames: int | None = None
+
+    def __init__(self, recording: SampledRecording) -> None:
+        self.instrument, self.origin, self.name = recording.instrument, recording.origin, str(recording.path)
+        self._recording = recording
+
+    def items(self, wait_s: float) -> Iterator[Item | None]:
+        with Records(self._recording.node) as records:
+            for sample in self._recording.samples(records):
+                yield from as_windows(sample.measured, sample.waveforms)
+
+    def health(self) -> dict[str, Any]:
+        return {}
+
+    def stop(self) -> None:
+        """It never waits."""
+
+    close = stop
+
+
+def nodes_in(path: Path) -> list[Path]:
+    """The node itself, or a store's buoys. A folder of recordings has none."""
+    found = [*path.glob(DATABASE_FILE)] or sorted(path.glob(f"*/{DATABASE_FILE}"))
+    return [each.parent for each in found]
+
+
+def bottle_of(sheet: Spreadsheet, row: NamedRow, nodes: Sequence[Path]) -> Bottle:
+    name = row.cells.get("buoy", "")
+    named = [node for node in nodes if name.casefold() in ("", node.resolve().name.casefold())]
+    if len(named) != 1:
+        known = ", ".join(node.resolve().name for node in nodes)
+        raise sheet.error(row.line, f"needs one of {known} in a column called buoy, found {name!r:.60}")
+    text = " ".join(row.cells[column] for column in _TIME_COLUMNS if column in row.cells)
+    if found := _TIME.fullmatch(text):
+        with suppress(ValueError, OverflowError):
+            moment = datetime.fromisoformat("{}-{:0>2}-{:0>2}T{:0>2}{}".format(*found.groups()))
+            return Bottle(named[0], utc_in_microseconds(moment))
+    raise sheet.error(
+        row.line,
+        f"needs the bottle's time in a column called time, found {text!r:.60}; write it as "
+        "2026-06-01 14:30, in UTC unless it ends in an offset such as +02:00",
+    )
+
+
+def read_bottles(nodes: Sequence[Path], bottles: Sequence[Bottle]) -> list[SampledRecording]:
+    """In their order. With no bottles, evenly spaced times stand in."""
+    found: dict[Bottle, SampledRecording] = {}
+    for node in nodes:
+        times_us = [each.time_us for each in bottles if each.node == node]
+        if times_us or not bottles:
+            with Records(node) as records:
+                found |= _read_node(records, times_us)
+    return [found[each] for each in bottles or found]
+
+
+def _read_node(records: Records, times_us: list[int]) -> dict[Bottle, SampledRecording]:
+    query = "SELECT run, number, sum(pulses) FROM samples GROUP BY run, number"
+    pulses = {(run, number): count for run, number, count in records.rows(query)}
+    stored = (StoredInterval(*row) for row in records.interval_rows(None, None, None))
+    rows = [row for row in stored if (row.run, row.number) in pulses and not row.faults & SPOILING]
+    if not rows:
+        raise no_sample_error(records, " that passed quality control" * bool(pulses))
+    runs, middles_us = records.runs(), np.array([row.middle_us for row in rows])
+    if not times_us:
+        times_us = np.unique(
+            np.quantile(middles_us, np.linspace(0, 1, _UNCOUNTED), method="nearest")
+        ).tolist()
+    # Each interval goes to the nearest bottle alone, so that no pulse is in two.
+    nearby: dict[int, list[StoredInterval]] = defaultdict(list)
+    ordered = np.sort(times_us)
+    for row, time_us in zip(
+        rows, ordered[np.searchsorted((ordered[1:] + ordered[:-1]) // 2, middles_us)], strict=True
+    ):
+        if row.start_us - REACH_S * 10**6 <= time_us <= row.end_us + REACH_S * 10**6:
+            nearby[int(time_us)].append(row)
+    found = {}
+    for time_us in times_us:
+        bottle = Bottle(records.node, time_us)
+        if not (near := sorted(nearby[time_us], key=lambda row: abs(row.middle_us - time_us))):
+            nearest = utc_from_microseconds(int(middles_us[np.abs(middles_us - time_us).argmin()]))
+            raise PolarpulseError(
+                f"{bottle.path}: has no sample of its own that passed quality control within "
+                f"{REACH_S // 60} minutes; the nearest is at {nearest:%Y-%m-%d %H:%M} UTC. Check "
+                "the time zone"
+            )
+        first = runs[near[0].run]
+        near = [row for row in near if runs[row.run].instrument == first.instrument]
+        enough = np.cumsum([pulses[row.run, row.number] for row in near]).searchsorted(_ENOUGH_PULSES) + 1
+        intervals = tuple((row, runs[row.run]) for row in sorted(near[:enough]))
+        found[bottle] = SampledRecording(
+            bottle.path, 0, first.instrument, False, first.origin, records.node, intervals
+        )
+    return found

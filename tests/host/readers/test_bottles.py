@@ -1,0 +1,92 @@
+"""`--field` on a node or a store: each bottle gets the sample from around its time."""
+
+import shutil
+from datetime import UTC, datetime
+
+import pytest
+
+from edge.contracts.bundle import read_bundle
+from edge.contracts.errors import PolarpulseError
+from edge.contracts.instrument import load_instrument
+from edge.contracts.settings import read_settings
+from edge.runtime.run import AcquisitionRun
+from host.readers.field import read_field_folder
+from host.training.field.evaluation import evaluate_field
+from tests.support.bundles import HARBOUR_MODEL
+from tests.support.fleet import deliver, messages_of, sql
+from tests.support.simulated_water import Replay, new_node, seawater, water
+
+KARENIA_PER_ML = 1500
+
+
+@pytest.fixture(scope="module")
+def sampled(tmp_path_factory):
+    """With no model: two intervals at noon on each of 1 and 2 June, with 512 pulses kept of each."""
+    settings = "[intervals]\nlength_s = 20\n[storage]\nsample_per_minute = 1536"
+    node = new_node(tmp_path_factory.mktemp("bottles") / "north", None, settings)
+    samples = water(40, scenario="coastal", site=2, day=140, per_ml={"karenia": KARENIA_PER_ML}).samples
+    for day in (1, 2):
+        run = AcquisitionRun(node, read_settings(node), Replay(seawater(), [samples]))
+        run.run(None, datetime(2026, 6, day, 12, tzinfo=UTC))
+    return node
+
+
+@pytest.fixture
+def node(sampled, tmp_path):
+    return shutil.copytree(sampled, tmp_path / "north")
+
+
+def read(path, counts=None, instrument=None):
+    if counts:
+        (path / "counts.csv").write_text(counts)
+    return read_field_folder(path, instrument or seawater(), ["karenia"], {})
+
+
+def intervals(folder):
+    return [[(row.run, row.number) for row, _ in each.intervals] for each in folder.recordings]
+
+
+def test_a_model_is_held_against_the_microscope_with_no_recording(node):
+    (node / "counts.csv").write_text(f"time,class,per_ml\n2026-06-02 14:10+02:00,Karenia,{KARENIA_PER_ML}\n")
+    [found] = evaluate_field(read_bundle(HARBOUR_MODEL), node)["classes"]["karenia"]["samples"]
+    assert found["recording"] == "north 2026-06-02 12:10:00"
+    assert found["low"] < KARENIA_PER_ML < found["high"] < 2 * found["low"]
+
+
+def test_each_interval_goes_to_the_nearest_bottle_and_without_counts_all_are_used(node, tmp_path):
+    assert intervals(read(node)) == [[(1, 0)], [(1, 1)], [(2, 0)], [(2, 1)]]
+    rows = ["2026/6/2;11:40;karenia;3", "2026-06-01;12:00:39;karenia;2", "2026-06-01;12:00 UTC;karenia;1"]
+    folder = read(node, "Date;Time (UTC);class;per_ml\n" + "\n".join(rows))
+    assert intervals(folder) == [[(1, 0)], [(1, 1)], [(2, 0), (2, 1)]]
+    assert folder.counts["karenia"].amount.tolist() == [1, 2, 3]
+    for name in ("north", "south"):
+        deliver(tmp_path / "fleet", messages_of(node, name))
+    [south] = read(
+        tmp_path / "fleet", "buoy,time,class,share\nSouth,2026-06-01T12:00Z,karenia,0.1"
+    ).recordings
+    assert south.node.name == "south"
+    with pytest.raises(PolarpulseError, match="line 2: needs one of north, south in a column called buoy"):
+        read(tmp_path / "fleet", "time,class,share\n2026-06-01T12:00Z,karenia,0.1")
+
+
+@pytest.mark.parametrize(
+    ("time", "cause"),
+    [
+        ("2026-06-01 14:00", "within 30 minutes; the nearest is at 2026-06-01 12:00 UTC"),
+        *(
+            (time, "write it as 2026-06-01 14:30")
+            for time in ("01/06/2026 12:00", "2026-06-01", "2026-13-01 12:00")
+        ),
+    ],
+)
+def test_a_time_that_is_ambiguous_or_unsampled_is_refused(node, time, cause):
+    with pytest.raises(PolarpulseError, match=cause):
+        read(node, f"time,class,per_ml\n{time},karenia,1")
+
+
+def test_another_instrument_and_failed_intervals_are_refused(node):
+    with pytest.raises(PolarpulseError, match="was sampled with channels"):
+        read(node, instrument=load_instrument("aerosol"))
+    sql(node, "UPDATE intervals SET faults = 4")
+    with pytest.raises(PolarpulseError, match="no sample of pulses that passed quality control"):
+        read(node)
