@@ -17,7 +17,7 @@ SPEED = (
 )
 OTHERS = (
     *("trigger", "photometer", "accuracy", "calibration", "quantification", "concentrations"),
-    "natural_water",
+    *("natural_water", "sample"),
     *("faults", "swaps", "power_cuts", "soak", "mixtures", "schedule", "taos", "defocus"),
 )
 
