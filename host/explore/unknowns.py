@@ -154,7 +154,7 @@ def _source(run: Run, waveforms: list[Counts]) -> InMemory:
 
 def _why_none(records: Records, knows_background: bool) -> str:
     if knows_background:
-        return "under a field model this keeps only those of a rising population"
+        return "under a field model only those of a rising population count"
     if not (unknown := records.totals()["labels"].get(RESERVED_LABELS[UNKNOWN])):
         return "it has labelled no particle unknown, so there is nothing to review"
     if not records.last_sample_id:

@@ -1,4 +1,4 @@
-"""The sample: what its compact form costs in labels, whether its limits hold, its speed, and a whole bloom."""
+"""The sample: what its compact form costs in labels, whether its limits hold, its speed, and a bloom."""
 
 import sys
 import tempfile
@@ -111,10 +111,8 @@ def speed(folder):
         ("samples", "number", "run, size, layer, layout, population, pulses, measured, waveforms"),
     ):
         values = "i, i * end_frame, (i + 1) * end_frame" if table == "intervals" else "i"
-        sql(
-            node,
-            f"{copies} INSERT INTO {table} ({changed}, {same}) SELECT {values}, {same} FROM n CROSS JOIN {table}",
-        )
+        rows = f"SELECT {values}, {same} FROM n CROSS JOIN {table}"
+        sql(node, f"{copies} INSERT INTO {table} ({changed}, {same}) {rows}")
 
     def timed(work):
         seconds = []
@@ -137,7 +135,7 @@ def speed(folder):
 
 
 def bloom(folder, site=2, days=14, peak=9, peak_per_ml=900):
-    """Alexandrium blooms in a harbour under the shipped model. The gate is the first that Explore suggests."""
+    """Alexandrium blooms under the shipped model. The gate is the first that Explore finds to have grown."""
     instrument, node, data = folder / "instrument.toml", folder / "buoy", folder / "cultures"
     write_toml(instrument, seawater().model_dump(exclude_none=True))
     run("edge", "init", node, "--instrument", instrument)

@@ -113,7 +113,7 @@ def test_an_untrained_bloom_is_announced_kept_and_alerted_on_across_restarts_but
         run_node(node, [samples])
     with Records(node) as records:
         assert not records.alerts()
-        with pytest.raises(PolarpulseError, match="keeps only those of a rising population"):
+        with pytest.raises(PolarpulseError, match="only those of a rising population"):
             find_clusters(records)
     for samples in (bloom.samples, bloom.samples):
         run_node(node, [samples])
