@@ -14,6 +14,10 @@ StartOption = Annotated[
     str | None, typer.Option(metavar="TIME", help="From this time: 2026-06-01 or 2026-06-01T14:30, in UTC.")
 ]
 EndOption = Annotated[str | None, typer.Option(metavar="TIME", help="Up to this time, which is left out.")]
+ModelOption = Annotated[
+    str | None,
+    typer.Option(metavar="MODEL", help="Estimate the intervals again with this model, from the sample."),
+]
 RunOption = Annotated[int | None, typer.Option(help="Only this run.")]
 
 
@@ -53,10 +57,7 @@ def export(
         bool,
         typer.Option("--waveforms", help="Write the raw waveforms kept in one run, by default the latest."),
     ] = False,
-    model: Annotated[
-        str | None,
-        typer.Option(metavar="MODEL", help="Estimate the intervals again with this model, from the sample."),
-    ] = None,
+    model: ModelOption = None,
     gate: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Count what lies in this gate, from the sample.")
     ] = None,
@@ -109,6 +110,7 @@ def write_report(
     start: StartOption = None,
     end: EndOption = None,
     run: RunOption = None,
+    model: ModelOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Show a node's concentrations, flags, pulses and health on one web page. The node may be running.
@@ -117,10 +119,11 @@ def write_report(
     """
     from host.deploy.mirror import node_folder
     from host.store.filters import RecordFilter
+    from host.training.models import load_model
     from host.web.node_report import write_node_report
 
     wanted = RecordFilter.of(start, end, run)
-    info = write_node_report(node_folder(node), wanted, out)
+    info = write_node_report(node_folder(node), wanted, out, load_model(model) if model else None)
     result = {"intervals": info.count, "origin": info.origin, "out": str(out)}
     report(result, f"Wrote {out} (origin: {info.origin}).", as_json)
 
@@ -145,8 +148,8 @@ def dashboard(
     folder: Annotated[
         str,
         typer.Argument(
-            metavar="STORE|NODE",
-            help="A store of `host collect`, a node folder, or ssh://USER@HOST (copied at the start).",
+            metavar="STORE|NODE|RECORDING",
+            help="A store of `host collect`, a node folder, ssh://USER@HOST (copied at the start) or a file.",
             show_default=False,
         ),
     ],
@@ -154,16 +157,35 @@ def dashboard(
     listen: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Beyond this machine, anyone who reaches it can read.")
     ] = "127.0.0.1",
+    model: ModelOption = None,
+    instrument: Annotated[
+        str | None, typer.Option(metavar="INSTRUMENT", help="That of a recording. Default: the model's.")
+    ] = None,
+    gates: Annotated[Path, typer.Option(metavar="FOLDER", help="Where Explore saves gates.")] = Path("gates"),
 ) -> None:
-    """Serve a live web page of a fleet, or of one node with its latest pulses. It changes no record.
+    """Serve a live web page of a fleet, a node or a recording, on which to explore and gate its particles.
 
     Example: host dashboard fleet
+
+    Example: host dashboard harbour.wav --model seawater
     """
+    from edge.contracts.instrument import load_instrument
     from host.deploy.mirror import node_folder
+    from host.explore.recording import as_node
+    from host.training.models import load_model
     from host.web.dashboard.app import serve
 
-    is_remote = "://" in folder
-    serve(node_folder(folder) if is_remote else Path(folder), listen, port, folder if is_remote else None)
+    bundle, is_remote = load_model(model) if model else None, "://" in folder
+    if Path(folder).is_file():
+        if not (known := instrument or (bundle.manifest.instrument if bundle else None)):
+            raise PolarpulseError(f"{folder}: a recording needs --instrument, or --model to label it too")
+        with as_node(Path(folder), load_instrument(known), bundle) as node:
+            serve(node, listen, port, copied_from=folder, gates=gates)
+    elif instrument:
+        raise PolarpulseError(f"{folder}: --instrument is for a recording; a node knows its own")
+    else:
+        node = node_folder(folder) if is_remote else Path(folder)
+        serve(node, listen, port, copied_from=folder if is_remote else None, model=bundle, gates=gates)
 
 
 def unknowns(

@@ -35,7 +35,8 @@ def as_node(path: Path, instrument: Instrument, model: Bundle | None = None) -> 
             raise PolarpulseError(
                 f"{path}: holds segmented pulses, which have no time; give a stream or a node"
             )
-        node = Path(folder)
+        # Pages name a node by its folder.
+        node = Path(folder) / path.name
         write_toml(node / SETTINGS_FILE, tables)
         write_toml(node / INSTRUMENT_FILE, source.instrument.model_dump(exclude_none=True))
         create_database(node / DATABASE_FILE)

@@ -14,11 +14,13 @@ from typing import Any
 import numpy as np
 import vl_convert
 from numpy.typing import ArrayLike, NDArray
-from PIL import Image, ImageColor
+from PIL import Image
 
 from edge.contracts.files import write_atomically
 from edge.contracts.manifest import Manifest
 from host.web.vega import Chart, Spec, mark, numbers, plot, signal, standalone, table, value_scale
+
+Rows = NDArray[Any] | slice
 
 NO_LABEL = "no label"
 UNKNOWN_COLOUR = "#59636e"
@@ -100,12 +102,21 @@ class Axis:
 
     @cached_property
     def limits(self) -> tuple[float, float]:
-        """All but strays, which pile up on the edges as in a cytometer's plots."""
+        """Unless they are fixed, all but strays, which pile up on the edges as in a cytometer's plots."""
         some = self.plotted[:: 1 + len(self.plotted) // 50_000]
         if self.fixed or not (some := some[np.isfinite(some)]).size:
             return self.fixed or (0, 1)
         low, high = np.quantile(some, [0.0005, 0.9995]).tolist()
         return low - (margin := 0.05 * (high - low) or 0.5), high + margin
+
+    def cells(self, count: int) -> NDArray[Any]:
+        low, high = self.limits
+        cells = np.floor((self.plotted - low) * (count / (high - low)))
+        return (
+            np.where((cells < 0) | (cells >= count), np.nan, cells)
+            if self.fixed
+            else cells.clip(0, count - 1)
+        )
 
     def scale(self) -> Spec:
         domain = [10**limit if self.log else limit for limit in self.limits]
@@ -129,25 +140,22 @@ class Grid:
 
     def __init__(self, x: Axis, y: Axis, columns: int, rows: int) -> None:
         self.x, self.y, self.shape = x, y, (rows, columns)
-        column, row = (
-            np.clip((axis.plotted - axis.limits[0]) * (cells / np.ptp(axis.limits).item()), 0, cells - 1) // 1
-            for axis, cells in ((x, columns), (y, rows))
-        )
+        column, row = x.cells(columns), y.cells(rows)
         # One cell more, for the particles that lack a measurement.
         self._cell = np.nan_to_num(row * columns + column, nan=rows * columns).astype(np.intp)
 
-    def sums(self, rows: NDArray[Any] | slice, weights: NDArray[Any] | None = None) -> NDArray[Any]:
+    def sums(self, rows: Rows, weights: NDArray[Any] | None = None) -> NDArray[Any]:
         size = math.prod(self.shape)
         return np.bincount(self._cell[rows], weights, size + 1)[:size].reshape(self.shape)
 
-    def by_label(
-        self, rows: NDArray[Any] | slice, labels: NDArray[Any], colours: Sequence[str]
-    ) -> NDArray[Any]:
+    def by_label(self, rows: Rows, labels: NDArray[Any], colours: Sequence[str]) -> NDArray[Any]:
         """RGBA: the mean of the labels' colours, the stronger the more particles."""
-        counts, rgb = self.sums(rows), np.array([ImageColor.getrgb(one) for one in colours], float)
-        mean = [self.sums(rows, part[labels[rows]]) / np.maximum(counts, 1) for part in rgb.T]
+        size, kinds = math.prod(self.shape), len(colours)
+        each = np.bincount(self._cell[rows] * kinds + labels[rows], minlength=(size + 1) * kinds)
+        rgb = np.array([[*bytes.fromhex(colour[1:]), 1] for colour in colours], float)
+        *sums, counts = (each.reshape(-1, kinds)[:size] @ rgb).T.reshape(4, *self.shape)
         strength = np.log(np.maximum(counts, 1)) / math.log(max(counts.max(), 2))
-        return np.dstack([*mean, (counts > 0) * (140 + 115 * strength)])
+        return np.dstack([*(sums / np.maximum(counts, 1)), (counts > 0) * (140 + 115 * strength)])
 
     def plot(self, rgba: NDArray[Any], origin: str, height: int = 310) -> Spec:
         Image.fromarray(rgba[::-1].astype(np.uint8)).save(png := io.BytesIO(), "png", compress_level=1)

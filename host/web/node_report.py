@@ -9,6 +9,7 @@ from pathlib import Path
 
 from edge import __version__
 from edge.console import progress
+from edge.contracts.bundle import Bundle
 from edge.contracts.intervals import WARNINGS, Interval, Qartod, QcFlag
 from edge.contracts.settings import Site, read_settings
 from edge.records.clock import utc_from_microseconds
@@ -21,7 +22,7 @@ from host.store.reliability import has_failed, without_stubs
 from host.web.headlines import TOLERATED, Headlines, format_duration, is_usable, round_figure
 from host.web.markup import alarm, element, figures, page, saving_page, table, tiles
 from host.web.sample_pulses import example_sections, node_examples
-from host.web.timelines import QUANTITIES, Series, Timeline, series_of
+from host.web.timelines import QUANTITIES, Series, Timeline, reestimated, series_of, stamp
 
 # A panel is a few hundred pixels wide. Longer records are added up to hours, and then to days.
 MOST_POINTS = 750
@@ -55,9 +56,11 @@ _CAVEATS: dict[str, Callable[[Interval], object]] = {
 }
 
 
-def write_node_report(node: Path, wanted: RecordFilter, path: Path) -> DatasetInfo:
+def write_node_report(
+    node: Path, wanted: RecordFilter, path: Path, model: Bundle | None = None
+) -> DatasetInfo:
     with Records(node) as records, saving_page(path) as save:
-        info, site = DatasetInfo(IntervalStore(records), wanted), read_settings(node).site
+        info, site = DatasetInfo(IntervalStore(records, model=model), wanted), read_settings(node).site
         info.require_intervals()
         report = _NodeReport(info)
         parts = [
@@ -94,7 +97,7 @@ class _NodeReport:
             usable = [one for one in steps if one.duration_s and is_usable(one)]
         self._headlines = Headlines(self._timed, usable, self._latest, bool(period))
         drawn, step_s = without_stubs(self._timed, bool(period)), STEPS[period] / 1e6 if period else 0
-        self._timeline = Timeline(drawn, step_s, info.origin) if drawn else None
+        self._timeline = Timeline(drawn, step_s, stamp(info.origin, info.store.model)) if drawn else None
         self._first, self._last = info.first_utc, info.last_utc
         changes, self._active_now = alert_history(info.records)
         self._alerts = [
@@ -116,6 +119,8 @@ class _NodeReport:
             if metres is not None
         ]
         yield element("p", " · ".join(facts))
+        if model := self._info.store.model:
+            yield element("aside", reestimated(model))
         yield from (
             alarm(f"Alert since {_when(one.time_utc)}: {one.message}") for one in self._active_alerts()
         )

@@ -7,6 +7,7 @@ from itertools import groupby, pairwise
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from edge.contracts.bundle import Bundle
 from edge.contracts.intervals import WARNINGS, Abundance, Estimate, Interval, Qartod, format_number
 from edge.records.reader import AlertEntry
 from host.export.columns import level_of
@@ -48,6 +49,18 @@ class Point(NamedTuple):
 
 def flag_name(flag: Qartod) -> str:
     return flag.name.lower().replace("_", " ")
+
+
+def stamp(origin: str, model: Bundle | None) -> str:
+    """What each chart says of its data."""
+    return f"{origin}; re-estimated by {model.model_id[:12]}" if model else origin
+
+
+def reestimated(model: Bundle) -> str:
+    return (
+        f"Re-estimated from the sample of pulses by model {model.model_id} ({model.manifest.name}). "
+        "Alerts, the dashboard's latest total and model, and a report's example pulses are as recorded."
+    )
 
 
 def milliseconds(moment: datetime) -> int:

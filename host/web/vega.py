@@ -30,7 +30,7 @@ _CONFIG = {
 }
 _NUMBER = "format(datum.value, abs(datum.value) >= 1e3 ? '~s' : abs(datum.value || 1) < 1e-3 ? '~e' : '~g')"
 _TIMES = {"milliseconds": "%H:%M:%S.%L", "seconds": "%H:%M:%S", "minutes": "%H:%M", "hours": "%H:%M"}
-_TIMES |= {"date": "%d %b", "week": "%d %b", "month": "%b", "quarter": "%b", "year": "%Y"}
+_TIMES |= {"date": "%d %b", "week": "%d %b", "month": "%d %b", "quarter": "%d %b", "year": "%Y"}
 
 
 @dataclass(frozen=True)

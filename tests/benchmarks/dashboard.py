@@ -1,4 +1,4 @@
-"""How long the dashboard takes to open six months of one-minute intervals.
+"""How long the dashboard takes to open six months of intervals, and to explore a million pulses.
 
 `python -m tests.benchmarks.dashboard [SCREENSHOT.png]`. The season is copies of a few simulated minutes.
 """
@@ -18,7 +18,7 @@ from edge.records.reader import Records
 from host.store.intervals import IntervalStore
 from host.training.models import load_model
 from host.web.dashboard.app import create_app
-from tests.host.web.browser import chromium, served, visit
+from tests.host.web.browser import chromium, served, texts, visit
 from tests.host.web.dashboard.seasons import MINUTE, add_minutes, editing, restart_at
 from tests.support.simulated_water import new_node, run_node, water
 
@@ -39,7 +39,7 @@ def make_season(folder):
     blooms_per_s = (0, 5, 20, 60, 150, 900)
     for seed, per_s in enumerate(blooms_per_s):
         run_node(node, [water(60, rate_per_s=20, added_per_s={"phaeocystis": per_s}, seed=seed).samples])
-    rows = [row | {"run": 1} for row in restart_at(node) if row["number"] == 0]
+    rows = [row | {"run": 1, "source": row["run"]} for row in restart_at(node) if row["number"] == 0]
     fouled, rng = rows[0] | {"faults": int(QcFlag.FOULING)}, random.Random(0)
 
     def row_at(minute):
@@ -49,8 +49,14 @@ def make_season(folder):
         )
         return fouled if day > FOULED_FROM_DAY else rows[min(int(bloom + 0.85 * rng.random()), 5)]
 
-    add_minutes(node, (at for at in range(DAYS * DAY) if at // DAY not in OUTAGE_DAYS), row_at)
+    made = {at: row_at(at) for at in range(DAYS * DAY) if at // DAY not in OUTAGE_DAYS}
+    add_minutes(node, made, made.get)
     with editing(node) as database:
+        # Every other hour has the sample of its minute, which makes a million pulses.
+        database.executescript("CREATE TEMP TABLE kept AS SELECT * FROM samples; DELETE FROM samples")
+        others = "layer, layout, population, pulses, measured, waveforms"
+        copy = f"INSERT INTO samples SELECT NULL, 1, size, ?, {others} FROM kept WHERE run = ? AND NOT number"
+        database.executemany(copy, [(at, made[at]["source"]) for at in made if at % 128 == 0])
         name = "phaeocystis above 5,000 per mL"
         for day, raised, message in ((50, True, name), (77, False, f"no longer {name}")):
             database.execute(
@@ -69,6 +75,16 @@ def timed(work):
 
 def median_of(work):
     return [statistics.median(column) for column in zip(*(timed(work) for _ in range(5)), strict=True)]
+
+
+def gate_s(browser, plot, reach):
+    """From closing a round gate of 60 corners until its plots, counts, history and waveforms are drawn."""
+    script = """const [plot, reach, began] = [all(".plot")[arguments[0]], arguments[1], performance.now()];
+        const sides = ["x", "y"].map((name) => Math.max(...plot.view.scale(name).range()));
+        const corner = (_, at) => [Math.cos, Math.sin].map((f, i) => sides[i] * (0.5 + reach * f(at / 9.55)));
+        stroke = { plot, corners: Array.from({ length: 60 }, corner) };
+        return closeGate().then(() => (performance.now() - began) / 1000)"""
+    return browser.execute_script(script, plot, reach)
 
 
 def main():
@@ -98,6 +114,14 @@ def main():
             times["Chromium, six months"] = median_of(lambda: visit(browser, address))[0], None
             if sys.argv[1:]:
                 browser.save_screenshot(sys.argv[1])
+            explore = f"{address}buoy/north/explore"
+            times["Explore, first: reads the sample"] = timed(lambda: visit(browser, explore))[0], None
+            times["Explore, again"] = median_of(lambda: visit(browser, explore))[0], None
+            print(texts(browser, "#count")[0])
+            for name, plot, reach in (("embedding", 0, 0.15), ("two measurements", 1, 0.15), ("all", 1, 0.5)):
+                gates_s = [gate_s(browser, plot, reach + 0.01 * at) for at in range(7)]
+                times[f"gate on {name}, {texts(browser, '#count b')[0]}"] = statistics.median(gates_s), None
+                visit(browser, explore)
     rows = [[name, *("" if each is None else f"{each:.2f}" for each in pair)] for name, pair in times.items()]
     print(format_table([["", "wall s", "CPU s"], *rows]))
 

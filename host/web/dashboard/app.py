@@ -12,6 +12,7 @@ from datetime import UTC, datetime, timedelta
 from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import vl_convert
@@ -21,23 +22,27 @@ from waitress.server import create_server
 from werkzeug.exceptions import HTTPException
 
 from edge.console import note
+from edge.contracts.bundle import Bundle
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import write_atomically
 from edge.contracts.intervals import WARNINGS, format_number
+from edge.contracts.settings import is_ashore
 from edge.records.reader import Records
 from host.store.alerts import alert_history
 from host.store.filters import RecordFilter
 from host.store.intervals import IntervalStore, cache_file
 from host.store.reliability import has_failed, is_suspect, without_stubs
+from host.web.dashboard.explore import Explorer
 from host.web.dashboard.overview import Overview, State, buoy_folders, is_node, lapsed_routes, read_overview
 from host.web.dashboard.pulses import RECENT_S, read_pulses
 from host.web.headlines import format_estimate
 from host.web.markup import STYLE, charts_in, figure_name, figures
-from host.web.timelines import QUANTITIES, Timeline, flag_name, series_of
+from host.web.timelines import QUANTITIES, Timeline, flag_name, reestimated, series_of, stamp
 from host.web.vega import as_file
 
 _VEGA_VERSION = version("vl-convert-python")
 _ROLL_UP_EVERY_S = 3600
+_MOST_GATE_BYTES = 200_000
 RANGES = {"1h": timedelta(hours=1), "24h": timedelta(1), "7d": timedelta(7), "30d": timedelta(30)}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; "
@@ -47,10 +52,12 @@ _HEADERS = {
 }
 
 
-def serve(folder: Path, listen: str, port: int, copied_from: str | None = None) -> None:
-    """Until Ctrl-C. The address is the one line on standard output."""
+def serve(folder: Path, listen: str, port: int, **options: Any) -> None:
+    """Until Ctrl-C. The address is the one line on standard output. `options` are those of `create_app`."""
     if not folder.is_dir():
-        raise PolarpulseError(f"{folder}: no such folder; give a node's, or the store of `host collect`")
+        raise PolarpulseError(
+            f"{folder}: no such folder; give a node's, a store of `host collect` or a recording"
+        )
     is_ipv6 = ":" in listen
     try:
         listener = socket.create_server((listen, port), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET)
@@ -60,30 +67,40 @@ def serve(folder: Path, listen: str, port: int, copied_from: str | None = None) 
         ) from None
     with listener:
         address, port = listener.getsockname()[:2]
-        if not ipaddress.ip_address(address).is_loopback:
+        if not (is_private := ipaddress.ip_address(address).is_loopback):
             note("There is no login: anyone who can reach this address can read these records.")
         # It would report every request that waits a moment for a thread.
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)
-        app = create_app(folder, listen, copied_from)
-        server = create_server(app, sockets=[listener], max_request_body_size=1)
+        app = create_app(folder, listen, may_write=is_private, **options)
+        server = create_server(app, sockets=[listener], max_request_body_size=_MOST_GATE_BYTES)
         print(f"http://{f'[{listen}]' if is_ipv6 else listen}:{port}/", flush=True)
-        threading.Thread(target=_keep_rolling_up, args=(folder,), daemon=True).start()
+        threading.Thread(target=_keep_rolling_up, args=(folder, options.get("model")), daemon=True).start()
         server.run()
 
 
-def _keep_rolling_up(folder: Path) -> None:
+def _keep_rolling_up(folder: Path, model: Bundle | None) -> None:
     """So that a buoy which nobody has looked at for months opens as quickly as the others."""
     while True:
         with suppress(OSError):
             for node in buoy_folders(folder).values():
                 # The buoy's page will say what is wrong.
                 with suppress(PolarpulseError), Records(node) as records:
-                    IntervalStore(records).refresh_rollups()
+                    IntervalStore(records, model=model).refresh_rollups()
         time.sleep(_ROLL_UP_EVERY_S)
 
 
-def create_app(folder: Path, listen: str = "127.0.0.1", copied_from: str | None = None) -> Flask:
-    """`folder` is a store, a node's or a fresh copy of one, and `listen` the server's address."""
+def create_app(
+    folder: Path,
+    listen: str = "127.0.0.1",
+    copied_from: str | None = None,
+    model: Bundle | None = None,
+    gates: Path = Path("gates"),
+    may_write: bool = False,
+) -> Flask:
+    """`folder` is a store, a node's, or a copy of a remote node or a recording. `model` estimates again."""
+    explorer = Explorer(
+        model, gates, may_write, copied_from and (copied_from if "://" in copied_from else "NODE")
+    )
     app = Flask(__name__, template_folder=".", static_folder=None)
     app.jinja_options = {"trim_blocks": True, "lstrip_blocks": True}
     app.jinja_env.filters.update(
@@ -95,6 +112,8 @@ def create_app(folder: Path, listen: str = "127.0.0.1", copied_from: str | None 
         has_failed=has_failed,
         is_suspect=is_suspect,
         figures=partial(figures, live=True),
+        model=model,
+        reestimated=reestimated,
         is_fleet=not is_node(folder),
         copy=copied_from and f"{copied_from} at {datetime.now(UTC):%d %b %H:%M} UTC",
     )
@@ -139,7 +158,9 @@ def create_app(folder: Path, listen: str = "127.0.0.1", copied_from: str | None 
     def unreadable(error: Exception) -> ResponseReturnValue:
         return render_template("problem.html", problem=error), 500
 
-    @app.get("/<any('page.css', 'dashboard.css', 'dashboard.js', 'vega.js'):filename>")
+    @app.get(
+        "/<any('page.css', 'dashboard.css', 'dashboard.js', 'explore.css', 'explore.js', 'vega.js'):filename>"
+    )
     def static(filename: str) -> Response:
         if filename == "vega.js":
             return send_file(io.BytesIO(_vega_script()), "text/javascript", etag=_VEGA_VERSION)
@@ -156,17 +177,24 @@ def create_app(folder: Path, listen: str = "127.0.0.1", copied_from: str | None 
 
     @app.get("/buoy/<name>")
     def buoy(name: str) -> str:
-        return _buoy_page(overview_of(name), folder_of(name))
+        return _buoy_page(overview_of(name), model)
 
     @app.get("/buoy/<name>/pulses")
     def pulses(name: str) -> str:
-        with Records(folder_of(name)) as records:
-            overview = overview_of(name)
-            if overview.is_ashore:
-                abort(404, "Particles stay on the buoy. To see pulses, open the node's own folder.")
+        if (overview := overview_of(name)).is_ashore:
+            abort(404, "Particles stay on the buoy. To see pulses, open the node's own folder.")
+        with Records(overview.folder) as records:
             return render_template(
                 "pulses.html", buoy=overview, pulses=read_pulses(records), recent_s=RECENT_S
             )
+
+    @app.get("/buoy/<name>/explore")
+    def explore(name: str) -> ResponseReturnValue:
+        # Its state is not shown, and would hold up each gate.
+        buoy = Overview(name, folder_of(name), is_ashore(folder_of(name)))
+        return explorer.page(buoy, _asked_range(), _asked_range("since", "until"))
+
+    app.post("/gates")(explorer.save)
 
     return app
 
@@ -183,21 +211,21 @@ def _vega_script() -> bytes:
     return script
 
 
-def _buoy_page(buoy: Overview, folder: Path) -> str:
+def _buoy_page(buoy: Overview, model: Bundle | None) -> str:
     view = {
         key: request.args[key] for key in ("last", "start", "end", "show", "scale") if key in request.args
     }
-    wanted = asked_range()
+    wanted = _asked_range()
     if "last" in view and view["last"] not in RANGES:
         abort(400, f"'last' is one of {', '.join(RANGES)}.")
-    with Records(folder) as records:
-        store = IntervalStore(records, cached=True)
+    with Records(buoy.folder) as records:
+        store = IntervalStore(records, cached=True, model=model)
         history = store.history(wanted, RANGES.get(view.get("last", "")))
         alerts = alert_history(records).changes
     steps, timeline = without_stubs(history.intervals, bool(history.step)), None
     if steps:
         origin = ", ".join(sorted({one.origin for one in steps}))
-        timeline = Timeline(steps, history.step_s, origin, wanted)
+        timeline = Timeline(steps, history.step_s, stamp(origin, model), wanted)
     offered = (timeline.quantities() if timeline else []) or ["rate"]
     return render_template(
         "buoy.html",
@@ -215,7 +243,7 @@ def _buoy_page(buoy: Overview, folder: Path) -> str:
     )
 
 
-def asked_range(first: str = "start", last: str = "end") -> RecordFilter:
+def _asked_range(first: str = "start", last: str = "end") -> RecordFilter:
     # An address reads the plus of an offset as a space.
     times = (
         re.sub(r"(\d[T ][\d:.]+) ([\d:]+)$", r"\1+\2", request.args.get(key, "")) for key in (first, last)

@@ -126,6 +126,7 @@ function morph(old, fresh) {
   if (old.matches(".plot")) return old.setAttribute("aria-label", fresh.ariaLabel);
   for (const { name } of [...old.attributes]) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  if (fresh.defaultSelected) old.selected = true;
   const kind = (node) => `${node.nodeName} ${node.id} ${node.classList?.[0]}`;
   const rest = [...old.childNodes];
   for (const child of [...fresh.childNodes]) {
@@ -160,12 +161,13 @@ async function refresh(hasMoved = false) {
   clearTimeout(timer);
   if (!document.hidden) {
     const mine = (asked = { at: Date.now() });
+    document.body.ariaBusy = hasMoved;
     // The first look at months of records may take this long.
     const answer = fetch(location, { signal: AbortSignal.timeout(120_000) });
     const text = await answer.then((response) => response.text()).catch(() => "");
     if (asked !== mine) return;
     const main = new DOMParser().parseFromString(text, "text/html").querySelector("main");
-    [asked, hasFailed] = [null, !main];
+    [asked, hasFailed, document.body.ariaBusy] = [null, !main, false];
     if (main) {
       morph(document.querySelector("main"), main);
       updated = new Date();

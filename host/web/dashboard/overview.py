@@ -59,6 +59,7 @@ class Overview:
     """What is not known is None."""
 
     name: str
+    folder: Path
     is_ashore: bool
     site: str | None = None
     state: State | None = None
@@ -102,7 +103,7 @@ def buoy_folders(folder: Path) -> dict[str, Path]:
 
 def read_overview(name: str, folder: Path, is_copy: bool = False) -> Overview:
     """A folder that cannot be read says why, and hides no other buoy."""
-    overview = Overview(name, is_ashore(folder))
+    overview = Overview(name, folder, is_ashore(folder))
     try:
         overview.site = read_settings(folder).site.name
         with Records(folder) as records:

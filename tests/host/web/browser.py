@@ -18,10 +18,10 @@ _FLAGS = (
 
 
 @contextmanager
-def served(folder, *options, **popen):
+def served(folder):
     """Yields the page's address."""
-    arguments = command("host", "dashboard", folder, "--port", 0, *options)
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, **popen) as server:
+    arguments = command("host", "dashboard", folder, "--port", 0)
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as server:
         try:
             yield server.stdout.readline().strip()
         finally:

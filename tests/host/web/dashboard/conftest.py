@@ -1,11 +1,14 @@
 import shutil
+from datetime import UTC, datetime
 
 import pytest
 
-from tests.host.export.nodes import CLASSES
+from tests.host.export.nodes import CLASSES, set_start
 from tests.support.bundles import variant
 from tests.support.fleet import SETTINGS
 from tests.support.simulated_water import new_node, run_node, water
+
+BLOOM_PER_S = 30
 
 
 @pytest.fixture(autouse=True)
@@ -26,3 +29,18 @@ def recorded(tmp_path_factory):
 @pytest.fixture
 def node(recorded, tmp_path):
     return shutil.copytree(recorded, tmp_path / "north")
+
+
+@pytest.fixture(scope="session")
+def bloom(tmp_path_factory):
+    """Six seconds of algae from midnight, and six in which large beads have joined them."""
+    settings = "[intervals]\nlength_s = 3\n[storage]\nsample_per_minute = 6000"
+    node = new_node(tmp_path_factory.mktemp("dashboard") / "bay", variant(), settings)
+    usual = {"rate_per_s": 40, "mixture": {"phaeocystis": 1, "chaetoceros": 1}}
+    parts = (
+        water(6, **usual, seed=1),
+        water(6, **usual, added_per_s={"polystyrene-10um": BLOOM_PER_S}, seed=2),
+    )
+    run_node(node, [each.samples for each in parts])
+    set_start(node, 1, datetime(2026, 6, 1, tzinfo=UTC))
+    return node

@@ -1,7 +1,6 @@
 """The pages in Chromium: by mouse, finger and keyboard, on a phone, on paper, and with the server gone."""
 
 import base64
-import os
 import re
 import socket
 import subprocess
@@ -11,17 +10,22 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 from selenium.webdriver import ActionChains, Keys
+from selenium.webdriver.support.select import Select
 
 from edge.records.intervals import Aggregator
+from host.cli.main import app as command
+from host.explore.gates import read_gate
 from host.store.filters import ALL_TIME
+from host.web.dashboard import app
 from host.web.node_report import write_node_report
 from tests.host.export.nodes import MARKUP
-from tests.host.web.browser import chromium, drag, hosted, resize, served, settle, texts, visit
+from tests.host.web.browser import chromium, drag, hosted, resize, settle, texts, visit
 from tests.host.web.dashboard.seasons import add_minutes, restart_at
 from tests.support.programs import needs
 from tests.support.sshd import running_sshd
 from tests.support.waiting import wait_for
 
+BEADS = "polystyrene-10um"
 FITS = "return document.documentElement.scrollWidth <= arguments[0]"
 
 
@@ -120,6 +124,45 @@ def test_on_a_phone_a_finger_reads_and_only_the_button_zooms(node, rows, browser
         assert asked(browser, "start").startswith("2026-04-01T00:01")
 
 
+def test_a_gate_is_drawn_by_finger_narrowed_by_keys_and_saved(bloom, browser, tmp_path):
+    def selected():
+        return int(re.search(r"(\d+) sampled", texts(browser, "#count")[0])[1])
+
+    resize(browser, 390, 600)
+    with hosted(bloom, gates=tmp_path, may_write=True) as address:
+        visit(browser, f"{address}buoy/bay/explore")
+        assert browser.execute_script(FITS, 390)
+        whole, box = selected(), [(0.6, 0.02), (0.99, 0.02), (0.99, 0.98), (0.6, 0.98)]
+        drag(browser, 1, box, "touch")
+        assert (0 < (bright := selected()) < whole / 2, texts(browser, "#selection th")[0]) == (True, BEADS)
+        # Corner by corner, it replaces the first.
+        for corner in (*box, box[0]):
+            drag(browser, 1, [corner])
+        assert selected() == pytest.approx(bright, abs=3)
+
+        axis = Select(browser.find_element("name", "x"))
+        for name in ("width_s", "dop"):
+            axis.select_by_visible_text(name)
+            settle(browser)
+        browser.back()
+        wait_for(lambda: axis.first_selected_option.text == "width_s")
+        settle(browser)
+        browser.execute_script("all('.plot')[0].focus(); return drawAll()")
+        corners = [*[Keys.UP] * 7, Keys.SPACE, *[Keys.DOWN] * 14, Keys.SPACE, *[Keys.LEFT] * 9, Keys.SPACE]
+        press(browser, *corners, *[Keys.UP] * 14, Keys.SPACE, Keys.ENTER, held=Keys.SHIFT)
+        assert 0 < selected() < bright
+        drag(browser, 2, [(0.5, 0.5), (0.75, 0.5)])
+        assert asked(browser, "start").startswith(("2026-06-01T00:00:05", "2026-06-01T00:00:06"))
+
+        name = browser.find_element("name", "name")
+        name.send_keys("total", Keys.ENTER)
+        wait_for(lambda: "cannot name" in name.get_property("validationMessage"))
+        name.send_keys(" beads", Keys.ENTER)
+        wait_for(lambda: texts(browser, "#saved a") == ["total beads"])
+        assert [one.x for one in read_gate(tmp_path / "total beads.toml").polygons] == ["height", "width_s"]
+        assert texts(browser, "#commands code")[0].startswith(f"host gate {bloom} ")
+
+
 def test_a_page_says_when_its_server_has_stopped_or_hangs(node, browser):
     with hosted(node) as address:
         visit(browser, f"{address}buoy/north/pulses")
@@ -135,13 +178,17 @@ def test_a_page_says_when_its_server_has_stopped_or_hangs(node, browser):
 
 
 @needs("ssh", "sshd", "ssh-keygen")
-def test_a_node_by_ssh_is_shown_as_a_copy(node, browser, tmp_path):
+def test_a_node_by_ssh_is_shown_as_a_copy(node, browser, tmp_path, monkeypatch):
+    def serve(folder, listen, port, **options):
+        with hosted(folder, **options) as address:
+            visit(browser, address)
+
+    monkeypatch.setattr(app, "serve", serve)
     (tmp_path / "sshd").mkdir()
-    with (
-        running_sshd(tmp_path / "sshd") as sshd,
-        served(sshd.address(node), env=os.environ | sshd.environment) as address,
-    ):
-        visit(browser, address)
+    with running_sshd(tmp_path / "sshd") as sshd:
+        for name, value in sshd.environment.items():
+            monkeypatch.setenv(name, value)
+        command(["dashboard", sshd.address(node)], standalone_mode=False)
     (text,) = texts(browser, "main")
     assert f"A copy, taken from {sshd.address(node)} at " in text
     assert ("not running" in text, "Storage leftnot known" in " ".join(text.split())) == (False, True)

@@ -32,6 +32,7 @@ def sampled(node, ago, clock="synchronised"):
     """One passing minute that ended so long ago."""
     first, *_ = restart_at(node, datetime.now(UTC) - ago - timedelta(minutes=1), clock)
     add_minutes(node, [0], lambda _: first | {"faults": 0})
+    sql(node, "DELETE FROM samples")
     sql(node, "UPDATE runs SET settings = json_set(settings, '$.intervals.length_s', 60)")
 
 
