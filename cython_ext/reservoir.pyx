@@ -5,7 +5,8 @@ uncalibrated signal less its background.
 """
 
 cimport cython
-from libc.math cimport INFINITY, fabs, floor
+from libc.math cimport INFINITY, fabsf
+from libc.string cimport memset
 
 from cython_ext.encode cimport Encoder
 from cython_ext.sample_buffer cimport FLOAT32, frame_at
@@ -31,6 +32,7 @@ cdef class Reservoir:
         self._extents = self.extents = np.zeros((slots, 3), np.float32)
         self._scales = self.scales = np.zeros((slots, channels), np.float32)
         self._codes = self.codes = np.zeros((slots, bins, channels), np.int8)
+        self._means = np.zeros((bins, channels), np.float32)
         self.latest = -1
 
     def clear(self):
@@ -47,10 +49,7 @@ cdef class Reservoir:
         self._extents[slot, 0] = segment.end - segment.start
         self._extents[slot, 1] = segment.centre - segment.start
         self._extents[slot, 2] = segment.sign
-        for channel in range(buffer.channels):
-            self._scales[slot, channel] = reduce(
-                buffer, segment, channel, self._codes.shape[1], &self._codes[slot, 0, channel]
-            )
+        reduce(buffer, segment, self._means, &self._codes[slot, 0, 0], &self._scales[slot, 0])
 
 
 cdef inline uint64_t split_mix(uint64_t* state) noexcept nogil:
@@ -60,24 +59,36 @@ cdef inline uint64_t split_mix(uint64_t* state) noexcept nogil:
     return bits ^ (bits >> 31)
 
 
-cdef float reduce(SampleBuffer buffer, const Segment* segment, int channel, int room, signed char* out) noexcept nogil:
-    """Returns the scale. A pulse with fewer frames than there is room for keeps a bin for each."""
-    cdef int frames = segment.end - segment.start, bins = min(room, frames), stride = buffer.channels, frame = 0, i
-    cdef const float* at = frame_at(buffer, segment.start) + channel
-    cdef double level = segment.level_before[channel], rise = segment.level_after[channel] - level
-    cdef double step = <double>frames / bins, whole = 0, before = 0, peak = 0, edge, total
-    cdef double means[MOST_BINS]
+cdef void reduce(
+    SampleBuffer buffer, const Segment* segment, float[:, ::1] means, signed char* codes, float* scales
+) noexcept nogil:
+    """A pulse with fewer frames than there are bins keeps a bin for each."""
+    cdef int frames = segment.end - segment.start, bins = min(means.shape[0], frames), channels = buffer.channels
+    cdef int first = 0, last, channel, i
+    cdef double step = <double>frames / bins
+    cdef float cut_off = 0, added, along, per_frame = 1 / step, gain
+    cdef float whole[MAX_CHANNELS]
+    cdef float peaks[MAX_CHANNELS]
+    cdef const float* at = frame_at(buffer, segment.start)
+    memset(peaks, 0, channels * sizeof(float))
+    memset(codes, 0, means.shape[0] * channels)
     for i in range(bins):
-        edge = (i + 1) * step
-        while frame < min(<int>edge, frames - 1):
-            whole += at[frame * stride]
-            frame += 1
-        total = whole + (edge - frame) * at[frame * stride]
-        means[i] = (total - before) / step - level - rise * (i + 0.5) / bins
-        before, peak = total, max(peak, fabs(means[i]))
-    for i in range(room):
-        out[i * stride] = <signed char>floor(127 * means[i] / peak + 0.5) if i < bins and peak else 0
-    return peak / 127
+        # Frames [first, last), less a part of the first and with a part of the last.
+        last = min(<int>((i + 1) * step), frames - 1)
+        added, along = (i + 1) * step - last, (i + 0.5) / bins
+        buffer.mean(segment.start + first, max(last - first, 1), whole)
+        for channel in range(channels):
+            means[i, channel] = per_frame * (
+                whole[channel] * (last - first)
+                - cut_off * at[first * channels + channel]
+                + added * at[last * channels + channel]
+            ) - segment.level_before[channel] - along * (segment.level_after[channel] - segment.level_before[channel])
+            peaks[channel] = max(peaks[channel], fabsf(means[i, channel]))
+        first, cut_off = last, added
+    for channel in range(channels):
+        scales[channel], gain = peaks[channel] / 127, 127 / max(peaks[channel], <float>1e-30)
+        for i in range(bins):
+            codes[i * channels + channel] = <int>(means[i, channel] * gain + <float>128.5) - 128
 
 
 def expand(const signed char[:, :, ::1] codes, const float[:, ::1] scales, const int64_t[::1] offsets):

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -86,6 +87,8 @@ class Gate(StrictModel):
     @field_validator("name")
     @classmethod
     def _check_name(cls, name: str) -> str:
+        # macOS stores an accented letter as two code points.
+        name = unicodedata.normalize("NFC", name)
         if not _NAME.fullmatch(name) or name.lower() in (*RESERVED_LABELS.values(), TOTAL, "blank", OUTSIDE):
             raise ValueError(
                 f"{name!r:.100} cannot name both a file and a class; use up to 80 letters, digits, spaces "

@@ -31,7 +31,9 @@ _ENOUGH_PULSES = 10_000
 # Without counts, the site is learnt from so many times, evenly spaced.
 _UNCOUNTED = 10
 _TIME_COLUMNS = ("date", "date_utc", "time", "time_utc")
-_TIME = re.compile(r"(\d{4})[-/](\d\d?)[-/](\d\d?)(?:[ T]| at )(\d\d?)(:\d\d.*?) ?(?:UTC)?", re.IGNORECASE)
+_TIME = re.compile(r"(.+?)[ T](\d\d?)(:\d\d.*?) ?(?:UTC)?", re.IGNORECASE)
+# Those in which day and month cannot be mistaken for each other.
+_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d %b %Y", "%d-%b-%Y", "%d %B %Y")
 
 
 class Bottle(NamedTuple):
@@ -99,9 +101,11 @@ def bottle_of(sheet: Spreadsheet, row: NamedRow, nodes: Sequence[Path]) -> Bottl
         raise sheet.error(row.line, f"needs one of {known} in a column called buoy, found {name!r:.60}")
     text = " ".join(row.cells[column] for column in _TIME_COLUMNS if column in row.cells)
     if found := _TIME.fullmatch(text):
-        with suppress(ValueError, OverflowError):
-            moment = datetime.fromisoformat("{}-{:0>2}-{:0>2}T{:0>2}{}".format(*found.groups()))
-            return Bottle(named[0], utc_in_microseconds(moment))
+        for form in _DATES:
+            with suppress(ValueError, OverflowError):
+                day = datetime.strptime(found[1], form).date()
+                moment = datetime.fromisoformat(f"{day}T{found[2]:0>2}{found[3]}")
+                return Bottle(named[0], utc_in_microseconds(moment))
     raise sheet.error(
         row.line,
         f"needs the bottle's time in a column called time, found {text!r:.60}; write it as "

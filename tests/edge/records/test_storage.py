@@ -121,8 +121,11 @@ def test_writes_of_particles_are_bounded_per_day(tmp_path, five_seconds, clock):
     )
     summary = clock.serve(node, lambda: [five_seconds] * 20)
     assert_all_counted(node, summary, 20)
-    assert 0.2e6 <= 54 * stored(node) < 0.3e6
+    assert 0.2e6 <= 54 * stored(node) + 201 * (node_status(node)["sampled"] - 16 * 20) < 0.3e6
     assert "particles_mb_per_day is reached" in messages(node)
+    with Records(node) as records:
+        kept = [row[0] for row in records.rows("SELECT sum(pulses) FROM samples GROUP BY number")]
+    assert (len(kept), kept[0], kept[-1]) == (20, 43, 16)
 
 
 @needs_small_disk()

@@ -19,6 +19,7 @@ from host.web.unknowns import export_unknowns
 from hw_sim.testing import Simulation, record
 from tests.support.bundles import SEAWATER_MODEL, variant
 from tests.support.commands import refusal, run, run_json
+from tests.support.fleet import sql
 from tests.support.mixtures import RATE_HZ, corrected_bundle, slow_seawater
 from tests.support.simulated_water import Replay, new_node
 
@@ -157,3 +158,16 @@ def test_unknowns_are_those_that_todays_model_rejects(buoy, tmp_path):
     deploy(rejection=Rejection(log2_height=(-60, 60)))
     with pytest.raises(PolarpulseError, match=r"no waveform that its model, \w+, rejects; let it run"):
         export_unknowns(node, tmp_path / "learnt")
+
+
+def test_unknowns_reads_the_raw_ones_that_older_nodes_kept(buoy, tmp_path):
+    node = shutil.copytree(buoy, tmp_path / "buoy")
+    sql(node, "DELETE FROM samples")
+    sql(node, "UPDATE waveforms SET sample = 'unknown'")
+    renamed = corrected_bundle().manifest.model_copy(update={"name": "the same again"})
+    with Records(node) as records:
+        kept = sum(records.waveform_counts("unknown").values())
+        assert len(find_clusters(records).waveforms) == kept > 50
+        install_model(node, unpack_bundle(pack_bundle(renamed, corrected_bundle().members), "test"))
+        # They are classified again, and some of these strangers pass for known.
+        assert kept / 2 < len(find_clusters(records).waveforms) < kept

@@ -83,7 +83,7 @@ def test_a_polygon_is_straight_on_its_own_axes_and_may_be_concave():
 def test_a_saved_gate_on_the_embedding_means_the_same_in_another_period(season, sample, tmp_path):
     corners = [[0, -9], [0, 9], [9, 9], [9, -9]]
     half = Polygon(x="embedding_1", y="embedding_2", points=corners, embedding=sample.embedding)
-    path = save_gate(gate := Gate(name="Kieselalge ä 2", polygons=[half]), tmp_path / "gates")
+    path = save_gate(gate := Gate(name="Kieselalge a\u0308 2", polygons=[half]), tmp_path / "gates")
     (tmp_path / "gates" / "notes.toml").write_text("mine = true")
     assert list_gates(tmp_path / "gates") == [gate]
     inside = sample_of(season, SECOND_DAY).inside(read_gate(path))

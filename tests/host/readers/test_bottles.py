@@ -3,6 +3,7 @@
 import shutil
 from datetime import UTC, datetime
 
+import numpy as np
 import pytest
 
 from edge.contracts.bundle import read_bundle
@@ -11,7 +12,10 @@ from edge.contracts.instrument import load_instrument
 from edge.contracts.settings import read_settings
 from edge.runtime.run import AcquisitionRun
 from host.readers.field import read_field_folder
+from host.readers.folder import read_data_folder
+from host.training.field.dataset import load_field_dataset
 from host.training.field.evaluation import evaluate_field
+from hw_sim.testing import record_data
 from tests.support.bundles import HARBOUR_MODEL
 from tests.support.fleet import deliver, messages_of, sql
 from tests.support.simulated_water import Replay, new_node, seawater, water
@@ -53,9 +57,16 @@ def test_a_model_is_held_against_the_microscope_with_no_recording(node):
     assert found["low"] < KARENIA_PER_ML < found["high"] < 2 * found["low"]
 
 
+def test_training_takes_the_sampled_pulses_for_the_background(node, tmp_path):
+    record_data(tmp_path / "data", seawater(), 200, recordings=2, mixture={"polystyrene-10um": 1})
+    site = load_field_dataset(read_data_folder(tmp_path / "data", seawater(), least_classes=1), node, None)
+    train = site.dataset.split.train
+    assert np.bincount(train.recording[train.label == 1])[2:] == pytest.approx([0.45 * 512] * 4, rel=0.1)
+
+
 def test_each_interval_goes_to_the_nearest_bottle_and_without_counts_all_are_used(node, tmp_path):
     assert intervals(read(node)) == [[(1, 0)], [(1, 1)], [(2, 0)], [(2, 1)]]
-    rows = ["2026/6/2;11:40;karenia;3", "2026-06-01;12:00:39;karenia;2", "2026-06-01;12:00 UTC;karenia;1"]
+    rows = ["2026/6/2;11:40;karenia;3", "1.6.2026;12:00:39;karenia;2", "1 Jun 2026;12:00 UTC;karenia;1"]
     folder = read(node, "Date;Time (UTC);class;per_ml\n" + "\n".join(rows))
     assert intervals(folder) == [[(1, 0)], [(1, 1)], [(2, 0), (2, 1)]]
     assert folder.counts["karenia"].amount.tolist() == [1, 2, 3]
