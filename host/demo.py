@@ -1,5 +1,7 @@
 """The whole job on simulated harbour water, against the truth; or a simulated buoy that reports ashore."""
 
+import io
+import math
 import os
 import shutil
 import subprocess
@@ -13,7 +15,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import tomlkit
+import vl_convert
 from numpy.typing import NDArray
+from PIL import Image
 
 from edge.acquire.signals import stopping_on_signals
 from edge.console import note
@@ -21,13 +25,15 @@ from edge.contracts.documents import validate
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import write_atomically
 from edge.contracts.instrument import Flow, Instrument, load_instrument
+from edge.contracts.manifest import Manifest
 from edge.contracts.settings import INSTRUMENT_FILE, SETTINGS_FILE, NodeSettings
 from edge.runtime.folder import create_node
 from edge.updates.signing import owner_public_key, trust_owner
 from host import api
 from host.store.filters import ALL_TIME
-from host.web.charts import draw_overview
+from host.web.charts import confusion_chart, pulse_chart
 from host.web.node_report import write_node_report
+from host.web.vega import standalone
 from hw_sim.testing import record, record_data, record_field, truth_path
 
 INSTRUMENT = "seawater"
@@ -88,7 +94,7 @@ def run_demo(folder: Path, pulses_per_class: int = PULSES_PER_CLASS) -> dict[str
     counted = particles["label"].fillna("no label").value_counts()
     corrected = _corrected_counts(node)
     true["unknown"] = sum(count for name, count in true.items() if name not in manifest.classes)
-    draw_overview(picture, "Simulated harbour water", manifest, _typical_pulses(water, instrument))
+    _draw_overview(picture, "Simulated harbour water", manifest, _typical_pulses(water, instrument))
     write_node_report(node, ALL_TIME, page)
     return {
         "origin": manifest.origin,
@@ -184,3 +190,25 @@ def _typical_pulses(recording: Path, instrument: Instrument) -> dict[str, NDArra
         ) * instrument.sample_rate_hz
         pulses[str(name)] = np.array(samples[round(start) : round(end)])
     return pulses
+
+
+def _draw_overview(path: Path, title: str, manifest: Manifest, pulses: dict[str, NDArray[Any]]) -> None:
+    """A PNG of a pulse of each class, given as (frames, channels) counts, beside the confusion matrix."""
+    instrument, classes, origin = manifest.instrument, manifest.outputs, manifest.origin
+    axes = instrument.channels, 1 / instrument.sample_rate_hz, f"detector signal, {instrument.unit}", origin
+    charts = [pulse_chart(name, one * instrument.units_per_count, *axes) for name, one in pulses.items()]
+    small = {"width": 170, "height": 110, "legends": [{"fill": "key", "orient": "bottom", "offset": 2}]}
+    specs = [standalone(chart) | small for chart in charts]
+    heading = f"{title}: held-out recordings, int8"
+    specs.append(
+        standalone(confusion_chart(heading, classes, classes, manifest.results["confusion"], origin))
+    )
+    *tiles, matrix = (Image.open(io.BytesIO(vl_convert.vega_to_png(spec, scale=1.5))) for spec in specs)
+    width, height = np.max([one.size for one in tiles], axis=0).tolist()
+    columns = math.ceil(len(tiles) / 2)
+    sheet = Image.new("RGB", (columns * width + matrix.width, max(2 * height, matrix.height)), "white")
+    for at, one in enumerate(tiles):
+        sheet.paste(one, (at % columns * width, at // columns * height))
+    sheet.paste(matrix, (columns * width, 0))
+    sheet.save(png := io.BytesIO(), "png")
+    write_atomically(path, png.getvalue())

@@ -8,17 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import vl_convert
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
-from edge.contracts.files import write_atomically
-from edge.contracts.manifest import Manifest
-from host.web.vega import Chart, Spec, mark, numbers, plot, signal, standalone, table, value_scale
+from host.web.vega import Chart, Spec, mark, numbers, plot, signal, table, value_scale
 
 Rows = NDArray[Any] | slice
 
@@ -82,11 +78,9 @@ def confusion_chart(
     spec = plot(x, y, marks, data, height=cell_px * len(rows), origin=origin, titles=[""])
     spec["scales"].append({"name": "blue", "domain": [0, 100], "range": ["#eef4fa", "#08306b"]})
     axis = {"labelOverlap": False, "grid": True, "tickBand": "extent"}
-    spec["axes"] = [
-        axis
-        | {"scale": "x", "orient": "bottom", "title": "answer", "labelAngle": -45, "labelAlign": "right"},
-        axis | {"scale": "y", "orient": "left", "title": "true class"},
-    ]
+    slanted = axis | {"labelAngle": -45, "labelAlign": "right"}
+    spec["axes"] = [slanted | {"scale": "x", "orient": "bottom", "title": "answer"}]
+    spec["axes"] += [axis | {"scale": "y", "orient": "left", "title": "true class"}]
     spec |= {"width": cell_px * len(columns), "autosize": "pad", "padding": 4}
     return Chart(title, "% of each row", spec, shape="own")
 
@@ -112,11 +106,8 @@ class Axis:
     def cells(self, count: int) -> NDArray[Any]:
         low, high = self.limits
         cells = np.floor((self.plotted - low) * (count / (high - low)))
-        return (
-            np.where((cells < 0) | (cells >= count), np.nan, cells)
-            if self.fixed
-            else cells.clip(0, count - 1)
-        )
+        is_outside = (cells < 0) | (cells >= count)
+        return np.where(is_outside, np.nan, cells) if self.fixed else cells.clip(0, count - 1)
 
     def scale(self) -> Spec:
         domain = [10**limit if self.log else limit for limit in self.limits]
@@ -183,7 +174,6 @@ def polarisation_charts(
     columns: Mapping[str, NDArray[Any]], names: Sequence[str], classes: Sequence[str], unit: str, origin: str
 ) -> list[Chart]:
     """`names` has the label of each row of `columns`. With no analysers, sizes are shown."""
-
     axes = {name: axis_of(name, values, unit) for name, values in columns.items()}
     first, *others = (name for name in columns if name.startswith("height_"))
     polarised = [name for name in "quv" if name in columns and np.isfinite(columns[name]).any()]
@@ -192,25 +182,3 @@ def polarisation_charts(
         labelled_chart(f"{y} against {x}", Grid(axes[x], axes[y], 90, 90), names, classes, origin)
         for x, y in ([*pairwise(polarised), ("i", "dop")] if polarised else sizes)
     ]
-
-
-def draw_overview(path: Path, title: str, manifest: Manifest, pulses: Mapping[str, NDArray[Any]]) -> None:
-    """A PNG of a pulse of each class, given as (frames, channels) counts, beside the confusion matrix."""
-    instrument, classes, origin = manifest.instrument, manifest.outputs, manifest.origin
-    axes = instrument.channels, 1 / instrument.sample_rate_hz, f"detector signal, {instrument.unit}", origin
-    charts = [pulse_chart(name, one * instrument.units_per_count, *axes) for name, one in pulses.items()]
-    small = {"width": 170, "height": 110, "legends": [{"fill": "key", "orient": "bottom", "offset": 2}]}
-    specs = [standalone(chart) | small for chart in charts]
-    heading = f"{title}: held-out recordings, int8"
-    specs.append(
-        standalone(confusion_chart(heading, classes, classes, manifest.results["confusion"], origin))
-    )
-    *tiles, matrix = (Image.open(io.BytesIO(vl_convert.vega_to_png(spec, scale=1.5))) for spec in specs)
-    width, height = np.max([one.size for one in tiles], axis=0).tolist()
-    columns = math.ceil(len(tiles) / 2)
-    sheet = Image.new("RGB", (columns * width + matrix.width, max(2 * height, matrix.height)), "white")
-    for at, one in enumerate(tiles):
-        sheet.paste(one, (at % columns * width, at // columns * height))
-    sheet.paste(matrix, (columns * width, 0))
-    sheet.save(png := io.BytesIO(), "png")
-    write_atomically(path, png.getvalue())

@@ -9,6 +9,7 @@ from host.store.reliability import has_failed, is_suspect, without_stubs
 
 # These keep no interval out of a mean. A lower bound still holds, and without it a bloom would be hidden.
 TOLERATED = QcFlag.MISFIT | QcFlag.MERGED_PULSES
+UNDETECTED = "under the detection limit"
 
 AbundanceGetter = Callable[[Interval], Abundance | None]
 
@@ -60,7 +61,7 @@ class Headlines:
             first = "≥ " * is_bound + round_figure(value) + " (suspect)" * is_marked
             limits = f"{round_figure(low)} " + ("or more" if is_bound else f"to {round_figure(high)}")
             is_under = not is_bound and all(is_undetected(read(one)) for one, _ in pairs)
-            return "\n".join([first, limits, *notes, *["under the detection limit"] * is_under])
+            return "\n".join([first, limits, *notes, *[UNDETECTED] * is_under])
 
         peak = sorted(known(self._peaks), key=lambda pair: -_shown_value(pair[1]))[:1]
         cells = [cell(known(self._of_total)), cell(peak, *(f"{one.start_utc:%F %T}" for one, _ in peak))]

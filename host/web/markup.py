@@ -92,11 +92,9 @@ def figures(charts: Iterable[Chart], live: bool = False) -> str:
 def _figure(chart: Chart, live: bool, key: str) -> str:
     caption = f"{element('strong', chart.title)} {element('small', chart.unit)}"
     if live:
-        reading = "".join(chart.readings[-1:])
         caption += "".join(f'<button data-save="{kind}">{kind.upper()}</button>' for kind in ("png", "pdf"))
-        caption += f"<output data-readings='{_json(chart.readings)}'>{escape(reading)}</output>" * bool(
-            reading
-        )
+        if readings := chart.readings:
+            caption += f"<output data-readings='{_json(readings)}'>{escape(readings[-1])}</output>"
         body = f'<div class="plot" tabindex="0" role="img" aria-label="{escape(chart.title)}"></div>'
     else:
         # The style sheet shows the one that suits the screen or the paper.
@@ -113,22 +111,16 @@ def _json(value: object) -> str:
 
 def _key(colours: Mapping[str, str]) -> str:
     swatch = '<svg><rect width="100%" height="100%" fill="{}"/></svg>'
-    entries = (
-        f"<span>{colour and swatch.format(colour)}{escape(name)}</span>" for name, colour in colours.items()
-    )
+    entries = (f"<span>{fill and swatch.format(fill)}{escape(name)}</span>" for name, fill in colours.items())
     return f'<p class="key">{"".join(entries)}</p>' if colours else ""
 
 
-def charts_in(text: str) -> list[tuple[str, Spec | str]]:
+def charts_in(text: str) -> Iterator[tuple[str, Spec | str]]:
     """The title of each chart of a page, with its specification or, if it has none, its SVG."""
-    found: list[tuple[str, Spec | str]] = []
     either = r"<figure [^<>]*data-chart='([^']*)'.*?</figure>|<img alt=\"([^\"]*)\" src=\"[^,]*,([^\"]*)"
     for kept, description, svg in re.findall(either, text, re.DOTALL):
         chart = Chart(**json.loads(kept)) if kept else None
-        found.append(
-            (chart.title, standalone(chart)) if chart else (unescape(description), b64decode(svg).decode())
-        )
-    return found
+        yield (chart.title, standalone(chart)) if chart else (unescape(description), b64decode(svg).decode())
 
 
 def figure_name(title: str, kind: str) -> str:
@@ -138,11 +130,8 @@ def figure_name(title: str, kind: str) -> str:
 def save_charts(page: Path, out: Path, kind: str) -> list[Path]:
     """Each chart of a saved page as a file in `out`, numbered in the page's order."""
     try:
-        charts = charts_in(page.read_text("utf-8"))
-        files = {
-            figure_name(f"{at:02} {title}", kind): as_file(one, kind)
-            for at, (title, one) in enumerate(charts, 1)
-        }
+        charts = enumerate(charts_in(page.read_text("utf-8")), start=1)
+        files = {figure_name(f"{at:02} {title}", kind): as_file(one, kind) for at, (title, one) in charts}
     except (ValueError, TypeError, KeyError):
         files = {}
     if not files:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import datetime
 from itertools import groupby
-from operator import attrgetter
+from operator import add, attrgetter
 from pathlib import Path
 
 from edge import __version__
@@ -35,7 +35,7 @@ _CAVEATS: dict[str, Callable[[Interval], object]] = {
     "The model was trained on simulated particles, so its labels may not hold for these.": (
         lambda one: one.model_origin == "simulated" and one.origin != "simulated"
     ),
-    "No model was labelling, so there are totals but no classes.": lambda one: not one.model_id,
+    "No model labelled the pulses, so there are totals but no classes.": lambda one: not one.model_id,
     "The model ships no correction. Its labels, taken as they are, overstate rare classes.": (
         lambda one: one.model_id and not one.shares_corrected
     ),
@@ -121,9 +121,8 @@ class _NodeReport:
         yield element("p", " · ".join(facts))
         if model := self._info.store.model:
             yield element("aside", reestimated(model))
-        yield from (
-            alarm(f"Alert since {_when(one.time_utc)}: {one.message}") for one in self._active_alerts()
-        )
+        for alert in self._active_alerts():
+            yield alarm(f"Alert since {_when(alert.time_utc)}: {alert.message}")
         if damaged := self._info.store.damaged:
             yield alarm(f"Damaged intervals that are left out: {len(damaged):,}.")
         for name in self._latest.warnings if self._latest else ():
@@ -156,27 +155,18 @@ class _NodeReport:
         quantities = sorted({"concentration" if has_flow(one) else "rate" for one in self._timed})
         series, taxa = series_of(self._info.classes), dict(self._info.taxa())
         yield element("h2", f"{quantities[0].capitalize()}s" if quantities else "Counts")
-        rows = [
-            [
-                f"{one.title}\n{taxa[one.title].name}" if one.title in taxa else one.title,
-                f"{sum(found.count for found in map(one.read, self._intervals) if found):,}",
-            ]
-            for one in series
-        ]
+        counts = [sum(found.count for found in map(one.read, self._intervals) if found) for one in series]
+        names = [f"{one.title}\n{taxa[one.title].name}" if one.title in taxa else one.title for one in series]
+        rows = [[name, f"{count:,}"] for name, count in zip(names, counts, strict=True)]
         if not self._timeline:
             yield table(["", "raw count"], rows)
             return
         rare = sorted(series[1:-1], key=self._mean_rate, reverse=True)[MOST_CLASSES:]
         for quantity in quantities:
             key, unit, _ = QUANTITIES[quantity]
-            yield table(
-                ["", "raw count", "mean", f"highest {self._step}", "latest interval"],
-                (
-                    [*row, *self._headlines.cells(one.read, key, one.is_total)]
-                    for row, one in zip(rows, series, strict=True)
-                ),
-                f"Particles {unit}, with 95% limits",
-            )
+            header = ["", "raw count", "mean", f"highest {self._step}", "latest interval"]
+            cells = (self._headlines.cells(one.read, key, one.is_total) for one in series)
+            yield table(header, map(add, rows, cells), f"Particles {unit}, with 95% limits")
             yield element(
                 "p",
                 f"Each step is one {self._step}. The mean and the highest leave out failed intervals, and "

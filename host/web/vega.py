@@ -4,6 +4,7 @@ Users' text goes into data and titles only, never into a field's name or an expr
 """
 
 import math
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -138,4 +139,6 @@ def standalone(chart: Chart) -> Spec:
 def as_file(chart: Spec | str, kind: str) -> bytes:
     """A "png" at 300 dots to the inch, or a "pdf", of a specification or an SVG."""
     svg = chart if isinstance(chart, str) else as_svg(chart)
+    if re.search(r"""<[^<>]*href\s*=\s*["'](?!data:|#)""", svg):
+        raise ValueError("a chart refers to another file")
     return vl_convert.svg_to_pdf(svg) if kind == "pdf" else vl_convert.svg_to_png(svg, ppi=300)

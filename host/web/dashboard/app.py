@@ -19,7 +19,7 @@ import vl_convert
 from flask import Flask, Response, abort, redirect, render_template, request, send_file, url_for
 from flask.typing import ResponseReturnValue
 from waitress.server import create_server
-from werkzeug.exceptions import HTTPException
+from werkzeug.exceptions import HTTPException, NotFound
 
 from edge.console import note
 from edge.contracts.bundle import Bundle
@@ -44,6 +44,8 @@ _VEGA_VERSION = version("vl-convert-python")
 _ROLL_UP_EVERY_S = 3600
 _MOST_GATE_BYTES = 200_000
 RANGES = {"1h": timedelta(hours=1), "24h": timedelta(1), "7d": timedelta(7), "30d": timedelta(30)}
+_VIEW = ("last", "start", "end", "show", "scale")
+_ASSETS = ("page.css", "dashboard.css", "dashboard.js", "explore.css", "explore.js", "vega.js")
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; "
     "form-action 'none'; frame-ancestors 'none'",
@@ -98,9 +100,7 @@ def create_app(
     may_write: bool = False,
 ) -> Flask:
     """`folder` is a store, a node's, or a copy of a remote node or a recording. `model` estimates again."""
-    explorer = Explorer(
-        model, gates, may_write, copied_from and (copied_from if "://" in copied_from else "NODE")
-    )
+    explorer = Explorer(model, gates, may_write, copied_from)
     app = Flask(__name__, template_folder=".", static_folder=None)
     app.jinja_options = {"trim_blocks": True, "lstrip_blocks": True}
     app.jinja_env.filters.update(
@@ -141,10 +141,8 @@ def create_app(
         kind, number = request.args.get("save"), request.args.get("chart", 0, int)
         if kind not in ("png", "pdf") or response.status_code != 200 or response.mimetype != "text/html":
             return response
-        if not 0 <= number < len(charts := charts_in(response.get_data(as_text=True))):
-            return app.make_response(
-                (render_template("problem.html", problem="There is no such chart."), 404)
-            )
+        if not 0 <= number < len(charts := [*charts_in(response.get_data(as_text=True))]):
+            return app.make_response(refused(NotFound("There is no such chart.")))
         title, chart = charts[number]
         name = figure_name(title, kind)
         return send_file(io.BytesIO(as_file(chart, kind)), as_attachment=True, download_name=name)
@@ -158,9 +156,7 @@ def create_app(
     def unreadable(error: Exception) -> ResponseReturnValue:
         return render_template("problem.html", problem=error), 500
 
-    @app.get(
-        "/<any('page.css', 'dashboard.css', 'dashboard.js', 'explore.css', 'explore.js', 'vega.js'):filename>"
-    )
+    @app.get(f"/<any{_ASSETS}:filename>")
     def static(filename: str) -> Response:
         if filename == "vega.js":
             return send_file(io.BytesIO(_vega_script()), "text/javascript", etag=_VEGA_VERSION)
@@ -184,9 +180,8 @@ def create_app(
         if (overview := overview_of(name)).is_ashore:
             abort(404, "Particles stay on the buoy. To see pulses, open the node's own folder.")
         with Records(overview.folder) as records:
-            return render_template(
-                "pulses.html", buoy=overview, pulses=read_pulses(records), recent_s=RECENT_S
-            )
+            live = read_pulses(records)
+        return render_template("pulses.html", buoy=overview, pulses=live, recent_s=RECENT_S)
 
     @app.get("/buoy/<name>/explore")
     def explore(name: str) -> ResponseReturnValue:
@@ -195,7 +190,6 @@ def create_app(
         return explorer.page(buoy, _asked_range(), _asked_range("since", "until"))
 
     app.post("/gates")(explorer.save)
-
     return app
 
 
@@ -212,9 +206,7 @@ def _vega_script() -> bytes:
 
 
 def _buoy_page(buoy: Overview, model: Bundle | None) -> str:
-    view = {
-        key: request.args[key] for key in ("last", "start", "end", "show", "scale") if key in request.args
-    }
+    view = {key: value for key, value in request.args.items() if key in _VIEW}
     wanted = _asked_range()
     if "last" in view and view["last"] not in RANGES:
         abort(400, f"'last' is one of {', '.join(RANGES)}.")
@@ -245,11 +237,9 @@ def _buoy_page(buoy: Overview, model: Bundle | None) -> str:
 
 def _asked_range(first: str = "start", last: str = "end") -> RecordFilter:
     # An address reads the plus of an offset as a space.
-    times = (
-        re.sub(r"(\d[T ][\d:.]+) ([\d:]+)$", r"\1+\2", request.args.get(key, "")) for key in (first, last)
-    )
+    asked = (request.args.get(key, "") for key in (first, last))
+    start, end = (re.sub(r"(\d[T ][\d:.]+) ([\d:]+)$", r"\1+\2", one) or None for one in asked)
     try:
-        start, end = (one or None for one in times)
         return RecordFilter.of(start, end)
     except PolarpulseError as error:
         abort(400, str(error))

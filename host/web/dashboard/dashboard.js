@@ -163,9 +163,10 @@ async function refresh(hasMoved = false) {
     const mine = (asked = { at: Date.now() });
     document.body.ariaBusy = hasMoved;
     // The first look at months of records may take this long.
-    const answer = fetch(location, { signal: AbortSignal.timeout(120_000) });
-    const text = await answer.then((response) => response.text()).catch(() => "");
+    const answer = await fetch(location, { signal: AbortSignal.timeout(120_000) }).catch(() => null);
+    const text = (await answer?.text().catch(() => null)) ?? "";
     if (asked !== mine) return;
+    if (answer?.redirected) history.replaceState(null, "", answer.url);
     const main = new DOMParser().parseFromString(text, "text/html").querySelector("main");
     [asked, hasFailed, document.body.ariaBusy] = [null, !main, false];
     if (main) {

@@ -41,12 +41,12 @@ _BEFORE_COLOUR = "#b0329b"
 
 @dataclass
 class Explorer:
-    """`node` is how commands name the records, unless by their folder."""
+    """`copied_from` is the address of a remote node, or the path of a recording."""
 
     model: Bundle | None
     gates: Path
     may_write: bool
-    node: str | None
+    copied_from: str | None
     # By buoy: the id of the last sample that the records held, and what was read then.
     _read: dict[str, tuple[int, SamplePlots]] = field(default_factory=dict)
     _reading: threading.Lock = field(default_factory=threading.Lock)
@@ -124,7 +124,10 @@ class Explorer:
         ]
 
     def _commands(self, buoy: Overview, gate: Gate, shown: RecordFilter) -> list[str]:
-        node, path = self.node or str(buoy.folder), str(self.gates / f"{gate.name}.toml")
+        node, path = self.copied_from or str(buoy.folder), str(self.gates / f"{gate.name}.toml")
+        # These commands take no recording.
+        if self.copied_from and "://" not in node:
+            node = "NODE"
         times = {"--start": shown.start, "--end": shown.end}
         period = [word for option, at in times.items() if at for word in (option, iso(at))]
         return [

@@ -55,11 +55,8 @@ def read_pulses(records: Records) -> LivePulses | None:
     models = records.models()
     classes = {model: models[model].classes if model else () for model, _ in blocks}
     names = {model: RESERVED_LABELS | dict(enumerate(each)) for model, each in classes.items()}
-    owners = np.searchsorted(np.cumsum([len(block) for _, block in blocks]), shown, side="right")
-    labels = [
-        names[blocks[owner][0]].get(label, NO_LABEL)
-        for owner, label in zip(owners.tolist(), particles.label[shown].tolist(), strict=True)
-    ]
+    owners = np.repeat(np.array([model for model, _ in blocks], object), [len(block) for _, block in blocks])
+    labels = [names[owners[at]].get(int(particles.label[at]), NO_LABEL) for at in shown]
     heights = axis_of("height", particles.heights[shown].sum(axis=1), instrument.unit)
     grid = Grid(Axis("seconds from now", -age_s[shown], fixed=(-WINDOW_S, 0)), heights, 300, 70)
     known = list(dict.fromkeys(name for each in classes.values() for name in each))
@@ -71,10 +68,7 @@ def read_pulses(records: Records) -> LivePulses | None:
         clipped_share=float(np.mean(particles.flags[recent] & int(Flag.SATURATED) > 0)) if medians else None,
         width_s=float(np.median(particles.width_s[recent])) if medians else None,
         heights={name: (one, max(one, 0) / largest) for name, one in zip(axes[0], medians, strict=False)},
-        dots=replace(
-            labelled_chart("Pulse heights", grid, labels, known, run.origin),
-            shape="wide",
-        ),
+        dots=replace(labelled_chart("Pulse heights", grid, labels, known, run.origin), shape="wide"),
         waveforms=[
             pulse_chart(f"{max(now_s - time_s, 0):.0f} s ago", counts * instrument.units_per_count, *axes)
             for time_s, counts in records.latest_waveforms(run, _WAVEFORMS)

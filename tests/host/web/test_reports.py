@@ -46,7 +46,7 @@ def test_the_page_stands_alone_and_keeps_names_as_text(page_file):
     assert marks < chart(page, "All particles")["key"].keys()
     assert "total above 10 per s" in figures[titles.index("Flags and alerts")]
     assert "q = Q/I" in figures[titles.index("u against q")]
-    assert "live time" in chart(page, "Time and particles put to use")["key"]
+    assert "live time" in chart(page, "Time and particles in use")["key"]
     assert len({one["title"] for one in charts(page) if one["unit"] == "V"} & set(CLASSES)) >= 5
     assert ["origin: simulated" in texts for texts in figures] == [True] * len(titles)
     for words in (
@@ -92,7 +92,10 @@ def test_charts_are_saved_as_png_and_pdf(page_file, tmp_path):
         assert np.std(picture.convert("L")) > 5
 
 
-@pytest.mark.parametrize("content", [b"<p>none</p>", b"\xff", b"<figure data-chart='[]'></figure>"])
+LINKING = markup.image(b'<svg xmlns="http://www.w3.org/2000/svg"><image href="a.png"/></svg>', "").encode()
+
+
+@pytest.mark.parametrize("content", [b"<p>none</p>", b"\xff", b"<figure data-chart='[]'></figure>", LINKING])
 def test_a_page_without_charts_is_refused(tmp_path, content):
     (tmp_path / "a.html").write_bytes(content)
     with pytest.raises(api.PolarpulseError, match="holds no chart"):
