@@ -1,11 +1,12 @@
 """What a node reports for a stretch of time, as plain data. docs/concentrations.md has the methods."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from enum import IntEnum, IntFlag
 from typing import Literal
 
 from edge.contracts.instrument import Flow
+from edge.contracts.readings import Readings
 from edge.contracts.sidecar import Origin
 
 Period = Literal["hour", "day"]
@@ -94,6 +95,16 @@ def format_number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def format_estimate(estimate: Estimate | None) -> str:
+    if estimate is None or (estimate.high is None and not estimate.low):
+        return "not known"
+    if estimate.high is None:
+        return f"at least {format_number(estimate.low)}"
+    # A fit leaves a trace for a zero.
+    shown = (each * (each > 1e-6 * estimate.high) for each in (estimate.value, estimate.low, estimate.high))
+    return "{} ({} to {})".format(*map(format_number, shown))
+
+
 @dataclass(frozen=True)
 class Abundance:
     """How much there was of one class, of unknown particles, or of all. None means that it is not known."""
@@ -171,3 +182,5 @@ class Interval:
     warnings: tuple[str, ...]
     # It came by satellite, wholly or in part: its figures are rounded, and what had no room is None or empty.
     summary: bool = False
+    # The means of what other sensors gave meanwhile.
+    readings: Readings = field(default_factory=dict)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from edge.contracts.intervals import Estimate, QcFlag, format_number
+from edge.contracts.intervals import WARNINGS, Estimate, QcFlag, format_estimate, format_number
 from edge.contracts.particles import RESERVED_LABELS, UNKNOWN
 from edge.contracts.settings import RISING, TOTAL, Alert
 from edge.quantify.abundance import Abundances
@@ -48,7 +48,12 @@ def follow_alert(
         if state.raised
         else f"at most {format_number(estimate.high or 0)}"
     )
-    return f"{alert.name}: alert {'raised' if state.raised else 'cleared'}; {watched} {bound} {alert.unit}"
+    change = f"{alert.name}: alert {'raised' if state.raised else 'cleared'}"
+    # By satellite this message may be all that arrives for an hour.
+    limits = "" if estimate.high is None else f", estimate {format_estimate(estimate)}"
+    caveats = ", ".join(name.replace("_", " ") for name in WARNINGS if QcFlag[name.upper()] & faults)
+    quality = f"warns of {caveats}" if caveats else "passed"
+    return f"{change}; {watched} {bound} {alert.unit}{limits}; QC {quality}"
 
 
 def is_undecided(alert: Alert, abundances: Abundances) -> bool:

@@ -21,6 +21,7 @@ from edge.quantify.monitor import Monitor
 from edge.quantify.outages import Outages, Probes
 from edge.quantify.pulse_profile import PulseSample
 from edge.quantify.quality import Observations, QcResult, check_segmented
+from edge.quantify.readings import ReadingMeans
 
 _MOST_WAITING_PULSES = 8192
 _SETTLING_WIDTHS = 12
@@ -85,6 +86,7 @@ class IntervalBuilder:
     def _begin(self) -> None:
         self._sums = IntervalSums(self._instrument, self._model.manifest if self._model else None)
         self._accumulator = self._sums.new_accumulator(self._weights)
+        self.readings = ReadingMeans()
 
     def _add_mark(self, event: ScanEvent) -> None:
         pass
@@ -107,6 +109,7 @@ class IntervalBuilder:
         sums, read = self._sums.copy(), totals.read - self._before.read
         sums["frames_read"], sums["frames_lost"] = read, end - self._start - read
         result = self._run_qc(sums, totals, closed)
+        self.readings.enter(sums)
         return IntervalRow(self._number, self._start, end, self._model, closed, result, sums.pack()), sums
 
     def _run_qc(self, sums: IntervalSums, totals: Totals, closed: bool) -> QcResult:

@@ -11,6 +11,7 @@ from cython_ext.accumulate import IntervalAccumulator
 from edge.contracts.instrument import Instrument
 from edge.contracts.manifest import Manifest
 from edge.contracts.particles import EMPTY, UNKNOWN, UNLABELLED, Particles
+from edge.contracts.readings import SCALARS
 from edge.pulses.front_end import Levels
 from edge.quantify.fractions import histogram_length, label_histogram
 
@@ -24,13 +25,14 @@ REACH_WIDTHS = 1.5
 # The rows of `heights`. The classes follow.
 EMPTY_ROW, UNKNOWN_ROW, UNLABELLED_ROW, FIRST_CLASS_ROW = 0, UNKNOWN - EMPTY, UNLABELLED - EMPTY, -EMPTY
 # Packed sums begin with minus this number. Those of layout 1 begin with a count, which is never negative.
-LAYOUT_VERSION = 2
+LAYOUT_VERSION = 3
 # By layout: the sums that it added, which are zero in an older one.
 _ADDED = {
     2: (
         *("frames_silent", "frames_insensitive", "flow_excess_frames"),
         *("glitches", "pulses_while_blind", "doubted_pulses", "doubted_labels"),
-    )
+    ),
+    3: ("position", *SCALARS),
 }
 
 
@@ -66,6 +68,9 @@ def _layout(version: int, channels: int, classes: int, histogram_bins: int) -> n
         # A particle classified as one in k stands for k: the histogram times k, and times k squared its sum.
         "label_histogram": (histogram_bins,),
         "label_weights_squared": (),
+        # Other sensors, times the seconds for which they stand: a unit vector, and each value and 1.
+        "position": (3,),
+        **dict.fromkeys(SCALARS, (2,)),
         # Looks at the raw signal, and sums over them. They come last, in the order of `add_probe`.
         "probes": (),
         "crowded_probes": (),
@@ -77,6 +82,15 @@ def _layout(version: int, channels: int, classes: int, histogram_bins: int) -> n
     }
     later = {name for added_in, names in _ADDED.items() if added_in > version for name in names}
     return np.dtype([(name, "<f8", shape) for name, shape in shapes.items() if name not in later])
+
+
+@lru_cache(maxsize=16)
+def _places(version: int, *sizes: int) -> NDArray[np.intp]:
+    """Where the sums of an older layout lie in the present one."""
+    present = _layout(LAYOUT_VERSION, *sizes)
+    numbered = np.arange(present.itemsize // 8, dtype="<f8").view(present)[0]
+    names = _layout(version, *sizes).names or ()
+    return np.concatenate([np.ravel(numbered[name]) for name in names]).astype(np.intp)
 
 
 class IntervalSums:
@@ -139,8 +153,7 @@ class IntervalSums:
         if version == LAYOUT_VERSION:
             self._vector += sums
         else:
-            for name in layout.names or ():
-                self[name] += sums.view(layout)[0][name]
+            self._vector[_places(int(version), *self._sizes)] += sums
 
     @property
     def duration_s(self) -> float:
@@ -153,6 +166,10 @@ class IntervalSums:
     def mean(self, name: str) -> Any:
         """Of a sum over probes. There must have been one."""
         return self[name] / self["probes"]
+
+    def readings(self) -> Vector:
+        """The sums of other sensors, from `position` on."""
+        return self._parts_from("position")[: 3 + 2 * len(SCALARS)]
 
     def new_accumulator(self, weights: NDArray[np.float32]) -> IntervalAccumulator:
         """What adds particles to these sums. `weights` turn a pulse's heights into the trigger's signal."""

@@ -20,6 +20,7 @@ from edge.contracts.manifest import Manifest
 from edge.quantify.abundance import Abundances, estimate_abundances
 from edge.quantify.interval_sums import EMPTY_ROW, UNLABELLED_ROW, IntervalSums
 from edge.quantify.quality import FAILING, QcResult, check_fit, qartod_flags
+from edge.quantify.readings import mean_readings, readings_of
 from edge.records.clock import utc_from_microseconds, utc_in_microseconds
 from edge.records.reader import Records, Run
 from edge.records.sbd_intervals import read_sbd_intervals
@@ -206,6 +207,7 @@ def estimate_interval(row: StoredInterval, sums: IntervalSums, run: Run) -> Inte
         health=_health(sums, abundances, qc),
         flags=qartod_flags(qc, has_data=sums.live_s > 0),
         warnings=warning_names(qc.flags),
+        readings=readings_of(sums),
     )
 
 
@@ -259,6 +261,7 @@ def _average_reports(parts: Sequence[Interval]) -> Interval:
         },
         warnings=tuple(name for name in WARNINGS if any(name in one.warnings for one in parts)),
         summary=True,
+        readings=mean_readings([one.readings for one in parts], [one.duration_s for one in parts]),
     )
 
 

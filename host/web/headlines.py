@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from edge.contracts.intervals import Abundance, Estimate, Interval, QcFlag, format_number
+from edge.contracts.intervals import Abundance, Estimate, Interval, QcFlag
 from host.store.reliability import has_failed, is_suspect, without_stubs
 
 # These keep no interval out of a mean. A lower bound still holds, and without it a bloom would be hidden.
@@ -107,16 +107,6 @@ def is_undetected(kind: Abundance | None) -> bool:
     if kind and kind.concentration_per_ml:
         return kind.concentration_per_ml.value < (kind.detection_limit_per_ml or 0)
     return bool(kind and kind.share and kind.share.value < (kind.detection_limit_share or 0))
-
-
-def format_estimate(estimate: Estimate | None) -> str:
-    if estimate is None or (estimate.high is None and not estimate.low):
-        return "not known"
-    if estimate.high is None:
-        return f"at least {format_number(estimate.low)}"
-    # A fit leaves a trace for a zero.
-    shown = (each * (each > 1e-6 * estimate.high) for each in (estimate.value, estimate.low, estimate.high))
-    return "{} ({} to {})".format(*map(format_number, shown))
 
 
 def format_duration(seconds: float) -> str:

@@ -8,13 +8,21 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from edge.contracts.bundle import Bundle
-from edge.contracts.intervals import WARNINGS, Abundance, Estimate, Interval, Qartod, format_number
+from edge.contracts.intervals import (
+    WARNINGS,
+    Abundance,
+    Estimate,
+    Interval,
+    Qartod,
+    format_estimate,
+    format_number,
+)
 from edge.records.reader import AlertEntry
 from host.export.columns import level_of
 from host.store.filters import ALL_TIME, RecordFilter
 from host.store.reliability import has_failed, is_suspect
 from host.web.charts import UNKNOWN_COLOUR, colours_of
-from host.web.headlines import UNDETECTED, AbundanceGetter, format_duration, format_estimate, is_undetected
+from host.web.headlines import UNDETECTED, AbundanceGetter, format_duration, is_undetected
 from host.web.vega import FAINT, INK, SEA, Chart, Spec, mark, numbers, plot, signal, table, value_scale
 
 Columns = Mapping[str, Sequence[Any]]

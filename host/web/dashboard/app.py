@@ -25,17 +25,16 @@ from edge.console import note
 from edge.contracts.bundle import Bundle
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import write_atomically
-from edge.contracts.intervals import WARNINGS, format_number
+from edge.contracts.intervals import WARNINGS, format_estimate, format_number
 from edge.contracts.settings import is_ashore
 from edge.records.reader import Records
 from host.store.alerts import alert_history
 from host.store.filters import RecordFilter
 from host.store.intervals import IntervalStore, cache_file
+from host.store.overview import Overview, State, buoy_folders, is_node, lapsed_routes, read_overview
 from host.store.reliability import has_failed, is_suspect, without_stubs
 from host.web.dashboard.explore import Explorer
-from host.web.dashboard.overview import Overview, State, buoy_folders, is_node, lapsed_routes, read_overview
 from host.web.dashboard.pulses import RECENT_S, read_pulses
-from host.web.headlines import format_estimate
 from host.web.markup import STYLE, charts_in, figure_name, figures
 from host.web.timelines import QUANTITIES, Timeline, flag_name, reestimated, series_of, stamp
 from host.web.vega import as_file

@@ -23,9 +23,9 @@ from host.explore.measurements import EMBEDDED, Mask, evenly
 from host.explore.sample import read_sample
 from host.store.filters import RecordFilter, iso
 from host.store.intervals import IntervalStore
+from host.store.overview import Overview
 from host.web.charts import pulse_chart
 from host.web.dashboard.explore_charts import COLOURINGS, Periods, Plane, SamplePlots
-from host.web.dashboard.overview import Overview
 from host.web.timelines import Series, Timeline, stamp
 from host.web.vega import SEA, Chart, mark, signal
 

@@ -15,7 +15,7 @@ from host import api
 from host.store import intervals as history
 from host.store.filters import RecordFilter
 from host.store.intervals import IntervalStore, cache_file
-from host.web.dashboard.overview import read_overview
+from host.store.overview import read_overview
 from tests.host.export.nodes import host
 from tests.host.web.dashboard.seasons import BEGAN, add_minutes, restart_at
 from tests.host.web.dashboard.test_pages import text_of

@@ -12,14 +12,13 @@ import numpy as np
 import pytest
 
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.intervals import Estimate, QcFlag
+from edge.contracts.intervals import Estimate, QcFlag, format_estimate
 from edge.records.reader import Records
 from host.store.intervals import IntervalStore
+from host.store.overview import read_overview
 from host.web.dashboard import app
 from host.web.dashboard.app import create_app, serve
-from host.web.dashboard.overview import read_overview
 from host.web.dashboard.pulses import read_pulses
-from host.web.headlines import format_estimate
 from host.web.timelines import Timeline, series_of
 from host.web.vega import value_scale
 from tests.host.web.dashboard.seasons import BEGAN, add_minutes, restart_at

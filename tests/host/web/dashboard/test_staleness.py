@@ -16,9 +16,9 @@ from edge.links.mqtt.messages import topic
 from edge.records.reader import Records
 from edge.records.satellite import add_messages
 from edge.records.shore.folder import buoy_folder
+from host.store import overview
 from host.store.alerts import alert_history
 from host.store.folders import last_listened, mark_listening
-from host.web.dashboard import overview
 from host.web.timelines import series_of
 from tests.host.web.dashboard.seasons import add_minutes, restart_at
 from tests.host.web.dashboard.test_pages import text_of, timeline_of
