@@ -1,5 +1,6 @@
 """The commands that read a node's records: `host export`, `report`, `charts`, `dashboard` and `unknowns`."""
 
+from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
@@ -19,6 +20,30 @@ ModelOption = Annotated[
     typer.Option(metavar="MODEL", help="Estimate the intervals again with this model, from the sample."),
 ]
 RunOption = Annotated[int | None, typer.Option(help="Only this run.")]
+ReplayOption = Annotated[
+    str | None,
+    typer.Option("--instrument", metavar="INSTRUMENT", help="That of a recording given in place of a node."),
+]
+
+
+def opened(
+    source: str, instrument: str | None, model: str | None = None, may_be_store: bool = False
+) -> AbstractContextManager[Path]:
+    """The folder of a node, or of one into which a recording has been replayed."""
+    from edge.contracts.instrument import load_instrument
+    from host.deploy.mirror import node_folder
+    from host.training.models import load_model
+
+    if Path(source).is_file():
+        from host.explore.recording import as_node
+
+        bundle = load_model(model) if model else None
+        if not (known := instrument or (bundle.manifest.instrument if bundle else None)):
+            raise PolarpulseError(f"{source}: is no node's folder, and a recording needs --instrument")
+        return as_node(Path(source), load_instrument(known), bundle)
+    if instrument:
+        raise PolarpulseError(f"{source}: --instrument is for a recording; a node knows its own")
+    return nullcontext(Path(source) if may_be_store and "://" not in source else node_folder(source))
 
 
 # Not a StrEnum: every command's module loads on a Jetson's Python 3.10, where `deploy-model` is needed.
@@ -61,6 +86,7 @@ def export(
     gate: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Count what lies in this gate, from the sample.")
     ] = None,
+    instrument: ReplayOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a node's particles or concentrations to a file. The node may be running.
@@ -69,7 +95,6 @@ def export(
     """
     from edge.contracts.settings import read_node_instrument
     from edge.records.reader import Records
-    from host.deploy.mirror import node_folder
     from host.explore.gates import GateLabeller, read_gate
     from host.export.formats import export_records, site_of
     from host.export.waveforms import export_waveforms
@@ -82,7 +107,7 @@ def export(
     if sum(map(bool, (waveforms, model, gate))) > 1:
         raise PolarpulseError("--waveforms, --model and --gate each choose what is written; give one of them")
     wanted, changes = RecordFilter.of(start, end, run), dict(map(_key_and_value, site or ()))
-    with Records(node_folder(node)) as records:
+    with opened(node, instrument, model) as folder, Records(folder) as records:
         if waveforms:
             count, what = export_waveforms(records, out, wanted), "waveforms"
         else:
@@ -158,9 +183,7 @@ def dashboard(
         str, typer.Option(metavar="ADDRESS", help="Beyond this machine, anyone who reaches it can read.")
     ] = "127.0.0.1",
     model: ModelOption = None,
-    instrument: Annotated[
-        str | None, typer.Option(metavar="INSTRUMENT", help="That of a recording. Default: the model's.")
-    ] = None,
+    instrument: ReplayOption = None,
     gates: Annotated[Path, typer.Option(metavar="FOLDER", help="Where Explore saves gates.")] = Path("gates"),
 ) -> None:
     """Serve a live web page of a fleet, a node or a recording, on which to explore and gate its particles.
@@ -169,23 +192,14 @@ def dashboard(
 
     Example: host dashboard harbour.wav --model seawater
     """
-    from edge.contracts.instrument import load_instrument
-    from host.deploy.mirror import node_folder
-    from host.explore.recording import as_node
     from host.training.models import load_model
     from host.web.dashboard.app import serve
 
-    bundle, is_remote = load_model(model) if model else None, "://" in folder
-    if Path(folder).is_file():
-        if not (known := instrument or (bundle.manifest.instrument if bundle else None)):
-            raise PolarpulseError(f"{folder}: a recording needs --instrument, or --model to label it too")
-        with as_node(Path(folder), load_instrument(known), bundle) as node:
-            serve(node, listen, port, copied_from=folder, gates=gates)
-    elif instrument:
-        raise PolarpulseError(f"{folder}: --instrument is for a recording; a node knows its own")
-    else:
-        node = node_folder(folder) if is_remote else Path(folder)
-        serve(node, listen, port, copied_from=folder if is_remote else None, model=bundle, gates=gates)
+    # A recording is labelled as it is replayed.
+    bundle = load_model(model) if model and not Path(folder).is_file() else None
+    with opened(folder, instrument, model, may_be_store=True) as node:
+        copied_from = None if node == Path(folder) else folder
+        serve(node, listen, port, copied_from=copied_from, instrument=instrument, model=bundle, gates=gates)
 
 
 def unknowns(

@@ -7,7 +7,7 @@ import typer
 
 from edge.console import JsonFlag, format_table, report
 from host.cli.options import ModelArgument, NodeArgument
-from host.cli.results import EndOption, StartOption
+from host.cli.results import EndOption, ReplayOption, StartOption, opened
 
 
 def gate(
@@ -16,21 +16,21 @@ def gate(
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="A new class folder, usually within DATA.")],
     start: StartOption = None,
     end: EndOption = None,
+    instrument: ReplayOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Make a class to train on from the sampled pulses in a gate. NODE may also be a buoy in a store.
+    """Make a class to train on from the pulses in a gate. NODE may be a buoy in a store, or a recording.
 
     Example: host gate buoy gates/bloom.toml --start 2026-06-10 --end 2026-06-20 --out cultures/bloom
     """
     from edge.records.reader import Records
-    from host.deploy.mirror import node_folder
     from host.explore.classes import write_gated_class
     from host.explore.gates import read_gate
     from host.store.filters import RecordFilter
     from host.store.intervals import IntervalStore
 
     chosen, wanted = read_gate(gate), RecordFilter.of(start, end)
-    with Records(node_folder(node)) as records:
+    with opened(node, instrument) as folder, Records(folder) as records:
         made = write_gated_class(store := IntervalStore(records, cached=True), chosen, wanted, out)
     store.note_damage()
     text = (

@@ -3,7 +3,6 @@
 import hashlib
 import re
 import unicodedata
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -130,15 +129,6 @@ def save_gate(gate: Gate, folder: Path) -> Path:
         raise PolarpulseError(f"{path}: is there already, and is no gate; choose another name") from None
     write_atomically(path, tomli_w.dumps(gate.model_dump(exclude_defaults=True)).encode())
     return path
-
-
-def list_gates(folder: Path) -> list[Gate]:
-    """Other files are passed over."""
-    gates = []
-    for path in sorted(folder.glob("*.toml")):
-        with suppress(PolarpulseError):
-            gates.append(read_gate(path))
-    return gates
 
 
 def selection_manifest(name: str, instrument: Instrument) -> Manifest:

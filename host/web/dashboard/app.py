@@ -94,12 +94,13 @@ def create_app(
     folder: Path,
     listen: str = "127.0.0.1",
     copied_from: str | None = None,
+    instrument: str | None = None,
     model: Bundle | None = None,
     gates: Path = Path("gates"),
     may_write: bool = False,
 ) -> Flask:
     """`folder` is a store, a node's, or a copy of a remote node or a recording. `model` estimates again."""
-    explorer = Explorer(model, gates, may_write, copied_from)
+    explorer = Explorer(model, gates, may_write, copied_from, instrument)
     app = Flask(__name__, template_folder=".", static_folder=None)
     app.jinja_options = {"trim_blocks": True, "lstrip_blocks": True}
     app.jinja_env.filters.update(

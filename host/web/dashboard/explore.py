@@ -16,9 +16,10 @@ from flask.typing import ResponseReturnValue
 from edge.contracts.bundle import Bundle
 from edge.contracts.documents import parse_json, validate
 from edge.contracts.errors import PolarpulseError
+from edge.contracts.sidecar import read_sidecar
 from edge.records.clock import utc_from_microseconds
 from edge.records.reader import Records
-from host.explore.gates import Gate, list_gates, save_gate
+from host.explore.gates import Gate, read_gate, save_gate
 from host.explore.measurements import EMBEDDED, Mask, evenly
 from host.explore.sample import read_sample
 from host.store.filters import RecordFilter, iso
@@ -41,12 +42,13 @@ _BEFORE_COLOUR = "#b0329b"
 
 @dataclass
 class Explorer:
-    """`copied_from` is the address of a remote node, or the path of a recording."""
+    """`copied_from` is the address of a remote node, or the path of a recording made by `instrument`."""
 
     model: Bundle | None
     gates: Path
     may_write: bool
     copied_from: str | None
+    instrument: str | None
     # By buoy: the id of the last sample that the records held, and what was read then.
     _read: dict[str, tuple[int, SamplePlots]] = field(default_factory=dict)
     _reading: threading.Lock = field(default_factory=threading.Lock)
@@ -76,7 +78,8 @@ class Explorer:
             waveforms = self._waveforms(plots, records, rows)
         timeline, history = _history(plots, selected, gate, periods, colouring)
         weights = np.bincount(sample.label[rows], sample.weight[rows], len(sample.labels))
-        is_suggesting, saved = colouring == "growth" or "suggest" in view, list_gates(self.gates)
+        is_suggesting, (saved, unreadable) = colouring == "growth" or "suggest" in view, self._saved()
+        path = next((path for path, each in saved.items() if each == gate), None)
         return render_template(
             "explore.html",
             buoy=buoy,
@@ -101,7 +104,8 @@ class Explorer:
             waveforms=waveforms,
             populations=plots.populations(periods, colouring == "growth") if is_suggesting else None,
             saved=saved,
-            commands=self._commands(buoy, gate, shown) if gate in saved and gate else (),
+            unreadable=unreadable,
+            commands=self._commands(buoy, path, shown) if path else (),
             may_write=self.may_write,
         )
 
@@ -123,17 +127,28 @@ class Explorer:
             for one in sample.waveforms(records, np.array([row]))
         ]
 
-    def _commands(self, buoy: Overview, gate: Gate, shown: RecordFilter) -> list[str]:
-        node, path = self.copied_from or str(buoy.folder), str(self.gates / f"{gate.name}.toml")
-        # These commands take no recording.
-        if self.copied_from and "://" not in node:
-            node = "NODE"
+    def _saved(self) -> tuple[dict[Path, Gate], list[str]]:
+        """The gates, and what is wrong with each other file."""
+        gates, problems = {}, []
+        for path in sorted(self.gates.glob("*.toml")):
+            try:
+                gates[path] = read_gate(path)
+            except PolarpulseError as error:
+                problems.append(str(error))
+        return gates, problems
+
+    def _commands(self, buoy: Overview, gate: Path, shown: RecordFilter) -> list[str]:
+        source, step = [self.copied_from or str(buoy.folder)], "hour"
         times = {"--start": shown.start, "--end": shown.end}
+        if (recording := Path(source[0])).is_file():
+            source, step = [*source, "--instrument", self.instrument or "INSTRUMENT"], "interval"
+            # An undated recording has other times each time that it is replayed.
+            times = times if read_sidecar(recording).start_utc else {}
         period = [word for option, at in times.items() if at for word in (option, iso(at))]
         return [
-            shlex.join(["host", "gate", node, path, *period, "--out", f"DATA/{gate.name}"]),
+            shlex.join(["host", "gate", *source, str(gate), *period, "--out", f"DATA/{gate.stem}"]),
             shlex.join(
-                ["host", "export", node, "--gate", path, "--per", "hour", "--out", f"{gate.name}.csv"]
+                ["host", "export", *source, "--gate", str(gate), "--per", step, "--out", f"{gate.stem}.csv"]
             ),
         ]
 

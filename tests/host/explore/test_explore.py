@@ -12,7 +12,7 @@ from edge.records.reader import Records
 from host import api
 from host.explore.classes import write_gated_class
 from host.explore.clusters import grown, suggest
-from host.explore.gates import Gate, Polygon, list_gates, read_gate, save_gate
+from host.explore.gates import Gate, Polygon, read_gate, save_gate
 from host.explore.recording import as_node
 from host.explore.sample import read_sample
 from host.store.filters import ALL_TIME, RecordFilter
@@ -85,7 +85,7 @@ def test_a_saved_gate_on_the_embedding_means_the_same_in_another_period(season, 
     half = Polygon(x="embedding_1", y="embedding_2", points=corners, embedding=sample.embedding)
     path = save_gate(gate := Gate(name="Kieselalge a\u0308 2", polygons=[half]), tmp_path / "gates")
     (tmp_path / "gates" / "notes.toml").write_text("mine = true")
-    assert list_gates(tmp_path / "gates") == [gate]
+    assert read_gate(path) == gate
     inside = sample_of(season, SECOND_DAY).inside(read_gate(path))
     np.testing.assert_array_equal(inside, sample.columns["embedding_1"][600:] > 0)
     with pytest.raises(PolarpulseError, match="is no gate"):

@@ -6,11 +6,13 @@ import io
 import json
 import re
 import shlex
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
@@ -18,7 +20,7 @@ from edge.contracts.errors import PolarpulseError
 from edge.records.reader import Records
 from host import api
 from host.cli.main import app as command
-from host.explore.gates import read_gate
+from host.explore.gates import Gate, read_gate, save_gate
 from host.explore.sample import read_sample
 from host.store.intervals import IntervalStore
 from host.web import markup
@@ -198,6 +200,24 @@ def test_a_recording_is_explored_whole(started, tmp_path):
     ):
         with pytest.raises(PolarpulseError, match=words):
             started(None, *arguments)
+
+
+def test_the_commands_take_a_recording_and_a_gate_whose_file_was_renamed(started, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("a.npy", water(0.5, rate_hz=200_000, rate_per_s=60, evenly_spaced=True).samples)
+    save_gate(Gate(**SAVED), Path("gates")).rename("gates/mine.toml")
+    Path("gates/typed.toml").write_text('name = "typed"\n[[polygon]]')
+
+    def look(client):
+        view = link(explore(client, name="a.npy"), "mine")
+        return explore(client, name="a.npy", start="2020-01-01", **view)
+
+    page = started(look, "a.npy", "--instrument", "seawater")
+    assert "typed.toml: " in page
+    made, _ = (host(*shlex.split(html.unescape(one))) for one in re.findall("<code>host ([^<]*)", page))
+    counted = pd.read_csv("mine.csv").query("`class` == 'big beads'")["count"].sum()
+    assert made["pulses"] == counted == pulses_in(page) > 0
+    assert "--start" not in page
 
 
 def test_pages_under_another_model_say_so(bloom, started, tmp_path, monkeypatch):
