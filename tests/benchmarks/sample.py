@@ -140,12 +140,14 @@ def bloom(folder, site=2, days=14, peak=9, peak_per_ml=900):
     write_toml(instrument, seawater().model_dump(exclude_none=True))
     run("edge", "init", node, "--instrument", instrument)
     run("host", "deploy-model", "seawater", "--to", node)
-    truth = []
-    for day in range(days):
-        per_ml = {"alexandrium": peak_per_ml * np.exp(-(((day - peak) / 1.5) ** 2) / 2)}
-        found = water(600, scenario="coastal", site=site, day=150 + day, seed=100 * site + day, per_ml=per_ml)
+
+    def sample_water(day, like):
+        per_ml = {"alexandrium": peak_per_ml * np.exp(-(((like - peak) / 1.5) ** 2) / 2)}
+        found = water(600, scenario="coastal", site=site, day=150 + like, seed=100 * site + day, per_ml=per_ml)
         replay(node, [found.samples], JUNE + timedelta(days=day))
-        truth.append((found.per_ml.get("alexandrium", 0), found.per_ml["total"]))
+        return found.per_ml.get("alexandrium", 0), found.per_ml["total"]
+
+    truth = [sample_water(day, day) for day in range(days)]
     start, end = (JUNE + timedelta(days=peak + each) for each in (-1, 2))
     with Records(node) as records:
         sample = read_sample(IntervalStore(records))
@@ -154,20 +156,10 @@ def bloom(folder, site=2, days=14, peak=9, peak_per_ml=900):
     gate, model = save_gate(growth.gate, folder), folder / "new.pulsemodel"
     record_data(data, seawater(), 1000, seed=1)
     run("host", "gate", node, gate, "--start", start.date(), "--end", end.date(), "--out", data / "bloom")
-    run(
-        "host",
-        "train",
-        data,
-        "--field",
-        node,
-        "--instrument",
-        instrument,
-        "--arch",
-        "compact",
-        "--out",
-        model,
-    )
+    run("host", "train", data, "--field", node, "--instrument", instrument, "--out", model)
     run("host", "deploy-model", model, "--to", node)
+    # The class was learnt from compact pulses, and must be found among whole ones too.
+    truth.append(sample_water(days, like=peak))
     table = [[f"site {site}, per mL", "truth", "of all", "the gate", "the new model", "its limits"]]
     found = []
     for option, name in ((("--gate", gate), growth.gate.name), (("--model", model), "bloom")):
@@ -176,7 +168,8 @@ def bloom(folder, site=2, days=14, peak=9, peak_per_ml=900):
     for day, ((true, total), gated, own) in enumerate(zip(truth, *found, strict=True)):
         values = (f"{each:.0f}" for each in (gated.concentration_per_ml, own.concentration_per_ml))
         limits = f"{own.concentration_per_ml_low:.0f} to {own.concentration_per_ml_high:.0f}"
-        table.append([f"day {day}", f"{true:.0f}", f"{true / total:.1%}", *values, limits])
+        when = f"day {day}" if day < days else "a second peak, live"
+        table.append([when, f"{true:.0f}", f"{true / total:.1%}", *values, limits])
     return table
 
 
