@@ -28,6 +28,8 @@ RESERVE_FILE, RESERVE_BYTES = "ballast", 8 << 20
 HELD_INTERVALS_PER_COMMIT, HELD_COMMITS = 6, 3000
 # While another program's query keeps the log from being reused, intervals are written this seldom.
 PINNED_COMMIT_INTERVAL_S = 900.0
+# The sample may fill the day's budget this far, so that in crowded water the particles' rows give way to it.
+_SAMPLE_OVERDRAFT = 1.25
 _DAY_S = 86_400
 
 T = TypeVar("T")
@@ -108,10 +110,7 @@ class Writer:
         if run and not run.live:
             self._write(commit)
             return
-        if run and not self._is_within_budget(commit, run):
-            commit.shed_waveforms()
-            commit.shed_particles()
-            commit.shed_sample()
+        if run and not self._fit_to_budget(commit, run):
             self._announce(
                 "write limit", "particles_mb_per_day is reached: only some particles' rows are stored"
             )
@@ -190,15 +189,22 @@ class Writer:
         else:
             self._held.append(commit)
 
-    def _is_within_budget(self, commit: Commit, run: RunEntry) -> bool:
-        """A leaky bucket spares the card: a day's worth of bytes may go at once, and drains evenly."""
+    def _fit_to_budget(self, commit: Commit, run: RunEntry) -> bool:
+        """A leaky bucket spares the card: a day's worth of bytes may go at once, and drains evenly.
+
+        Returns whether the commit is still whole.
+        """
         allowed, now = run.storage.particles_mb_per_day * 1e6, time.monotonic()
         self._budget_used = max(self._budget_used - allowed * (now - self._budget_at) / _DAY_S, 0)
         self._budget_at = now
-        if self._budget_used >= allowed:
-            return False
-        self._budget_used += commit.particle_bytes + commit.waveform_bytes + commit.sample_bytes
-        return True
+        if not (is_whole := self._budget_used < allowed):
+            commit.shed_waveforms()
+            commit.shed_particles()
+        if self._budget_used < _SAMPLE_OVERDRAFT * allowed:
+            self._budget_used += commit.particle_bytes + commit.waveform_bytes + commit.sample_bytes
+        else:
+            commit.shed_sample()
+        return is_whole
 
     def _is_log_pinned(self, run: RunEntry) -> bool:
         path = self._database.path

@@ -1,5 +1,6 @@
 """Quota, full disks, bounded writes and slow readers, on a fast clock."""
 
+import math
 import sqlite3
 from contextlib import closing
 
@@ -126,6 +127,8 @@ def test_writes_of_particles_are_bounded_per_day(tmp_path, five_seconds, clock):
     with Records(node) as records:
         kept = [row[0] for row in records.rows("SELECT sum(pulses) FROM samples GROUP BY number")]
     assert (len(kept), kept[0], kept[-1]) == (20, 43, 16)
+    # The sample outlasts the particles' rows.
+    assert kept.count(43) > math.ceil(20 * stored(node) / summary.particles)
 
 
 @needs_small_disk()
