@@ -30,10 +30,11 @@ SPOILING = FAILING | QcFlag.MERGED_PULSES | QcFlag.CHANNEL_ORDER | QcFlag.STUCK_
 _ENOUGH_PULSES = 10_000
 # Without counts, the site is learnt from so many times, evenly spaced.
 _UNCOUNTED = 10
-_TIME_COLUMNS = ("date", "date_utc", "time", "time_utc")
-_TIME = re.compile(r"(.+?)[ T](\d\d?)(:\d\d.*?) ?(?:UTC)?", re.IGNORECASE)
-# Those in which day and month cannot be mistaken for each other.
+_TIME_COLUMNS = ("date", "date_utc", "time", "time_utc", "time_zone", "timezone", "utc_offset")
+_TIME = re.compile(r"(?i)(.+?)[ T](\d\d?)((?::\d\d){1,2}(?:\.\d+)?) ?([ap]m)? ?(?:UTC|GMT)? ?(Z|[-+][\d:]+)?")
 _DATES = ("%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d %b %Y", "%d-%b-%Y", "%d %B %Y")
+# A spreadsheet saves dates in one of these ways, and only a day above 12 tells which.
+_DAY_FIRST, _MONTH_FIRST = "%d/%m/%Y", "%m/%d/%Y"
 
 
 class Bottle(NamedTuple):
@@ -93,24 +94,42 @@ def nodes_in(path: Path) -> list[Path]:
     return [each.parent for each in found]
 
 
-def bottle_of(sheet: Spreadsheet, row: NamedRow, nodes: Sequence[Path]) -> Bottle:
+def bottles_of(sheet: Spreadsheet, nodes: Sequence[Path]) -> list[Bottle]:
+    """One for each row."""
+    texts = [" ".join(filter(None, map(row.cells.get, _TIME_COLUMNS))) for row in sheet.rows]
+    readings = [[_time_us(text, (*_DATES, order)) for text in texts] for order in (_DAY_FIRST, _MONTH_FIRST)]
+    best, other = sorted(readings, key=lambda times_us: times_us.count(None))
+    advice = "write it as 2026-06-01 14:30, in UTC unless it ends in an offset such as +02:00"
+    bottles = []
+    for row, text, time_us, other_us in zip(sheet.rows, texts, best, other, strict=True):
+        if time_us is None:
+            raise sheet.error(
+                row.line, f"needs the bottle's time in a column called time, found {text!r:.60}; {advice}"
+            )
+        if time_us != other_us and None not in other:
+            raise sheet.error(row.line, f"{text!r} may have its day or its month first; {advice}")
+        bottles.append(Bottle(_node_of(sheet, row, nodes), time_us))
+    return bottles
+
+
+def _time_us(text: str, dates: Sequence[str]) -> int | None:
+    if not (found := _TIME.fullmatch(text)):
+        return None
+    date, hour, rest, half, zone = found.groups("")
+    for form in dates:
+        with suppress(ValueError, OverflowError):
+            start = datetime.strptime(f"{date} {hour}{half}", f"{form} {'%I%p' if half else '%H'}")
+            return utc_in_microseconds(datetime.fromisoformat(f"{start:%Y-%m-%dT%H}{rest}{zone.upper()}"))
+    return None
+
+
+def _node_of(sheet: Spreadsheet, row: NamedRow, nodes: Sequence[Path]) -> Path:
     name = row.cells.get("buoy", "")
     named = [node for node in nodes if name.casefold() in ("", node.resolve().name.casefold())]
     if len(named) != 1:
         known = ", ".join(node.resolve().name for node in nodes)
         raise sheet.error(row.line, f"needs one of {known} in a column called buoy, found {name!r:.60}")
-    text = " ".join(row.cells[column] for column in _TIME_COLUMNS if column in row.cells)
-    if found := _TIME.fullmatch(text):
-        for form in _DATES:
-            with suppress(ValueError, OverflowError):
-                day = datetime.strptime(found[1], form).date()
-                moment = datetime.fromisoformat(f"{day}T{found[2]:0>2}{found[3]}")
-                return Bottle(named[0], utc_in_microseconds(moment))
-    raise sheet.error(
-        row.line,
-        f"needs the bottle's time in a column called time, found {text!r:.60}; write it as "
-        "2026-06-01 14:30, in UTC unless it ends in an offset such as +02:00",
-    )
+    return named[0]
 
 
 def read_bottles(nodes: Sequence[Path], bottles: Sequence[Bottle]) -> list[SampledRecording]:

@@ -18,7 +18,7 @@ from edge.contracts.instrument import Instrument
 from edge.contracts.particles import RESERVED_LABELS
 from edge.contracts.settings import TOTAL
 from edge.contracts.taxa import COUNTS_FILE, TAXA_FILE, Taxon
-from host.readers.bottles import bottle_of, nodes_in, read_bottles
+from host.readers.bottles import bottles_of, nodes_in, read_bottles
 from host.readers.folder import MAX_NAME_LENGTH, Recording, open_recordings, recordings_in
 from host.readers.spreadsheet import NamedRow, Spreadsheet
 from host.readers.taxa import taxa_of_data
@@ -95,12 +95,10 @@ def read_field_folder(
 
 def _sampled(nodes: list[Path], sheet: Spreadsheet | None, instrument: Instrument) -> tuple[Recording, ...]:
     """Also gives each row of the table the name of its recording."""
-    bottles = set()
-    for row in sheet.rows if sheet else ():
-        assert sheet
-        bottles.add(bottle := bottle_of(sheet, row, nodes))
+    bottles = bottles_of(sheet, nodes) if sheet else []
+    for row, bottle in zip(sheet.rows if sheet else (), bottles, strict=True):
         row.cells["recording"] = bottle.path.name
-    recordings = read_bottles(nodes, sorted(bottles))
+    recordings = read_bottles(nodes, sorted(set(bottles)))
     for each in recordings:
         if difference := optical_difference(instrument, each.instrument):
             raise PolarpulseError(

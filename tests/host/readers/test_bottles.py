@@ -11,8 +11,10 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import load_instrument
 from edge.contracts.settings import read_settings
 from edge.runtime.run import AcquisitionRun
+from host.readers.bottles import bottles_of
 from host.readers.field import read_field_folder
 from host.readers.folder import read_data_folder
+from host.readers.spreadsheet import Spreadsheet
 from host.training.field.dataset import load_field_dataset
 from host.training.field.evaluation import evaluate_field
 from hw_sim.testing import record_data
@@ -81,12 +83,28 @@ def test_each_interval_goes_to_the_nearest_bottle_and_without_counts_all_are_use
 
 
 @pytest.mark.parametrize(
+    "table",
+    [
+        "time,class\n01/06/2026 14:30,a\n13/06/2026 00:05,a",
+        "time,class\n6/1/2026 2:30:00 PM,a\n6/13/2026 12:05 am,a",
+        "Date,Time,Time zone,class\n2026-06-01,16:30,UTC+02:00,a\n2026-06-12,20:05,-04:00,a",
+    ],
+)
+def test_times_are_read_as_spreadsheets_save_them(tmp_path, table):
+    (tmp_path / "counts.csv").write_text(table)
+    bottles = bottles_of(Spreadsheet(tmp_path / "counts.csv", ["class"]), [tmp_path / "north"])
+    assert [each.path.name for each in bottles] == ["north 2026-06-01 14:30:00", "north 2026-06-13 00:05:00"]
+
+
+@pytest.mark.parametrize(
     ("time", "cause"),
     [
         ("2026-06-01 14:00", "within 30 minutes; the nearest is at 2026-06-01 12:00 UTC"),
+        ("01/06/2026 12:00", "line 2: '01/06/2026 12:00' may have its day or its month first"),
+        ("13/06/2026 12:00,karenia,1\n06/13/2026 12:00", "line 3: needs the bottle's time"),
         *(
             (time, "write it as 2026-06-01 14:30")
-            for time in ("01/06/2026 12:00", "2026-06-01", "2026-13-01 12:00")
+            for time in ("2026-06-01", "2026-13-01 12:00", "2026-06-01 12:00 CEST", "2026-06-01 13:00 PM")
         ),
     ],
 )
