@@ -15,6 +15,7 @@ from edge.pulses.classifier import Classifier
 from edge.records.migrations import SCHEMA_VERSION
 from edge.records.reader import Records
 from tests.support.commands import run, run_json
+from tests.support.fleet import deliver, messages_of, sql
 from tests.support.signals import seawater_counts
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -53,6 +54,9 @@ def test_a_node_keeps_its_model_settings_and_history_and_runs_on(stored):
     with Records(node) as records:
         assert records.alerts()[0].raised
         assert records.waveform_counts()[1] > 0
+    assert not deliver(stored / "fleet", messages_of(node))["set_aside"]
+    sampled = "SELECT sum(pulses) FROM samples WHERE run = 3"
+    assert sql(stored / "fleet" / "north", sampled) == sql(node, sampled) == [(9,)]
     assert "waveforms_per_minute" in (node / "node.toml").read_text()
     run("host", "rollback", "--to", node, "--configuration")
     assert "waveforms_per_minute" not in (node / "node.toml").read_text()

@@ -8,12 +8,13 @@ import math
 from dataclasses import dataclass, field
 
 from edge.contracts.intervals import QcFlag
+from edge.contracts.manifest import Manifest
 from edge.contracts.settings import QualitySettings
 from edge.quantify import quality
 from edge.quantify.abundance import Abundances, estimate_abundances
 from edge.quantify.coincidence import arrivals, echoes
 from edge.quantify.interval_sums import IntervalSums
-from edge.quantify.pulse_profile import FEWEST_PULSES, speed_against_model
+from edge.quantify.pulse_profile import FEWEST_PULSES, UNLIKE_TRAINING, speed_against_model
 from edge.quantify.quality import FAILING, FEWEST_PARTICLES, Dimming, Observations, QcResult, Reference
 from edge.quantify.usual_pulses import ModelFit, PulseChange, UsualPulses
 
@@ -151,7 +152,7 @@ def _fit(sums: IntervalSums, seen: Observations, found: Abundances) -> tuple[Mod
     if not (sums.manifest and found.shares) or found.arrivals.merged:
         return ModelFit.NONE, PulseChange()
     if (speed := speed_against_model(seen.sample.profiles, sums.manifest)) != 1:
-        return ModelFit.NONE, PulseChange(QcFlag.MISFIT, speed, mislabelled=abs(math.log(speed)) / 2)
+        return ModelFit.NONE, PulseChange(QcFlag.MISFIT, speed, mislabelled=_mislabelled_at(speed))
     if found.shares.isolated < FEWEST_PARTICLES:
         return ModelFit.NONE, PulseChange()
     if not found.misfit:
@@ -180,11 +181,30 @@ def _false_pulses(sums: IntervalSums, seen: Observations, change: PulseChange) -
     return found
 
 
+def for_new_labels(sums: IntervalSums, faults: int, manifest: Manifest | None) -> IntervalSums:
+    """A copy with no labels. A fault would spoil the new ones too, but what the old model lacked does not."""
+    other = sums.unlabelled(manifest)
+    speed = 1 + float(sums["flow_excess_frames"] / max(sums["frames_read"] - sums["frames_blind"], 1))
+    mislabelled = max(_mislabelled_by(faults), _mislabelled_at(speed))
+    other["doubted_labels"] = min(
+        sums["doubted_labels"], mislabelled * sums["pulses"] + sums["doubted_pulses"]
+    )
+    return other
+
+
+def _mislabelled_by(faults: int) -> float:
+    return max((share for share, kind in _MISLABELLING.items() if faults & kind), default=0)
+
+
+def _mislabelled_at(speed: float) -> float:
+    """Of the flow over that in training."""
+    change = abs(math.log(max(speed, 1e-9)))
+    return change / 2 if change > math.log(UNLIKE_TRAINING) else 0
+
+
 def _add_systematic_errors(sums: IntervalSums, faults: QcFlag, change: PulseChange) -> None:
     pulses, live_frames = sums["pulses"], sums["frames_read"] - sums["frames_blind"]
-    mislabelled = max(
-        [change.mislabelled, *(share for share, kind in _MISLABELLING.items() if faults & kind)]
-    )
+    mislabelled = max(change.mislabelled, _mislabelled_by(faults))
     # If nearly everything looks like a glitch, the stated pulse width may be what is wrong.
     is_hiding = faults & _HIDING or sums["glitches"] > 10 * max(pulses, _MOST_FALSE)
     sums["doubted_pulses"] = min(change.false_pulses, pulses)

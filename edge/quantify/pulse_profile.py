@@ -19,7 +19,7 @@ _PULSES_PER_SLICE = 256
 _LEAST_SHARE = 1e-3
 _FEWEST_FOR_A_PERIOD, _ALIKE = 100, 1.04
 # A factor on the width. The recordings that a model is trained on differ by less.
-_UNLIKE_TRAINING = 1.15
+UNLIKE_TRAINING = 1.15
 
 
 class Profile(NamedTuple):
@@ -154,4 +154,4 @@ def speed_against_model(profiles: dict[str, Profile], manifest: Manifest) -> flo
             shifts.append(now.median_width - np.clip([now.median_width], *trained))
             errors.append(now.error()[:1])
     shift = agreed_shift(shifts, errors)[0] if shifts else 0
-    return math.exp(-shift) if abs(shift) > math.log(_UNLIKE_TRAINING) else 1
+    return math.exp(-shift) if abs(shift) > math.log(UNLIKE_TRAINING) else 1

@@ -20,6 +20,7 @@ from edge.pulses.classifier import Classifier
 from edge.pulses.sampler import as_particles, as_windows
 from edge.pulses.scan import InMemory, scan
 from edge.quantify.interval_sums import IntervalSums
+from edge.quantify.monitor import for_new_labels
 from edge.records.intervals import Aggregator, DamagedInterval, StoredInterval
 from edge.records.reader import Records, Run
 
@@ -144,7 +145,7 @@ class Reestimator(Aggregator):
         if (statistics := _remembered.get(key)) is None:
             if not (recorded := super().add([row])):
                 return None
-            sums = recorded[1].unlabelled(self.labeller.manifest if model else None)
+            sums = for_new_labels(recorded[1], row.faults, self.labeller.manifest if model else None)
             if model and not self._add_sample(row, sums):
                 return None
             if len(_remembered) >= _MOST_REMEMBERED:

@@ -16,6 +16,7 @@ from edge.contracts.sample import FIRST_LAYER_PULSES, Rows
 from edge.contracts.sidecar import Origin, combined_origin
 from edge.pulses.sampler import as_particles, as_waveforms
 from edge.quantify.interval_sums import IntervalSums, height_bins
+from edge.quantify.monitor import for_new_labels
 from edge.records.intervals import HOUR_US, Aggregator, DamagedInterval, StoredInterval, estimate_interval
 from edge.records.reader import Records, Run
 from edge.records.reestimation import OF_THE_MODEL, no_sample_error, read_interval_sample
@@ -110,7 +111,7 @@ class Sample:
         intervals = []
         for at, each in enumerate(self._steps):
             is_sampled = weights[at].any()
-            sums = each.sums.unlabelled(manifest if is_sampled else None)
+            sums = for_new_labels(each.sums, each.row.faults, manifest if is_sampled else None)
             if is_sampled:
                 # Each label's isolated pulses and its coincident ones, which here count like any other.
                 histogram = np.array([weights[at, 0], 0, weights[at, 1], 0, 0, 0])

@@ -143,7 +143,9 @@ def bloom(folder, site=2, days=14, peak=9, peak_per_ml=900):
 
     def sample_water(day, like):
         per_ml = {"alexandrium": peak_per_ml * np.exp(-(((like - peak) / 1.5) ** 2) / 2)}
-        found = water(600, scenario="coastal", site=site, day=150 + like, seed=100 * site + day, per_ml=per_ml)
+        found = water(
+            600, scenario="coastal", site=site, day=150 + like, seed=100 * site + day, per_ml=per_ml
+        )
         replay(node, [found.samples], JUNE + timedelta(days=day))
         return found.per_ml.get("alexandrium", 0), found.per_ml["total"]
 
@@ -156,7 +158,8 @@ def bloom(folder, site=2, days=14, peak=9, peak_per_ml=900):
     gate, model = save_gate(growth.gate, folder), folder / "new.pulsemodel"
     record_data(data, seawater(), 1000, seed=1)
     run("host", "gate", node, gate, "--start", start.date(), "--end", end.date(), "--out", data / "bloom")
-    run("host", "train", data, "--field", node, "--instrument", instrument, "--out", model)
+    options = "--instrument", instrument, "--arch", "compact", "--out", model
+    run("host", "train", data, "--field", node, *options)
     run("host", "deploy-model", model, "--to", node)
     # The class was learnt from compact pulses, and must be found among whole ones too.
     truth.append(sample_water(days, like=peak))

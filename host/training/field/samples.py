@@ -7,6 +7,7 @@ from edge.contracts.instrument import Flow
 from edge.contracts.intervals import QcFlag
 from edge.pulses.classifier import Classifier
 from edge.quantify.interval_sums import IntervalSums
+from edge.quantify.monitor import for_new_labels
 from edge.quantify.recording import quantify_recording
 from edge.records.intervals import Aggregator
 from edge.records.reader import Records
@@ -45,7 +46,7 @@ def recorded_totals(recording: SampledRecording) -> tuple[IntervalSums, QcFlag]:
     with Records(recording.node) as records:
         aggregator = Aggregator(records, {run.id: run for _, run in recording.intervals}, records.manifests())
         for row, sums in filter(None, (aggregator.add([row]) for row, _ in recording.intervals)):
-            totals += sums.unlabelled(None)
+            totals += for_new_labels(sums, row.faults, None)
             flags |= row.faults & ~OF_THE_MODEL
     return totals, QcFlag(flags)
 

@@ -6,6 +6,8 @@ import pytest
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import load_instrument
+from edge.contracts.intervals import QcFlag
+from edge.quantify.interval_sums import IntervalSums
 from edge.records.reader import Records
 from host import api
 from host.explore.comparison import compare_models, comparison_rows
@@ -15,7 +17,7 @@ from host.store.intervals import IntervalStore
 from tests.support.bundles import SEAWATER_MODEL, variant
 from tests.support.commands import run_json
 from tests.support.fleet import deliver, messages_of, sql
-from tests.support.simulated_water import intervals_of
+from tests.support.simulated_water import intervals_of, seawater
 
 SILICA = "silica-10um"
 
@@ -41,6 +43,20 @@ def test_limits_hold_what_the_model_gave_on_every_pulse_and_no_record_changes(se
     assert wide.high - wide.low > 1.1 * (narrow.high - narrow.low)
     assert again(season, variant(name="first")) == recorded
     assert (season / "records.sqlite").read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    ("fault", "is_kept"), [(QcFlag.UNKNOWN_RISE | QcFlag.MISFIT, False), (QcFlag.CHANNEL_GAIN, True)]
+)
+def test_doubt_of_the_labels_outlives_the_model_only_if_a_fault_caused_it(season, tmp_path, fault, is_kept):
+    node = shutil.copytree(season, tmp_path / "north")
+    sums = IntervalSums(seawater(), variant().manifest)
+    sums.add_packed(sql(node, "SELECT statistics FROM intervals WHERE id = 6")[0][0])
+    sums["doubted_labels"] = sums["pulses"]
+    sql(node, "UPDATE intervals SET statistics = ?, faults = ? WHERE id = 6", sums.pack(), int(fault))
+    assert intervals_of(node)[-1].classes[SILICA].share.low == 0
+    doubted, sound = (again(each, variant())[-1].classes[SILICA].share for each in (node, season))
+    assert (doubted.low, doubted.high) == ((0, 1) if is_kept else (sound.low, sound.high))
 
 
 def test_the_api_and_the_shore_and_the_cache_agree(season, tmp_path, monkeypatch):
