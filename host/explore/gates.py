@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import tomli_w
+import tomlkit
 from pydantic import Field, field_validator, model_validator
 
 from edge.contracts.documents import StrictModel, read_toml
@@ -127,7 +127,7 @@ def save_gate(gate: Gate, folder: Path) -> Path:
             read_gate(path)
     except PolarpulseError:
         raise PolarpulseError(f"{path}: is there already, and is no gate; choose another name") from None
-    write_atomically(path, tomli_w.dumps(gate.model_dump(exclude_defaults=True)).encode())
+    write_atomically(path, tomlkit.dumps(gate.model_dump(exclude_defaults=True)).encode())
     return path
 
 

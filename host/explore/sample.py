@@ -23,7 +23,7 @@ from edge.records.reestimation import OF_THE_MODEL, no_sample_error, read_interv
 from host.explore.gates import Gate, selection_manifest
 from host.explore.measurements import EMBEDDED, Column, Mask, Projection, fit_embedding, measure
 from host.store.filters import ALL_TIME, RecordFilter
-from host.store.intervals import STEPS, History, IntervalStore
+from host.store.intervals import STEPS, History, IntervalStore, finest_step
 
 NO_LABEL = "no label"
 # Each costs some queries, so a longer range is read from evenly spaced ones.
@@ -225,10 +225,8 @@ def _add_up(
 ) -> tuple[str | None, list[_Step], dict[int, int]]:
     """The finest steps of which there are few enough, and by each interval's id the index of its step."""
     finest_us = HOUR_US if any(row.last_id for row in rows) else 0
-    name, step_us = None, 1
-    for longer, longer_us in STEPS.items():
-        if step_us < finest_us or len({row.middle_us // step_us for row in rows}) > _MOST_STEPS:
-            name, step_us = longer, longer_us
+    name = finest_step([row.middle_us for row in rows], finest_us, _MOST_STEPS)
+    step_us = STEPS[name] if name else 1
     groups: dict[object, list[StoredInterval]] = defaultdict(list)
     for row in sorted(rows, key=lambda row: row.middle_us):
         groups[row.middle_us // step_us, id(aggregator.runs[row.run].instrument)].append(row)

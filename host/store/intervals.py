@@ -45,7 +45,8 @@ STEPS = {
     "day": 24 * HOUR_US,
     "7 days": 168 * HOUR_US,
 }
-MOST_POINTS = 300
+MOST_POINTS, _FEW_POINTS = 300, 20
+_CHART_PX = 1000
 # With more rows than this in a history, its steps are hours or longer.
 _MOST_ROWS = 10_000
 
@@ -120,7 +121,8 @@ class IntervalStore:
         # By time, so that a late message joins the hour or day that it belongs to.
         rows = (row for row in self.rows(wanted, finest_us) if row.end_us > row.start_us)
         by_time, reports = sorted(rows, key=lambda row: row.middle_us), self.reports(wanted)
-        step = _finest_step([*(row.middle_us for row in by_time), *map(middle_us, reports)], finest_us)
+        middles_us = [*(row.middle_us for row in by_time), *map(middle_us, reports)]
+        step = finest_step(middles_us, finest_us, MOST_POINTS)
         step_us = STEPS[step] if step else 0
         intervals = self.aggregator.resample(by_time, reports, step_us)
         return History(sorted(intervals, key=lambda one: one.start_utc), step, step_us / 1e6)
@@ -187,11 +189,15 @@ def _overlaps(row: StoredInterval, wanted: RecordFilter) -> bool:
     return row.end_us >= wanted.range_us[0] and row.start_us < wanted.range_us[1]
 
 
-def _finest_step(middles_us: list[int], finest_us: int) -> str | None:
-    if not finest_us and len(middles_us) <= MOST_POINTS:
+def finest_step(middles_us: list[int], finest_us: int, most: int) -> str | None:
+    """None if the intervals need no adding up. Short bursts of them do, or a chart would pile them up."""
+    pixel_us = (max(middles_us, default=0) - min(middles_us, default=0)) // _CHART_PX + 1
+    if len(middles_us) > max(2 * len({at // pixel_us for at in middles_us}), _FEW_POINTS):
+        finest_us = max(finest_us, pixel_us // 2)
+    if not finest_us and len(middles_us) <= most:
         return None
     for step, step_us in STEPS.items():
-        if step_us >= finest_us and len({at // step_us for at in middles_us}) <= MOST_POINTS:
+        if step_us >= finest_us and len({at // step_us for at in middles_us}) <= most:
             return step
     return step
 

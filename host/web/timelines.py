@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
-from itertools import groupby, pairwise
+from itertools import compress, groupby, pairwise
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -38,8 +38,9 @@ _SHADES = {NO_DATA: "#e3e7ea", "suspect": "#fdf1d2", _FAILED: "#f8d7d3"}
 _FLAGS = {"pass": "#7cc096", "not evaluated": "#cfd6dc", "suspect": "#f0b429", "fail": "#c2362c"}
 _FLAGS |= {"missing": "#39424c", "alert raised": "#7d3cc8", "noted": "#3d9bd1", "": "#f1f3f5"}
 _DOUBTFUL_CLOCKS = ("unsynchronised", "replayed")
-# As a share of the axis. A narrower gap would not show.
-_HAIRLINE = 0.0015
+# As shares of the axis: a narrower gap would not show, and nor would a shorter line.
+_HAIRLINE, _SPECK = 0.0015, 0.015
+_MIDDLE = signal("scale('x', (datum.start + datum.end) / 2)")
 
 
 class Series(NamedTuple):
@@ -94,6 +95,10 @@ class Timeline:
                 self.steps.append(step)
                 self.spans.append([start, milliseconds(step.end_utc)])
                 reached = max(reached, self.spans[-1][1])
+        # A buoy that mostly sleeps has stretches so short that they need dots.
+        lines = self._stretches(self._each(lambda _: "line"))
+        specks = [(a, b) for a, b, _ in lines if b - a < _SPECK * (end - self.limits[0])]
+        self._is_dotted = [any(a <= start < b for a, b in specks) for start, _ in self.spans]
 
     def _each(self, read: Callable[[Interval], Any], in_gaps: object = None) -> list[Any]:
         return [read(one) if one else in_gaps for one in self.steps]
@@ -114,12 +119,15 @@ class Timeline:
         return spec | {"signals": [{"name": "cursor", "value": [0, 0]}]}
 
     def _lines(self, y: Spec, columns: Columns, marks: list[Spec], shades: Any, height: int) -> Spec:
-        """`columns` and `shades` have a value for each step, and the marks are drawn from `steps`."""
+        """`columns` and `shades` have a value for each step, and marks are drawn from `steps` or `dots`."""
         start, end = zip(*self.spans, strict=True)
         rows = {"start": start, "end": end} | {name: numbers(values) for name, values in columns.items()}
         ends = {"type": "fold", "fields": ["start", "end"], "as": ["edge", "time"]}
-        shaded = [{"start": a, "end": b, "colour": _SHADES[kind]} for a, b, kind in self._stretches(shades)]
-        data = table("steps", rows, ends), {"name": "bars", "values": shaded}
+        dots = table("dots", {name: [*compress(values, self._is_dotted)] for name, values in rows.items()})
+        # Gaps first, so that they cover no narrow shade.
+        stretches = sorted(self._stretches(shades), key=lambda one: one[2] != NO_DATA)
+        shaded = [{"start": a, "end": b, "colour": _SHADES[kind]} for a, b, kind in stretches]
+        data = table("steps", rows, ends), dots, {"name": "bars", "values": shaded}
         return self._plot(y, [_bars(y=0, height=signal("height")), *marks], *data, height=height)
 
     def captions(self) -> list[str]:
@@ -160,13 +168,14 @@ class Timeline:
         columns = {name: [getattr(one, name, None) for one in closed] for name in ("value", "low", "high")}
         # A lower bound is no estimate: it is drawn as a floor.
         columns["floor"] = [(one.low or None) if one and one.high is None else None for one in found]
-        middle = signal("scale('x', (datum.start + datum.end) / 2)")
         marks = [
             _steps("area", "high", y2=("y", "low"), fill=series.colour, opacity=0.25),
             _steps("line", "limit", stroke=FAINT, strokeWidth=1, strokeDash=[1, 3]) | {"clip": True},
             _steps("line", "value", stroke=series.colour, strokeWidth=1.4),
+            _dots("rule", "high", y2=("y", "low"), stroke=series.colour, strokeWidth=5, strokeOpacity=0.3),
+            _dots("symbol", "value", fill=series.colour, size=30),
             _steps("line", "floor", stroke=INK, strokeWidth=1.4),
-            mark("symbol", "floors", x=middle, y=("y", "floor"), shape="triangle-up", size=36, fill=INK),
+            mark("symbol", "floors", x=_MIDDLE, y=("y", "floor"), shape="triangle-up", size=36, fill=INK),
         ]
         legend = {"estimate with 95% limits": "#b9ccd4"} | {k: v for k, v in _SHADES.items() if k in shades}
         symbols = {"··· detection limit": any(limits), "▲ at least this": any(columns["floor"])}
@@ -235,6 +244,7 @@ class Timeline:
     def _levels(self, title: str, unit: str, lines: Columns) -> Chart:
         columns, colours = {f"y{at}": lines[name] for at, name in enumerate(lines)}, colours_of([*lines])
         marks = [_steps("line", f"y{at}", stroke=colours[k], strokeWidth=1.2) for at, k in enumerate(lines)]
+        marks += [_dots("symbol", f"y{at}", fill=colours[k], size=20) for at, k in enumerate(lines)]
         shades = self._each(lambda _: "", NO_DATA)
         readings = [
             shade or " · ".join("-" if value is None else format_number(value) for value in values)
@@ -249,8 +259,13 @@ def _steps(kind: str, column: str, **channels: object) -> Spec:
     return mark(kind, "steps", x=("x", "time"), y=("y", column), defined=defined, **channels)
 
 
+def _dots(kind: str, column: str, **channels: object) -> Spec:
+    opacity = signal(f"isValid(datum.{column}) ? 1 : 0")
+    return mark(kind, "dots", x=_MIDDLE, y=("y", column), opacity=opacity, **channels)
+
+
 def _bars(**channels: object) -> Spec:
-    width = signal("max(scale('x', datum.end) - scale('x', datum.start), 1.5)")
+    width = signal("max(scale('x', datum.end) - scale('x', datum.start), 3)")
     return mark("rect", "bars", x=("x", "start"), width=width, fill={"field": "colour"}, **channels)
 
 

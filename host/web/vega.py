@@ -127,10 +127,14 @@ def as_svg(spec: Spec) -> str:
 
 
 def standalone(chart: Chart) -> Spec:
-    """With the title and the key that a page sets beside it."""
+    """With the title, the unit and the key that a page sets beside it."""
     key = {"name": "key", "type": "ordinal", "domain": [*chart.key]}
     key["range"] = [colour or "transparent" for colour in chart.key.values()]
-    spec = chart.spec | {"title": {"text": textwrap.wrap(chart.title, 70), "subtitle": chart.unit}}
+    (x, *y), title = chart.spec["axes"], {"text": textwrap.wrap(chart.title, 70)}
+    if y and not y[0]["title"]:
+        spec = chart.spec | {"title": title, "axes": [x, y[0] | {"title": chart.unit}]}
+    else:
+        spec = chart.spec | {"title": title | {"subtitle": chart.unit}}
     spec |= {"autosize": "pad", "padding": 8, "background": "white"}
     spec |= {"scales": [*spec["scales"], key], "legends": [{"fill": "key"}] if chart.key else []}
     return spec | ({} if chart.shape == "own" else {"width": 400 if chart.shape == "panel" else 700})

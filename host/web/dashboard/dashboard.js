@@ -72,6 +72,14 @@ function zoom() {
   go({ last: null, [first]: start, [last]: end });
 }
 
+// No pointer could hit a step that is a dot between two gaps, so one close by will do.
+function snapped(time, pixelOf) {
+  const isWide = (at) => pixelOf(spans()[at][1]) - pixelOf(spans()[at][0]) > LEAST_DRAG_PX;
+  const isNear = (at) => spans()[at] && !isWide(at) && Math.abs(pixelOf(spans()[at][0]) - pixelOf(time)) < LEAST_DRAG_PX;
+  const at = stepAt(time);
+  return (isWide(at) && spans()[[at - 1, at + 1].find(isNear)]?.[0]) || time;
+}
+
 function follow(event) {
   const plot = event.target.closest?.(".plot");
   const isMouse = event.pointerType === "mouse";
@@ -82,7 +90,8 @@ function follow(event) {
     pressedAt = x;
     plot.setPointerCapture(event.pointerId);
   }
-  choose([timeAt(pressedAt !== null && Math.abs(x - pressedAt) >= LEAST_DRAG_PX ? pressedAt : x), timeAt(x)]);
+  const isDrag = pressedAt !== null && Math.abs(x - pressedAt) >= LEAST_DRAG_PX;
+  choose(isDrag ? [timeAt(pressedAt), timeAt(x)] : Array(2).fill(snapped(timeAt(x), plot.view.scale("x"))));
   // A finger slides along a chart to read it, so it zooms only by the button.
   if (event.type === "pointerup" && isMouse && isRange()) zoom();
 }

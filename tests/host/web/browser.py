@@ -29,12 +29,17 @@ def served(folder):
 
 
 @contextmanager
-def hosted(folder, **options):
-    """The same pages without a second of imports."""
-    server = make_server("127.0.0.1", 0, create_app(folder, **options), threaded=True)
+def hosting():
+    """Yields a function that serves a folder's pages in this process, and gives their address."""
+    server = make_server("127.0.0.1", 0, None, threaded=True)
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+
+    def show(folder, **options):
+        server.app = create_app(folder, **options)
+        return f"http://127.0.0.1:{server.port}/"
+
     try:
-        yield f"http://127.0.0.1:{server.port}/"
+        yield show
     finally:
         server.shutdown()
         server.server_close()

@@ -74,12 +74,23 @@ def test_gaps_break_the_line_and_a_lower_bound_has_no_estimate(node):
     add_minutes(node, [0, 1, 2, 3, 8, 9], lambda at: merged if at == 2 else sound)
     timeline = timeline_of(node)
     total = timeline.chart(series_of([])[0], "concentration")
-    (steps,), (gap,) = data(vars(total), "steps"), data(vars(total), "bars")[-1:]
+    (steps,), (gap,) = data(vars(total), "steps"), data(vars(total), "bars")[:1]
     assert [(at - timeline.limits[0]) / 60_000 for at in (gap["start"], gap["end"])] == [4, 8]
     assert [at for at, value in enumerate(steps["value"]) if value is None] == [2, 4]
     assert [at for at, value in enumerate(steps["floor"]) if value] == [2]
     assert (total.readings[2][:9], total.readings[4]) == ("at least ", "no data")
     assert "merged pulses" in data(vars(timeline.flags([])), "names")
+
+
+def test_a_buoy_that_mostly_sleeps_has_a_dot_for_each_time_that_it_woke(node):
+    sound, *_ = restart_at(node)
+    add_minutes(node, range(10), lambda _: sound)
+    assert data(chart(get(node, "/").text, "All particles"), "dots")[0]["value"] == []
+    add_minutes(node, [1440 * day + at for day in range(1, 14) for at in range(10)], lambda _: sound)
+    page = get(node, "/").text
+    for title in ("All particles", "dunaliella", "Noise"):
+        assert len(data(chart(page, title), "dots")[0]["start"]) == 14
+    assert "adds up 15 minutes" in page
 
 
 @pytest.mark.parametrize(("overlap_s", "breaks"), [(0.002, 0), (0.4, 1)])
