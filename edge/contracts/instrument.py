@@ -9,6 +9,7 @@ from edge.contracts.calibration import Calibration
 from edge.contracts.documents import StrictModel, read_toml
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.optics import Optics
+from edge.contracts.units import FLOWS
 
 MAX_CHANNELS = 64
 MIN_PULSE_SAMPLES = 4
@@ -61,6 +62,30 @@ class Flow(StrictModel):
     stream_radii: float | None = Field(default=None, ge=0.01)
     # Where the figure comes from, for whoever reads the results.
     source: str = Field(default="declared", max_length=500)
+    # Volumes that pass the detectors for each volume of sample: 10 is one part in ten. Below 1 concentrates.
+    dilution: float = Field(default=1.0, ge=1e-6, le=1e9)
+
+    @property
+    def sample_ml_per_min(self) -> float:
+        """Of the sample as it was before dilution, which is what concentrations are of."""
+        return self.ml_per_min / self.dilution
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_any_unit(cls, table: Any) -> Any:
+        given = [key for key in FLOWS if key in table] if isinstance(table, dict) else []
+        if len(given) > 1:
+            raise ValueError(f"give {given[0]} or {given[1]}, not both")
+        if not given or given == ["ml_per_min"]:
+            return table
+        rest = dict(table)
+        if type(value := rest.pop(given[0])) not in (int, float) or not 0 < value < 1e18:
+            raise ValueError(f"{given[0]} must be a number above 0, found {value!r:.60}")
+        return rest | {"ml_per_min": value * FLOWS[given[0]]}
+
+    @model_serializer(mode="wrap")
+    def _leave_out_no_dilution(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in serialise(self).items() if (key, value) != ("dilution", 1)}
 
     @model_validator(mode="after")
     def _check_stream(self) -> "Flow":

@@ -89,6 +89,9 @@ class Estimate:
     low: float
     high: float | None
 
+    def times(self, factor: float) -> "Estimate":
+        return Estimate(self.value * factor, self.low * factor, self.high and self.high * factor)
+
 
 def format_number(value: float) -> str:
     """A rate or a concentration, for people to read."""

@@ -11,6 +11,7 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument, Name
 from edge.contracts.links import LinkSettings, MqttLink
 from edge.contracts.sidecar import SampleFormat
+from edge.contracts.units import VOLUMES
 from edge.contracts.wet_end import WetEndSettings
 from edge.contracts.wiring import AdcSettings
 
@@ -79,23 +80,40 @@ class Alert(StrictModel):
     # A class, "unknown", "total" or "rising".
     watch: Name
     above_per_ml: float | None = Field(default=None, gt=0)
+    above_per_l: float | None = Field(default=None, gt=0)
+    above_per_cm3: float | None = Field(default=None, gt=0)
+    above_per_m3: float | None = Field(default=None, gt=0)
     above_per_s: float | None = Field(default=None, gt=0)
     for_s: float = Field(default=300.0, ge=0)
     clear_below: float = Field(default=0.5, gt=0, le=1)
 
     @model_validator(mode="after")
     def _check_one_level(self) -> "Alert":
-        if (self.above_per_ml is None) == (self.above_per_s is None):
-            raise ValueError("give either above_per_ml or above_per_s")
+        if len(self._levels) != 1:
+            raise ValueError(f"give one of {', '.join(f'above_per_{per}' for per in (*VOLUMES, 's'))}")
         return self
 
     @property
+    def _levels(self) -> list[tuple[str, float]]:
+        return [(per, level) for per in (*VOLUMES, "s") if (level := getattr(self, f"above_per_{per}"))]
+
+    @property
     def level(self) -> float:
-        return self.above_per_ml or self.above_per_s or 0
+        """In `unit`."""
+        return self._levels[0][1]
+
+    @property
+    def is_rate(self) -> bool:
+        return self.above_per_s is not None
 
     @property
     def unit(self) -> str:
-        return "per s" if self.above_per_ml is None else "per mL"
+        return "per s" if self.is_rate else f"per {VOLUMES[self._levels[0][0]][0]}"
+
+    @property
+    def scale(self) -> float:
+        """What turns a figure per mL, or per second, into `unit`."""
+        return 1.0 if self.is_rate else VOLUMES[self._levels[0][0]][1]
 
     @property
     def name(self) -> str:

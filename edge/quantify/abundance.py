@@ -137,7 +137,7 @@ def estimate_abundances(sums: IntervalSums, is_stream: bool, merged: bool) -> Ab
             for at, each in enumerate(references):
                 if each.ml_per_s and manifest:
                     calibrated_at = manifest.instrument.flow or flow
-                    ml_per_s[at] = each.ml_per_s * flow.ml_per_min / calibrated_at.ml_per_min
+                    ml_per_s[at] = each.ml_per_s * flow.sample_ml_per_min / calibrated_at.sample_ml_per_min
                     uncertainty[at] = math.hypot(
                         each.volume_uncertainty, flow.uncertainty * (flow != calibrated_at)
                     )

@@ -84,4 +84,5 @@ def _watched(
         watched, abundance = "unknown particles", abundances.unknown
     else:
         watched, abundance = "the model has no such class; unknown particles", abundances.unknown
-    return watched, abundance.rate_per_s if alert.above_per_ml is None else abundance.concentration_per_ml
+    estimate = abundance.rate_per_s if alert.is_rate else abundance.concentration_per_ml
+    return watched, estimate and estimate.times(alert.scale)

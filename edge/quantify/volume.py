@@ -24,7 +24,7 @@ _ONE_RADIUS = np.eye(HEIGHT_BINS)[np.searchsorted(_LOG_HEIGHTS, 1.5)]
 
 def effective_flow(heights: Vector, flow: Flow) -> tuple[Vector, Vector]:
     """For each row of a histogram of heights: millilitres a second, and their uncertainty as a share."""
-    ml_per_s = flow.ml_per_min / 60
+    ml_per_s = flow.sample_ml_per_min / 60
     if flow.focused:
         return np.full(len(heights), ml_per_s), np.full(len(heights), flow.uncertainty)
     radii, uncertainty = triggering_radii(heights, flow.stream_radii)

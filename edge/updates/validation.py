@@ -58,7 +58,7 @@ def require_spi_lines_free(settings: NodeSettings) -> None:
 
 def require_flow_for_alerts(settings: NodeSettings, instrument: Instrument, node: Path = Path()) -> None:
     for alert in settings.alerts:
-        if alert.above_per_ml is not None and instrument.flow is None:
+        if not alert.is_rate and instrument.flow is None:
             raise PolarpulseError(
                 f"{node / SETTINGS_FILE}: the alert '{alert.name}' needs a concentration, but no "
                 f"flow is known; add [flow] to {INSTRUMENT_FILE}, or use above_per_s"

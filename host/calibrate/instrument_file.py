@@ -12,6 +12,7 @@ from edge.contracts.documents import read_text
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import replacing
 from edge.contracts.instrument import Flow, load_instrument
+from edge.contracts.units import FLOWS
 
 
 def require_replaceable(source: Path, out: Path) -> None:
@@ -43,7 +44,10 @@ def save_calibration(calibration: Calibration, source: Path, out: Path) -> None:
 def save_flow(flow: Flow, source: Path, out: Path) -> None:
     document = _document_to_update(source, out)
     table = document.setdefault("flow", tomlkit.table())
-    table.update(flow.model_dump(exclude_none=True))
+    key = next((key for key in FLOWS if key in table), "ml_per_min")
+    values = flow.model_dump(exclude_none=True)
+    in_own_unit = float(f"{values.pop('ml_per_min') / FLOWS[key]:.6g}")
+    table.update({"focused": flow.focused, key: in_own_unit} | values)
     if flow.stream_radii is None:
         table.pop("stream_radii", None)
     _write(document, out)

@@ -94,8 +94,9 @@ class _EndFinder:
             other = _alert_named(name)
             if other and other != alert and other_run != run and time_utc > raised.time_utc:
                 # Both may be set. Then a lower level covers this one always, and a higher while it is active.
-                covers = other.level < alert.level or (name in last and last[name].raised)
-                if covers and (other.watch, other.unit) == (alert.watch, alert.unit):
+                covers = other.level / other.scale < alert.level / alert.scale
+                covers |= name in last and last[name].raised
+                if covers and (other.watch, other.is_rate) == (alert.watch, alert.is_rate):
                     yield _End(time_utc, f"'{name}' took its place")
         below_s = 0.0
         for one in self._reports:
@@ -123,10 +124,10 @@ def _is_well_below(report: Interval, alert: Alert) -> bool:
     kinds = [] if is_suspect(report, of_total=True) else [report.total]
     if alert.watch != TOTAL and not is_suspect(report, of_total=False):
         kinds += filter(None, [({"unknown": report.unknown} | report.classes).get(alert.watch)])
-    quantity, factor = "concentration_per_ml", 1.0
-    if alert.above_per_ml is None and report.total.rate_per_s:
+    quantity, factor = "concentration_per_ml", alert.scale
+    if alert.is_rate and report.total.rate_per_s:
         quantity = "rate_per_s"
-    elif alert.above_per_ml is None:
+    elif alert.is_rate:
         # A report that has concentrations has no room for rates.
         factor = (report.total.volume_ml or math.inf) / (report.live_s or 1)
     highs = [found.high for one in kinds if (found := getattr(one, quantity)) and found.high is not None]

@@ -131,7 +131,7 @@ def _shares(field: FieldFolder, name: str, folder: DataFolder, per_s: Array) -> 
     amount, flow = field.counts[name].amount, folder.instrument.flow
     if field.are_shares:
         return amount
-    shares = amount * (flow.ml_per_min / 60 if flow else 1) / per_s
+    shares = amount * (flow.sample_ml_per_min / 60 if flow else 1) / per_s
     return shares if flow else 0.1 * shares / (np.nanmax(shares) or 1)
 
 

@@ -21,6 +21,8 @@ def test_three_lines_are_a_complete_description_however_they_are_saved(tmp_path)
             MINIMAL + "[trigger]\npulse_widht_s = 1",
             "trigger: unknown key 'pulse_widht_s' (did you mean 'pulse_width_s'?)",
         ),
+        (MINIMAL + "[flow]\nml_per_min = 1\nl_per_min = 1", "flow: give ml_per_min or l_per_min, not both"),
+        (MINIMAL + "[flow]\nm3_per_h = '1'", "flow: m3_per_h must be a number above 0, found '1'"),
         (MINIMAL + "colour = 1", "unknown key 'colour' (known: name,"),
         (MINIMAL.replace("sample_rate_hz", "sample_rate"), "did you mean 'sample_rate_hz'"),
         (MINIMAL.replace('name = "rig"', ""), "'name' is missing"),

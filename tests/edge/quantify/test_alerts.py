@@ -1,8 +1,11 @@
+import re
+
 import numpy as np
 import pytest
 
 from edge.acquire.source import Gap
 from edge.contracts.errors import PolarpulseError
+from edge.contracts.instrument import Flow
 from edge.contracts.settings import read_settings
 from edge.pulses.scan import scan
 from edge.quantify.coincidence import arrivals
@@ -48,6 +51,21 @@ def test_an_alert_needs_the_lower_limit_to_stay_up_and_the_upper_to_stay_well_do
         assert [entry.raised for entry in records.alerts()] == [True, False]
         first, second = (entry.message for entry in records.alerts())
     assert ("alert raised" in first, "alert cleared" in second) == (True, True)
+
+
+def test_a_diluted_sample_is_judged_as_it_was_and_in_the_alerts_own_unit(tmp_path):
+    levels = {"l": 5e7, "m3": 5e11, "cm3": 5e4, "s": 100}
+    alerts = [
+        f'[[alerts]]\nwatch = "total"\nabove_per_{per} = {at}\nfor_s = 0\n' for per, at in levels.items()
+    ]
+    flow = Flow.model_validate({"focused": False, "l_per_min": 3e-4, "stream_radii": 1, "dilution": 10})
+    node, diluted = node_with(tmp_path, *alerts), water(2, rate_per_s=50, mixture={BEAD: 1})
+    (interval,) = run_node(node, [diluted.samples], seawater().model_copy(update={"flow": flow}))
+    assert interval.total.concentration_per_ml.value == pytest.approx(10 * diluted.per_ml["total"], rel=0.1)
+    assert interval.total.volume_ml == pytest.approx(0.001, rel=0.05)
+    per_l, per_cm3 = node_status(node)["alerts"]
+    assert (per_l["name"], per_cm3["name"]) == ("total above 50,000,000 per L", "total above 50,000 per cm3")
+    assert re.search(r"at least \d\d,\d{3},\d{3} per L", per_l["message"])
 
 
 @pytest.mark.parametrize("start_per_s", [20, 5000])
@@ -111,8 +129,8 @@ def test_without_a_flow_an_alert_must_be_on_a_rate(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ('[[alerts]]\nwatch = "total"', "either above_per_ml or above_per_s"),
-        (alert("total", 1) + "above_per_s = 1", "either above_per_ml or above_per_s"),
+        ('[[alerts]]\nwatch = "total"', "give one of above_per_ml, above_per_l,"),
+        (alert("total", 1) + "above_per_s = 1", "give one of above_per_ml, above_per_l,"),
         (alert("total", 1) * 2, "'total above 1 per mL' twice"),
         ("[site]\nlatitude = 54", "both latitude and longitude"),
         ("[site]\ndepth_m = 1\nheight_m = 1", "not both"),

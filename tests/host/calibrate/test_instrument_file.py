@@ -3,8 +3,8 @@ import pytest
 
 from edge.contracts.calibration import Calibration
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.instrument import load_instrument
-from host.calibrate.instrument_file import save_calibration
+from edge.contracts.instrument import Flow, load_instrument
+from host.calibrate.instrument_file import save_calibration, save_flow
 from tests.support.calibrations import table
 
 SETTINGS = """# Rig on the pier, 20 µm nozzle
@@ -46,3 +46,11 @@ def test_another_file_is_replaced_only_if_nothing_is_lost(path, tmp_path):
     assert out.read_text(encoding="utf-8") == SETTINGS + LATER
     with pytest.raises(PolarpulseError, match=r"must end in \.toml"):
         save_calibration(NEW, path, tmp_path / "dark.wav")
+
+
+def test_a_measured_flow_keeps_the_files_unit_and_dilution(path):
+    path.write_text(f"{SETTINGS}[flow]\nfocused = true\nm3_per_h = 0.06\ndilution = 5\n", encoding="utf-8")
+    assert load_instrument(path).flow.sample_ml_per_min == pytest.approx(200)
+    save_flow(Flow(focused=True, ml_per_min=1500), path, path)
+    assert "m3_per_h = 0.09\n" in path.read_text(encoding="utf-8")
+    assert load_instrument(path).flow.sample_ml_per_min == pytest.approx(300)
