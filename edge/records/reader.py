@@ -6,7 +6,7 @@ import sqlite3
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cache
 from pathlib import Path
@@ -97,6 +97,8 @@ class AlertEntry:
     name: str
     raised: bool
     message: str
+    # In its run. None for an end that the shore has inferred.
+    frame: int | None = field(default=None, compare=False)
 
 
 class Records(AbstractContextManager["Records"]):
@@ -310,7 +312,7 @@ class Records(AbstractContextManager["Records"]):
 
 def alert_entry(row: sqlite3.Row) -> AlertEntry:
     return AlertEntry(
-        utc_from_microseconds(row["start_us"]), row["name"], bool(row["raised"]), row["message"]
+        utc_from_microseconds(row["start_us"]), row["name"], bool(row["raised"]), row["message"], row["frame"]
     )
 
 

@@ -191,7 +191,7 @@ def _alerts_only_by_satellite(records: Records) -> list[AlertEntry]:
         if not any(may_be_same(one.run_tag, later.run_tag) for later in each[at:])
     )
     return [
-        AlertEntry(utc_of(one.time_s), one.name, one.raised, one.message)
+        AlertEntry(utc_of(one.time_s), one.name, one.raised, one.message, one.frame)
         for one in sorted(once, key=lambda one: (one.time_s, one.run, one.frame))
         if not is_known(one)
     ]

@@ -16,9 +16,12 @@ from edge.links.mqtt.messages import topic
 from edge.records.shore.folder import locked_store
 from host.collect.ingest import Ingester
 from host.deploy.mqtt import broker_of, connect, is_mqtt
+from host.notify.notifier import Notifier
+from host.notify.recipients import recipients_of
 from host.store.folders import log, mark_listening
+from host.store.settings import STORE_SETTINGS_FILE, StoreSettings, read_store_settings
 
-FILES_EVERY_S = 10.0
+FILES_EVERY_S = 5.0
 FIRST_RETRY_S, LONGEST_RETRY_S = 0.5, 30.0
 # With `once`: how long a silence ends it, and how long if a node that is online still owes an answer.
 QUIET_S, AWAITED_S = 2.0, 30.0
@@ -36,9 +39,42 @@ class CollectResult(TypedDict):
     repeated: int
     set_aside: int
     not_stored: int
+    # Notifications that went, and notices that a recipient is still owed.
+    notified: int
+    not_notified: int
 
 
-def collect(store: Path, sources: Sequence[str], once: bool, stop: threading.Event) -> CollectResult:
+def collect(
+    store: Path, sources: Sequence[str], once: bool, stop: threading.Event, notify: Sequence[str] = ()
+) -> CollectResult:
+    settings = read_store_settings(store)
+    broker, paths = split_sources(store, sources, settings)
+    recipients = recipients_of([*notify, *settings.notify])
+    with (
+        locked_store(store) as session,
+        Notifier(store, settings, recipients, broker is not None, once) as notifier,
+        closing(Ingester(store)) as ingester,
+    ):
+        collector = _Collector(store, paths, ingester, notifier, once, stop)
+        collector.poll_files()
+        if broker:
+            collector.listen(broker, session)
+        while not once and not stop.wait(FILES_EVERY_S):
+            collector.poll_files()
+    counts = {key: ingester.counts[key] for key in CollectResult.__annotations__}
+    counts |= {"notified": notifier.sent, "not_notified": notifier.waiting}
+    return cast(CollectResult, counts | {"buoys": sorted(ingester.buoys)})
+
+
+def split_sources(
+    store: Path, given: Sequence[str], settings: StoreSettings
+) -> tuple[Broker | None, list[Path]]:
+    """The broker and the paths of payloads: those given, or else the store's own."""
+    sources = given or [each if is_mqtt(each) else str(store / each) for each in settings.sources]
+    if not sources:
+        raise PolarpulseError(
+            f"nothing to collect; give --from, or `sources` in {store / STORE_SETTINGS_FILE}"
+        )
     brokers = [broker_of(source) for source in sources if is_mqtt(source)]
     if len(brokers) > 1 or any(name for _, name in brokers):
         raise PolarpulseError(
@@ -52,15 +88,7 @@ def collect(store: Path, sources: Sequence[str], once: bool, stop: threading.Eve
         raise PolarpulseError(
             f"{store}: is a node's folder; a store is a folder of its own, with one for each buoy"
         )
-    with locked_store(store) as session, closing(Ingester(store)) as ingester:
-        collector = _Collector(store, paths, ingester, once, stop)
-        collector.poll_files()
-        if brokers:
-            collector.listen(brokers[0][0], session)
-        while not once and not stop.wait(FILES_EVERY_S):
-            collector.poll_files()
-        counts = {key: ingester.counts[key] for key in CollectResult.__annotations__}
-        return cast(CollectResult, counts | {"buoys": sorted(ingester.buoys)})
+    return brokers[0][0] if brokers else None, paths
 
 
 @dataclass
@@ -68,6 +96,7 @@ class _Collector:
     store: Path
     paths: list[Path]
     ingester: Ingester
+    notifier: Notifier
     once: bool
     stop: threading.Event
     files_due_at: float = 0
@@ -107,6 +136,8 @@ class _Collector:
         for message in messages:
             self.ingester.take(message.topic, bytes(message.payload), message.retain)
         receipts = self.ingester.commit()
+        self.notifier.look_at(self.ingester.urgent)
+        self.ingester.urgent.clear()
         if self.ingester.is_full:
             self.ingester.is_full = False
             # The broker hands over again, at the next connection, whatever was not acknowledged.
@@ -127,4 +158,5 @@ class _Collector:
         counts.update(summary=found.stored, repeated=found.duplicates)
         counts.update(set_aside=found.set_aside, not_stored=found.not_stored)
         mark_listening(self.store, "files")
+        self.notifier.look_at(found.urgent)
         self.files_due_at = time.monotonic() + FILES_EVERY_S

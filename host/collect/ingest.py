@@ -37,6 +37,8 @@ class Ingester:
         # New rows by stream, and messages that were `repeated`, `early` or `set_aside`.
         self.counts: Counter[str] = Counter()
         self.buoys: set[str] = set()
+        # Those that have sent a new alert, for whoever takes them from here.
+        self.urgent: set[str] = set()
         # Nodes that are online and may have more to send, and when each was last asked.
         self.awaited: dict[str, float] = {}
         self._store = store
@@ -101,6 +103,8 @@ class Ingester:
             if new or not refusals:
                 self.counts[kind if new else "repeated"] += new or 1
             self.buoys.add(name)
+            if new and kind == "alert":
+                self.urgent.add(name)
             if refusals:
                 raise MalformedMessage("; ".join(refusals[:3]))
         elif isinstance(message, Heartbeat):

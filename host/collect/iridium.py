@@ -6,21 +6,18 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.satellite import SbdMessage, SbdMetadataPart
+from edge.contracts.satellite import SbdAlert, SbdMessage, SbdMetadataPart
 from edge.contracts.settings import NODE_NAME, buoy_names, is_ashore
 from edge.links.iridium.sbd import name_tag, unpack
 from edge.records.satellite import add_messages, read_payloads
 from edge.records.schema import UnreachableRecords
 from edge.records.shore.folder import buoy_folder
 from host.collect.iridium_files import SUFFIXES, GatewayPayload, read_gateway_file
-from host.store.folders import SET_ASIDE_FOLDER, log, set_aside
-
-# A payload has room only for a tag of its buoy's name. Until its metadata gives that, the folder is this.
-UNNAMED = "iridium-{tag}"
+from host.store.folders import SET_ASIDE_FOLDER, UNNAMED, log, set_aside
 
 _Arrivals = list[tuple[GatewayPayload, SbdMessage]]
 
@@ -32,6 +29,8 @@ class PayloadCounts:
     set_aside: int = 0
     # For a fault of the store, such as a full disk. Their files are read again.
     not_stored: int = 0
+    # The folders that may have a new alert.
+    urgent: set[str] = field(default_factory=set, compare=False)
 
 
 def collect_payloads(store: Path, paths: Iterable[Path], seen: set[object] | None = None) -> PayloadCounts:
@@ -77,6 +76,8 @@ def collect_payloads(store: Path, paths: Iterable[Path], seen: set[object] | Non
             read.clear()
         else:
             collected.stored += stored
+            if stored and any(isinstance(one, SbdAlert) for _, one in batch):
+                collected.urgent.add(next(iter(names[tag]), UNNAMED.format(tag=tag)))
             collected.duplicates += len(batch) - stored
     # MQTT may have given a name too.
     for tag, known in names.items():

@@ -14,6 +14,8 @@ from edge.console import note
 
 # No node's name begins with an underscore.
 SET_ASIDE_FOLDER = "_set-aside"
+# A payload has room only for a tag of its buoy's name. Until its metadata gives that, the folder is this.
+UNNAMED = "iridium-{tag}"
 MAX_SET_ASIDE = 1000
 SET_ASIDE_BYTES = 100_000
 _MIN_FREE_BYTES = 500_000

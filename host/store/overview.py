@@ -32,7 +32,7 @@ from host.store.reliability import has_failed, is_suspect
 LOW_STORAGE_DAYS = 14
 # A broker goes on saying that a buoy is online while the collector is down, and a modem never says.
 _SILENT_AFTER = {"broker": timedelta(hours=1), "files": timedelta(days=2)}
-# The collector marks a broker every second, and files every ten.
+# The collector marks a broker every second, and files every five.
 _LAPSED_AFTER = {"broker": timedelta(seconds=15), "files": timedelta(seconds=60)}
 # Satellite messages are rare, and may well be collected by a timer.
 _FILES_MAY_WAIT = timedelta(hours=1)
@@ -75,6 +75,9 @@ class Overview:
     # Ashore: how it was last heard, and since when no collector has listened there.
     route: Route | None = None
     lapsed_utc: datetime | None = None
+    # If its last heartbeat showed that it was not measuring: how long that had lasted.
+    idle: timedelta | None = None
+    is_readable: bool = False
 
     @property
     def is_reporting(self) -> bool:
@@ -116,6 +119,7 @@ def read_overview(name: str, folder: Path, is_copy: bool = False) -> Overview:
             overview.state, overview.heard_utc = State.COPY, overview.sampled_utc
         else:
             (_add_contact if overview.is_ashore else _add_own_state)(overview, folder, timing)
+        overview.is_readable = True
     except (PolarpulseError, OSError) as error:
         overview.problem = str(error)
     # Sums that are well formed, but that no node could have counted.
@@ -128,12 +132,12 @@ def read_overview(name: str, folder: Path, is_copy: bool = False) -> Overview:
 def lapsed_routes(store: Path, buoys: Sequence[Overview]) -> dict[Route, datetime]:
     """Since when nothing is collected. A route that no buoy uses matters only if there is no other."""
     listened = last_listened(store)
-    lapsed = {route: moment for route, moment in listened.items() if _has_lapsed(route, moment)}
+    lapsed = {route: moment for route, moment in listened.items() if has_lapsed(route, moment)}
     used = {one.route for one in buoys}
     return {route: moment for route, moment in lapsed.items() if route in used or lapsed == listened}
 
 
-def _has_lapsed(route: Route, listened: datetime) -> bool:
+def has_lapsed(route: Route, listened: datetime) -> bool:
     return datetime.now(UTC) - listened > _LAPSED_AFTER[route]
 
 
@@ -194,6 +198,10 @@ def _add_contact(overview: Overview, folder: Path, timing: NodeSettings) -> None
         # A heartbeat, which alone tells whether it runs, is sent only when there has long been no summary.
         _add_state(overview, now, summary.running is not False, summary.running is True)
         overview.model_id, overview.storage_days = summary.model_id, summary.storage_days
+        if summary.running is not None and summary.sent_utc:
+            overview.idle = summary.sent_utc - (
+                overview.latest.end_utc if overview.latest else summary.sent_utc
+            )
         if summary.has_problem:
             overview.problem = "the node reports that it cannot read its records or settings"
     elif contact:
@@ -207,6 +215,9 @@ def _add_contact(overview: Overview, folder: Path, timing: NodeSettings) -> None
         if contact.online:
             has_stalled = _has_stalled(overview, timing, now if is_dated else _buoys_time(contact, now))
             _add_state(overview, now, heartbeat.get("running", True), has_stalled)
+        sent = _buoys_time(contact, contact.heard_utc)
+        if not heartbeat.get("running", True) or _has_stalled(overview, timing, sent):
+            overview.idle = sent - (overview.sampled_utc or sent)
         overview.model_id, overview.storage_days = heartbeat.get("model_id"), heartbeat.get("days_left")
         overview.problem = heartbeat.get("problem")
 
@@ -220,7 +231,7 @@ def _buoys_time(contact: MqttContact, now: datetime) -> datetime:
 def _add_route(overview: Overview, store: Path, route: Route) -> datetime:
     """Returns the latest moment at which the buoy could have been heard."""
     listened, overview.route = last_listened(store).get(route), route
-    if listened and _has_lapsed(route, listened):
+    if listened and has_lapsed(route, listened):
         overview.lapsed_utc = listened
     return overview.lapsed_utc or datetime.now(UTC)
 

@@ -19,6 +19,7 @@ OTHERS = (
     *("trigger", "photometer", "accuracy", "calibration", "quantification", "concentrations"),
     *("natural_water", "sample"),
     *("faults", "swaps", "power_cuts", "soak", "mixtures", "schedule", "taos", "defocus"),
+    "notifications",
 )
 
 failed = []

@@ -8,8 +8,9 @@ import numpy as np
 from edge.records.reader import Records
 from edge.records.shore.folder import read_contact
 from edge.runtime.folder import locked
-from tests.support.chaos import RandomKiller
-from tests.support.fleet import count
+from tests.support.chaos import RandomKiller, notify_under_kills, repeats_without_a_kill
+from tests.support.fleet import count, linking
+from tests.support.inboxes import MailServer, Webhook
 from tests.support.mosquitto import eventually
 from tests.support.simulated_water import intervals_of, run_node, water
 
@@ -43,3 +44,11 @@ def test_killing_broker_link_or_collector_loses_nothing_and_repeats_nothing(nort
         assert ashore.alerts() == records.alerts()
         last_run = records.totals()["last_run"]
     assert (last_run["samples_read"], last_run["samples_lost"]) == (sum(blocks), 0)
+
+
+def test_every_alert_is_told_though_the_collector_is_killed_and_services_fail(north, broker, store):
+    with MailServer() as mail, Webhook() as hook, linking(north):
+        texts, kills = notify_under_kills(north, store, broker, [mail, hook], seed=23, kills=2)
+    for inbox in (mail, hook):
+        assert [repeats_without_a_kill(inbox, text, kills) for text in texts] == [0, 0, 0]
+        assert inbox.holding("total above 10 per s: alert raised")

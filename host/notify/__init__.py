@@ -1,0 +1,1 @@
+"""Telling people what the store shows: alerts, silence, faults and rollbacks."""
