@@ -10,7 +10,11 @@ import statistics
 import sys
 import tempfile
 import time
+from functools import partial
+from itertools import count
 from pathlib import Path
+
+import psutil
 
 from edge.console import format_table
 from edge.contracts.intervals import QcFlag
@@ -73,18 +77,29 @@ def timed(work):
     return time.perf_counter() - wall_s, time.process_time() - cpu_s
 
 
-def median_of(work):
-    return [statistics.median(column) for column in zip(*(timed(work) for _ in range(5)), strict=True)]
+def timed_in(browser, work):
+    """The CPU time is the server's and that of the page's main thread, which follow one another."""
+    server = next(one for one in psutil.Process().children() if "dashboard" in one.cmdline())
+    browser.execute_cdp_cmd("Performance.disable", {})
+    browser.execute_cdp_cmd("Performance.enable", {"timeDomain": "threadTicks"})
+    before_s, (wall_s, _) = sum(server.cpu_times()[:2]), timed(work)
+    metrics = browser.execute_cdp_cmd("Performance.getMetrics", {})["metrics"]
+    page_s = next(one["value"] for one in metrics if one["name"] == "TaskDuration")
+    return wall_s, sum(server.cpu_times()[:2]) - before_s + page_s
 
 
-def gate_s(browser, plot, reach):
+def median_of(work, timer=timed):
+    return [statistics.median(column) for column in zip(*(timer(work) for _ in range(5)), strict=True)]
+
+
+def draw_gate(browser, plot, reaches):
     """From closing a round gate of 60 corners until its plots, counts, history and waveforms are drawn."""
-    script = """const [plot, reach, began] = [all(".plot")[arguments[0]], arguments[1], performance.now()];
+    script = """const [plot, reach] = [all(".plot")[arguments[0]], arguments[1]];
         const sides = ["x", "y"].map((name) => Math.max(...plot.view.scale(name).range()));
         const corner = (_, at) => [Math.cos, Math.sin].map((f, i) => sides[i] * (0.5 + reach * f(at / 9.55)));
         stroke = { plot, corners: Array.from({ length: 60 }, corner) };
-        return closeGate().then(() => (performance.now() - began) / 1000)"""
-    return browser.execute_script(script, plot, reach)
+        return closeGate()"""
+    browser.execute_script(script, plot, next(reaches))
 
 
 def main():
@@ -110,19 +125,21 @@ def main():
         times["page, last 24 hours"] = median_of(lambda: page("?last=24h"))
         with served(node) as address, chromium(1280, 1350) as browser:
             browser.get("about:blank")
-            times["Chromium, first after a restart"] = timed(lambda: visit(browser, address))[0], None
-            times["Chromium, six months"] = median_of(lambda: visit(browser, address))[0], None
+            timer = partial(timed_in, browser)
+            times["Chromium, first after a restart"] = timer(lambda: visit(browser, address))
+            times["Chromium, six months"] = median_of(lambda: visit(browser, address), timer)
             if sys.argv[1:]:
                 browser.save_screenshot(sys.argv[1])
             explore = f"{address}buoy/north/explore"
-            times["Explore, first: reads the sample"] = timed(lambda: visit(browser, explore))[0], None
-            times["Explore, again"] = median_of(lambda: visit(browser, explore))[0], None
+            times["Explore, first: reads the sample"] = timer(lambda: visit(browser, explore))
+            times["Explore, again"] = median_of(lambda: visit(browser, explore), timer)
             print(texts(browser, "#count")[0])
             for name, plot, reach in (("embedding", 0, 0.15), ("two measurements", 1, 0.15), ("all", 1, 0.5)):
-                gates_s = [gate_s(browser, plot, reach + 0.01 * at) for at in range(7)]
-                times[f"gate on {name}, {texts(browser, '#count b')[0]}"] = statistics.median(gates_s), None
+                found = median_of(partial(draw_gate, browser, plot, count(reach, 0.01)), timer)
+                times[f"gate on {name}, {texts(browser, '#count b')[0]}"] = found
                 visit(browser, explore)
-    rows = [[name, *("" if each is None else f"{each:.2f}" for each in pair)] for name, pair in times.items()]
+            times["Explore, what has grown"] = timer(lambda: visit(browser, f"{explore}?colour=growth"))
+    rows = [[name, *(f"{each:.2f}" for each in pair)] for name, pair in times.items()]
     print(format_table([["", "wall s", "CPU s"], *rows]))
 
 
