@@ -85,8 +85,9 @@ def figures(charts: Iterable[Chart], live: bool = False) -> str:
     joined = {name: colour for chart in charts for name, colour in chart.key.items()}
     colours = [colour for colour in joined.values() if colour]
     is_shared = len(set(colours)) == len(colours) and all(one.key.items() <= joined.items() for one in charts)
+    is_shared &= len(charts) > 1
     drawn = (_figure(chart, live, "" if is_shared else _key(chart.key)) for chart in charts)
-    return f'<div><div class="charts">{"".join(drawn)}</div>{_key(joined) * is_shared}</div>'
+    return f'<div>{_key(joined) * is_shared}<div class="charts">{"".join(drawn)}</div></div>'
 
 
 def _figure(chart: Chart, live: bool, key: str) -> str:

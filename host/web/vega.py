@@ -18,7 +18,7 @@ Spec = dict[str, Any]
 
 INK, FAINT, SEA = "#1b2730", "#5d6b76", "#12506b"
 # A panel fits a phone, and a third of a page.
-PANEL_PX, PAGE_PX = 330, 1000
+PANEL_PX, PAGE_PX = 330, 850
 _MOST_DECADES = 5
 _FONT = "Helvetica, Arial, Liberation Sans, sans-serif"
 _CONFIG = {

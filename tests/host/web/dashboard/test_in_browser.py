@@ -73,6 +73,11 @@ def press(browser, *keys, held=None):
     settle(browser)
 
 
+def printed(browser, folder):
+    (folder / "a.pdf").write_bytes(base64.b64decode(browser.print_page()))
+    return subprocess.check_output(["pdftotext", "-raw", folder / "a.pdf", "-"], text=True)
+
+
 def test_mouse_and_keyboard_read_and_zoom_while_the_page_renews(node, rows, browser, show):
     address = show(node)
     visit(browser, address)
@@ -177,6 +182,13 @@ def test_a_gate_is_drawn_by_finger_narrowed_by_keys_and_saved(bloom, browser, sh
     assert texts(browser, "#commands code")[0].startswith(f"host gate {bloom} ")
 
 
+@needs("pdftotext")
+def test_the_dashboard_prints_every_chart_whole(recorded, browser, show, tmp_path):
+    resize(browser, 1600, 300)
+    visit(browser, show(recorded))
+    assert printed(browser, tmp_path).count("origin: simulated") == len(texts(browser, "figure"))
+
+
 def test_a_page_says_when_its_server_has_stopped_or_hangs(node, browser):
     with hosting() as show:
         address = show(node)
@@ -228,14 +240,19 @@ def test_thirty_long_names_print_whole_and_read_on_a_phone(recorded, browser, tm
     script = "return [...document.images].filter(x => x.offsetParent).map(x => x.width / x.naturalWidth)"
     assert min(browser.execute_script(script)) >= 1
 
-    (tmp_path / "a.pdf").write_bytes(base64.b64decode(browser.print_page()))
-    printed = subprocess.check_output(["pdftotext", "-raw", tmp_path / "a.pdf", "-"], text=True)
-    joined = "".join(printed.split())
+    # The columns' headings stay in sight.
+    script = """const rows = document.querySelector("table").rows;
+        rows[20].scrollIntoView();
+        return rows[0].getBoundingClientRect()"""
+    assert browser.execute_script(script)["top"] == pytest.approx(0, abs=2)
+
+    paper = printed(browser, tmp_path)
+    joined = "".join(paper.split())
     for cell in texts(browser, "main > table:first-of-type :is(th, small)"):
         assert "".join(cell.split()) in joined
     # No chart is parted from its title or its time axis.
-    for sheet in printed.split("\f"):
+    for sheet in paper.split("\f"):
         if "Flags and alerts" in sheet:
             break
         assert len(re.findall(r"(?<!Particles) per mL", sheet.replace("\n", " "))) == sheet.count("UTC, from")
-    assert printed.count("UTC, from") == 32 + 1 + 4
+    assert paper.count("UTC, from") == 32 + 1 + 4
