@@ -2,10 +2,11 @@
 
 from hw_sim.devices.board import Board
 from hw_sim.devices.modem import Modem
+from hw_sim.devices.sensors import Sensors
 from hw_sim.signal.recording import record, record_data, record_field, truth_path
 from hw_sim.signal.simulation import Simulation
 
 # Loading this module as a pytest plugin brings the `attach` fixture; importing it needs no pytest.
 pytest_plugins = ["hw_sim.devices.fixture"]
 
-__all__ = ["Board", "Modem", "Simulation", "record", "record_data", "record_field", "truth_path"]
+__all__ = ["Board", "Modem", "Sensors", "Simulation", "record", "record_data", "record_field", "truth_path"]

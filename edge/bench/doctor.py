@@ -22,6 +22,7 @@ from edge.bench.checks import (
 from edge.bench.session import BenchSession, installed_classifier, opened_stream
 from edge.bench.throughput import measure_headroom
 from edge.contracts.errors import PolarpulseError
+from edge.contracts.readings import describe_readings
 from edge.contracts.settings import DATABASE_FILE, read_node_instrument, read_settings
 from edge.pulses.classifier import Classifier
 from edge.pulses.levels import ChannelLevel
@@ -29,6 +30,7 @@ from edge.records.reader import Records
 from edge.runtime.cycle import DarkReading, wet_end_for
 from edge.runtime.folder import is_running
 from edge.runtime.sources import StopReason
+from edge.sensors.reader import sensor_readers
 from edge.updates.model_supervisor import is_withheld
 from edge.updates.validation import describe_missing, missing_classes
 from edge.wet_end.lines import WetEndFault
@@ -135,7 +137,21 @@ class Doctor:
                 return
         yield from self._check_source()
         if not self.report.running:
+            yield from self._check_sensors()
             yield self._check_headroom()
+
+    def _check_sensors(self) -> Iterator[CheckResult]:
+        """Only a warning, as the node counts without them."""
+        readers = sensor_readers(self._settings, self._instrument)
+        with ExitStack() as reading:
+            for reader in readers:
+                reading.enter_context(reader)
+            time.sleep(self._seconds if readers else 0)
+        for reader in readers:
+            if found := describe_readings({name: each[name] for each in reader.take() for name in each}):
+                yield CheckResult("sensor", "ok", f"{reader.port}: {found[0]}")
+            else:
+                yield result_from_message("sensor", f"{reader.port}: {reader.silence}", "check it", "warning")
 
     def _check_storage(self) -> Iterator[CheckResult]:
         database = self._node / DATABASE_FILE

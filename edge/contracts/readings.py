@@ -2,6 +2,10 @@
 
 from typing import NamedTuple
 
+from pydantic import Field, model_validator
+
+from edge.contracts.documents import StrictModel
+
 
 class Quantity(NamedTuple):
     # What node.toml may call it for short.
@@ -20,10 +24,10 @@ POSITION = {
     "longitude": Quantity("longitude", "longitude", "degrees_east", -180, 180),
 }
 SCALARS = {
-    "sea_water_temperature": Quantity("temperature", "water temperature", "degree_C", -3, 45),
+    "sea_water_temperature": Quantity("water_temperature", "water temperature", "degree_C", -3, 45),
     "sea_water_practical_salinity": Quantity("salinity", "practical salinity", "1", 0, 70),
     "sea_water_electrical_conductivity": Quantity("conductivity", "conductivity", "mS cm-1", 0, 120),
-    "sea_water_pressure_due_to_sea_water": Quantity("pressure", "water pressure", "dbar", -5, 2000),
+    "sea_water_pressure_due_to_sea_water": Quantity("water_pressure", "water pressure", "dbar", -5, 2000),
     "sea_water_turbidity": Quantity("turbidity", "turbidity in NTU", "1", -5, 4000),
     "mass_concentration_of_chlorophyll_a_in_sea_water": Quantity(
         "chlorophyll", "chlorophyll a", "mg m-3", -5, 900
@@ -39,3 +43,53 @@ QUANTITIES = POSITION | SCALARS
 
 # By standard name, in the quantity's units. Latitude and longitude come together or not at all.
 Readings = dict[str, float]
+
+# A run's `health` has this and the port as a key. The value is one of the next two, or says what is wrong.
+SENSOR_KEY = "sensor "
+SENSOR_OK, SENSOR_WAITING = "ok", "waiting for its first reading"
+
+_BY_ALIAS = {quantity.alias: name for name, quantity in QUANTITIES.items()}
+_SHORT_FORMS = {"lat": "latitude", "lon": "longitude", "temp": "temperature", "sal": "salinity"}
+# Of the medium that the node samples.
+_OF_MEDIUM = ("temperature", "pressure")
+
+
+def standard_name(word: str, in_air: bool = False) -> str | None:
+    word = _SHORT_FORMS.get(word.lower(), word.lower())
+    if word in _OF_MEDIUM:
+        word = f"{'air' if in_air else 'water'}_{word}"
+    return word if word in QUANTITIES else _BY_ALIAS.get(word)
+
+
+def describe_readings(readings: Readings) -> list[str]:
+    """A line for people to read, if there are any."""
+    units = {"1": "", "degree_C": " C", "percent": "%"}
+    parts = ["position {latitude:.5f}, {longitude:.5f}".format(**readings)] if "latitude" in readings else []
+    parts += [
+        f"{one.description} {readings[name]:.5g}{units.get(one.units, f' {one.units}')}"
+        for name, one in SCALARS.items()
+        if name in readings
+    ]
+    return ["; ".join(parts)] if parts else []
+
+
+class SensorSettings(StrictModel):
+    """One of node.toml's `[[sensors]]`. NMEA, and `name=value` with our names, need only the port."""
+
+    port: str = Field(pattern=r"^/[^\x00-\x1f]+$")
+    baud: int = Field(default=4800, ge=300, le=921_600)
+    # For lines of bare values: the quantity in each place, or "" for one to pass over.
+    columns: tuple[str, ...] = ()
+    # The quantity for each of the sensor's own names.
+    names: dict[str, str] = Field(default_factory=dict)
+    # By quantity: what turns the sensor's unit into ours.
+    scale: dict[str, float] = Field(default_factory=dict)
+    timeout_s: float = Field(default=120.0, gt=0)
+
+    @model_validator(mode="after")
+    def _check_quantities(self) -> "SensorSettings":
+        for word in filter(None, (*self.columns, *self.names.values(), *self.scale)):
+            if standard_name(word) is None:
+                known = ", ".join([*_OF_MEDIUM, *_BY_ALIAS])
+                raise ValueError(f"no quantity is called '{word:.60}' (known: {known}; \"\" passes one over)")
+        return self

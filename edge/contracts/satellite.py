@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from edge.contracts.instrument import Flow
 from edge.contracts.intervals import Abundance, Qartod
+from edge.contracts.readings import Readings
 from edge.contracts.sidecar import Origin
 from edge.contracts.taxa import Taxon
 
@@ -58,6 +59,8 @@ class SbdReport:
     storage_days: int | None
     # The first two hex digits of the first run's mark. Version 1 has none.
     run_tag: str | None = None
+    # Only version 3 has any.
+    readings: Readings = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from edge.contracts.documents import StrictModel, read_toml, validate
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument, Name
 from edge.contracts.links import LinkSettings, MqttLink
+from edge.contracts.readings import SensorSettings
 from edge.contracts.sidecar import SampleFormat
 from edge.contracts.units import VOLUMES
 from edge.contracts.wet_end import WetEndSettings
@@ -158,6 +159,7 @@ class NodeSettings(StrictModel):
     quality: QualitySettings = Field(default_factory=QualitySettings)
     alerts: tuple[Alert, ...] = ()
     links: tuple[LinkSettings, ...] = ()
+    sensors: tuple[SensorSettings, ...] = Field(default=(), max_length=8)
     site: Site = Field(default_factory=Site)
 
     @model_validator(mode="after")
@@ -166,6 +168,15 @@ class NodeSettings(StrictModel):
             name for name, count in Counter(alert.name for alert in self.alerts).items() if count > 1
         ]:
             raise ValueError(f"alerts has '{twice[0]}' twice")
+        return self
+
+    @model_validator(mode="after")
+    def _check_sensors_have_their_ports(self) -> "NodeSettings":
+        ports = [each.port for each in self.links if not isinstance(each, MqttLink)]
+        for sensor in self.sensors:
+            if sensor.port in ports:
+                raise ValueError(f"sensors: {sensor.port} is given twice; a port serves one sensor or link")
+            ports.append(sensor.port)
         return self
 
     @model_validator(mode="after")

@@ -213,4 +213,5 @@ def _as_interval(parts: Parts, metadata: SbdMetadata, shore_run: int | None) -> 
         flags=one.flags,
         warnings=one.warnings,
         summary=True,
+        readings={name: value for each in parts for name, value in each.readings.items()},
     )

@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -16,7 +16,9 @@ from edge.acquire.source import Anchor, Gap, Item, Notice, Source
 from edge.console import note
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.particles import UNKNOWN
+from edge.contracts.readings import SENSOR_KEY, SENSOR_OK, SENSOR_WAITING
 from edge.contracts.settings import NodeSettings
+from edge.pulses.checkpoints import IntervalEnd
 from edge.pulses.classifier import Classifier
 from edge.pulses.front_end import FrontEnd
 from edge.pulses.labelling import Subsampler
@@ -29,6 +31,7 @@ from edge.records.writer import Writer
 from edge.runtime.quality_monitor import QualityMonitor
 from edge.runtime.sources import StopReason, first_frames
 from edge.runtime.waveforms import WaveformKeeper
+from edge.sensors.reader import sensor_readers
 from edge.updates.model_supervisor import ModelSupervisor
 
 POLL_S = 0.25
@@ -95,6 +98,9 @@ class AcquisitionRun:
         minutes = settings.intervals.length_s / 60
         self._sampler = Sampler(self._front_end, settings.storage.sample_per_minute * minutes)
         self._models = ModelSupervisor(folder, source, settings, self._log.announce)
+        # A file was not recorded here and now.
+        self._sensors = sensor_readers(settings, source.instrument) if source.live else []
+        self._sensor_states: dict[str, str] = {}
         self._commit = Commit()
         self._commit_bytes = self._particles = self._unknown = 0
         self._ending, self._is_anchored = StopReason.SOURCE_ENDED, False
@@ -127,7 +133,10 @@ class AcquisitionRun:
         self._load_state()
         started, failure = time.process_time(), None
         try:
-            yield
+            with ExitStack() as reading:
+                for sensor in self._sensors:
+                    reading.enter_context(sensor)
+                yield
             if not self._front_end.position and self._ending is StopReason.SOURCE_ENDED:
                 raise PolarpulseError(f"{self._source.name}: ended before its first sample; check its writer")
         except BaseException as error:
@@ -209,6 +218,8 @@ class AcquisitionRun:
             self._anchor(event.frame, event.monotonic_ns)
         elif isinstance(event, Notice):
             self._log.announce(event.kind, event.message)
+        elif isinstance(event, IntervalEnd):
+            self._take_readings()
         if closed := self._intervals.add(event):
             commit.intervals[closed.row.number] = closed.row
             rate_hz = self._source.instrument.sample_rate_hz
@@ -232,6 +243,15 @@ class AcquisitionRun:
             if finding.raised:
                 self._waveforms.reserve_next()
 
+    def _take_readings(self) -> None:
+        for sensor in self._sensors:
+            for readings in sensor.take():
+                self._intervals.readings.add(readings)
+            name, state = SENSOR_KEY + sensor.port, sensor.state
+            before, self._sensor_states[name] = self._sensor_states.get(name, SENSOR_OK), state
+            if state not in (before, SENSOR_OK, SENSOR_WAITING):
+                self._log.announce("sensor", f"{sensor.port}: {state}")
+
     def _anchor(self, frame: int, monotonic_ns: int) -> None:
         self._commit.anchors.append(anchor_at(frame, monotonic_ns, live=self._source.live))
         self._is_anchored = True
@@ -239,6 +259,7 @@ class AcquisitionRun:
     def _submit(self) -> None:
         # The counters and the open interval must account for every pulse that was found.
         self._add_all(self._scan.flush())
+        self._take_readings()
         commit, front_end, totals = self._commit, self._front_end, self._front_end.totals()
         commit.counters = Counters(totals.read, front_end.frames_lost, totals.blind)
         if open_interval := self._intervals.open_row(front_end.position, totals):
@@ -251,6 +272,7 @@ class AcquisitionRun:
         commit.health = self._source.health() | {
             "trigger_noise": front_end.noise,
             "model_in_use": self._model_id,
+            **self._sensor_states,
         }
         self._commit, self._commit_bytes = Commit(commit.run, commit.model), 0
         self._writer.submit(commit)

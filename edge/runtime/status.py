@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 from edge.console import format_table
 from edge.contracts.intervals import WARNINGS, Interval, Qartod, format_number
+from edge.contracts.readings import describe_readings
 from edge.contracts.settings import read_node_instrument, read_settings
 from edge.records.database import DAMAGED_FOLDER
 from edge.records.intervals import latest_interval
@@ -110,6 +111,7 @@ def _describe_interval(interval: dict[str, Any]) -> list[str]:
         f"interval from {interval['start_utc']}: {interval['live_s']:.4g} of {interval['duration_s']:.4g} s "
         f"live, quality {quality}",
         format_table([["", "counted", title, "95% limits"], *rows]),
+        *describe_readings(interval["readings"]),
         *(
             f"warning, {name.replace('_', ' ')}{dead if name == 'dead_channel' else ''}: {WARNINGS[name]}"
             for name in interval["warnings"]

@@ -76,7 +76,7 @@ def configure(
 ) -> None:
     """Change nodes' settings or calibration, on probation. They may be running.
 
-    A node keeps its name, site, wiring, links, calibration and flow where a new file says nothing of them.
+    A node keeps its name, site, wiring, links, sensors, calibration and flow unless a new file gives them.
 
     Example: host configure --to ssh://pi@buoy --set intervals.length_s=300 --set trigger.threshold_sigma=7
     """

@@ -10,8 +10,10 @@ from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 from edge.contracts.intervals import WARNINGS, Interval, QcFlag, format_estimate, format_number
+from edge.contracts.readings import SENSOR_KEY, SENSOR_OK, SENSOR_WAITING, describe_readings
 from edge.quantify.quality import FAILING
 from edge.records.clock import utc_from_microseconds
 from edge.records.reader import Records
@@ -66,7 +68,10 @@ class _Review:
             self._contact()
             self._quality()
             self._storage()
-            self._rollbacks()
+            contact = read_contact(node.folder)
+            heartbeat = (contact and contact.heartbeat) or {}
+            self._sensors(heartbeat.get("health") or {})
+            self._rollbacks(heartbeat.get("updates") or {})
         return self._found
 
     def _notice(
@@ -151,11 +156,16 @@ class _Review:
         elif days is not None and days >= _AMPLE_STORAGE_DAYS:
             self._end("storage", f"has room again; {format_number(days)} days are left")
 
-    def _rollbacks(self) -> None:
-        contact = read_contact(self._node.folder)
-        updates = contact and contact.heartbeat and contact.heartbeat.get("updates")
+    def _sensors(self, health: dict[str, Any]) -> None:
+        for name, state in health.items():
+            if name.startswith(SENSOR_KEY) and state == SENSOR_OK:
+                self._end(name, f"has readings from its {name} again")
+            elif name.startswith(SENSOR_KEY) and state != SENSOR_WAITING:
+                self._trouble(name, "dead", "warning", f"has no readings from its {name}; {state}")
+
+    def _rollbacks(self, updates: dict[str, Any]) -> None:
         for subject, noun in (("model", "model"), ("configuration", "settings")):
-            if not isinstance(status := (updates or {}).get(subject), dict):
+            if not isinstance(status := updates.get(subject), dict):
                 continue
             topic = f"{noun} rollback"
             self._found.states[topic] = None
@@ -195,12 +205,11 @@ def _describe(node: Overview) -> str:
     """Where it is, and its latest figures with their limits and caveats."""
     lines = [f"Site: {node.site}"] if node.site else []
     if latest := node.latest:
-        if "latitude" in latest.readings:
-            lines.append("Position: {latitude:.5f}, {longitude:.5f}".format(**latest.readings))
         verdict = latest.flags["aggregate"].name.lower().replace("_", " ")
         caveats = f" ({_spoken(latest.warnings)})" if latest.warnings else ""
         lines.append(f"Latest interval, to {format_time(latest.end_utc)}: QC {verdict}{caveats}")
         lines += () if has_failed(latest) else _figures(latest)
+        lines += (f"  {line}" for line in describe_readings(latest.readings))
         if latest.origin == "simulated":
             lines.append("The signal is simulated.")
         if latest.clock == "unsynchronised":

@@ -6,7 +6,9 @@ import os
 import signal
 import sys
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -193,19 +195,62 @@ def modem(
         write_atomically(path := out / f"{IMEI}_{earlier + sequence:06}.sbd", payload)
         note(f"{path}: {len(payload)} bytes")
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with (
-        suppress(KeyboardInterrupt),
-        Modem(
-            fail or (),
-            failure_rate=failure_rate,
-            seed=seed,
-            session_s=session_s,
-            port=port,
-            on_delivery=deliver,
+    device = partial(
+        Modem, fail or (), failure_rate=failure_rate, seed=seed, session_s=session_s, on_delivery=deliver
+    )
+    _serve_until_stopped(device, port, f"The modem is at iridium://{port.absolute()}")
+
+
+@app.command()
+def sensors(
+    port: Annotated[Path, typer.Argument(metavar="PORT", help="The serial port to make, as a link.")],
+    line_format: Annotated[
+        Literal["nmea", "named", "columns"],
+        typer.Option("--format", help="NMEA 0183, name=value pairs, or bare temperature and salinity."),
+    ] = "nmea",
+    fault: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KIND[@START][+DURATION]",
+            help="silence, garbage, noise, no-fix or out-of-range, in seconds from now. May be repeated.",
         ),
-    ):
-        note(f"The modem is at iridium://{port.absolute()}")
+    ] = None,
+    latitude: Annotated[float, typer.Option(help="Degrees north.")] = 54.18,
+    longitude: Annotated[float, typer.Option(help="Degrees east, at the start.")] = 7.9,
+    drift: Annotated[float, typer.Option(min=-1000, max=1000, help="Eastwards, in m/s.")] = 0,
+    temperature: Annotated[float, typer.Option(help="Of the water, in degrees Celsius.")] = 12.5,
+    salinity: Annotated[float, typer.Option(help="On the practical scale.")] = 33.0,
+    every_s: Annotated[float, typer.Option(min=0.01, max=86_400, help="Seconds between reports.")] = 1.0,
+    seed: options.SeedOption = 0,
+) -> None:
+    """Simulate a GPS receiver and a temperature and salinity probe on a serial port, until stopped.
+
+    Example: hw-sim sensors /tmp/gps --drift 0.5 --fault garbage@60+30 --fault silence@120+300
+    """
+    from hw_sim.devices.sensors import Sensors
+
+    device = partial(
+        Sensors,
+        fault or (),
+        line_format=line_format,
+        every_s=every_s,
+        seed=seed,
+        latitude=latitude,
+        longitude=longitude,
+        drift_m_per_s=drift,
+        temperature=temperature,
+        salinity=salinity,
+    )
+    columns = '\ncolumns = ["temperature", "salinity"]' * (line_format == "columns")
+    _serve_until_stopped(device, port, f'For node.toml:\n[[sensors]]\nport = "{port.absolute()}"{columns}')
+
+
+def _serve_until_stopped(
+    device: Callable[..., AbstractContextManager[object]], port: Path, greeting: str
+) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), device(port=port):
+        note(greeting)
         while True:
             time.sleep(1)
 

@@ -1,6 +1,7 @@
 """Faults as they are typed: KIND[=VALUE][@START][+DURATION], with times in seconds."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from edge.contracts.errors import PolarpulseError
@@ -36,28 +37,34 @@ class InjectedFault:
         board.add_fault(KINDS[self.kind], self.value, start_ns, start_ns + round(self.duration_s * 1e9))
 
 
-def parse_fault(text: str, chip: str) -> InjectedFault:
-    def refusal(cause: str) -> PolarpulseError:
-        return PolarpulseError(f"fault '{text}': {cause}")
-
+def parse_timed_fault(text: str, kinds: Collection[str]) -> InjectedFault:
     match = _SYNTAX.fullmatch(text.strip().lower())
     if not match:
-        raise refusal("write KIND[=VALUE][@START][+DURATION] in seconds, such as miso-low@2+0.5")
+        raise _refusal(text, f"write KIND[=VALUE][@START][+DURATION] in seconds, such as {[*kinds][1]}@2+0.5")
     kind, value, start, duration = match.groups()
-    if kind not in KINDS:
-        raise refusal(f"no such kind; choose from {', '.join(KINDS)}")
-    if not chip.startswith(_CHIP_FAMILY.get(kind, "")) or (kind == "reset" and chip.startswith("mcp")):
-        raise refusal(f"the {chip} has no such pin; choose another fault")
+    if kind not in kinds:
+        raise _refusal(text, f"no such kind; choose from {', '.join(kinds)}")
     if value and kind not in _VALUES:
-        raise refusal(f"{kind} takes no value; for a length of time write {kind}@START+DURATION")
+        raise _refusal(text, f"{kind} takes no value; for a length of time write {kind}@START+DURATION")
     if kind == "stall" and not duration:
-        raise refusal("a stall needs a duration, such as stall@2+0.1")
+        raise _refusal(text, "a stall needs a duration, such as stall@2+0.1")
     if kind == "reset" and duration:
-        raise refusal("a reset is over at once; leave out its duration")
+        raise _refusal(text, "a reset is over at once; leave out its duration")
     default, lowest, highest = _VALUES.get(kind, (0.0, 0.0, 0.0))
     fault = InjectedFault(kind, float(value or default), float(start or 0), float(duration or FOREVER_S))
     if not lowest <= fault.value <= highest:
-        raise refusal(f"the value must be from {lowest:g} to {highest:g}")
+        raise _refusal(text, f"the value must be from {lowest:g} to {highest:g}")
     if max(fault.start_s, fault.duration_s) > FOREVER_S or not fault.duration_s:
-        raise refusal(f"the duration must be above 0, and no time above {FOREVER_S:g} s")
+        raise _refusal(text, f"the duration must be above 0, and no time above {FOREVER_S:g} s")
     return fault
+
+
+def parse_fault(text: str, chip: str) -> InjectedFault:
+    kind = (fault := parse_timed_fault(text, KINDS)).kind
+    if not chip.startswith(_CHIP_FAMILY.get(kind, "")) or (kind == "reset" and chip.startswith("mcp")):
+        raise _refusal(text, f"the {chip} has no such pin; choose another fault")
+    return fault
+
+
+def _refusal(text: str, cause: str) -> PolarpulseError:
+    return PolarpulseError(f"fault '{text}': {cause}")

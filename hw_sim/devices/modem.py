@@ -4,16 +4,13 @@ import os
 import random
 import re
 import select
-import tempfile
-import threading
 import time
-import tty
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
 from pathlib import Path
 
 from edge.contracts.errors import PolarpulseError
+from hw_sim.devices.serial_line import SerialDevice
 
 IMEI = "300000000000000"
 MAX_OUT_BYTES = 340
@@ -25,7 +22,7 @@ FAILURES = (*STATUSES, "no-signal", "corrupt", "lost-ack", "brownout")
 _TRANSIENT = tuple(name for name in FAILURES if name != "locked")
 
 
-class Modem(AbstractContextManager["Modem"]):
+class Modem(SerialDevice):
     """Open `port` as a serial port. `delivered` is what the gateway has received.
 
     `failures` apply to the next attempts in turn, and then a `failure_rate` of attempts fail at random.
@@ -46,8 +43,6 @@ class Modem(AbstractContextManager["Modem"]):
         for failure in self.failures:
             if isinstance(failure, str) and failure not in FAILURES:
                 raise PolarpulseError(f"no failure is called '{failure}'; there are {', '.join(FAILURES)}")
-        if port and os.path.lexists(port):
-            raise PolarpulseError(f"{port}: exists already; remove it, or name another path")
         self.delivered: list[bytes] = []
         self.commands: list[str] = []
         # Messages for the buoy. Each session fetches one.
@@ -60,34 +55,7 @@ class Modem(AbstractContextManager["Modem"]):
         self.write_timeout_s = 60.0
         self._failure_rate, self._random = failure_rate, random.Random(seed)
         self._session_s, self._on_delivery = session_s, on_delivery
-        self._folder = tempfile.TemporaryDirectory(prefix="modem-")
-        self.port = port or Path(self._folder.name, "tty")
-        self._unplugged = threading.Event()
-        self._thread: threading.Thread | None = None
-        self.plug_in()
-
-    def __exit__(self, *_: object) -> None:
-        self.unplug()
-        self._folder.cleanup()
-
-    def plug_in(self) -> None:
-        self._master, self._slave = os.openpty()
-        tty.setraw(self._slave)
-        self.port.symlink_to(os.ttyname(self._slave))
-        self._restart()
-        self._unplugged.clear()
-        self._thread = threading.Thread(target=self._serve, name="modem", daemon=True)
-        self._thread.start()
-
-    def unplug(self) -> None:
-        """The port vanishes, as a USB adapter's does."""
-        if self._thread:
-            self._unplugged.set()
-            self._thread.join()
-            self._thread = None
-            self.port.unlink(missing_ok=True)
-            os.close(self._master)
-            os.close(self._slave)
+        super().__init__(port)
 
     def _restart(self) -> None:
         self._received, self._outgoing = b"", b""

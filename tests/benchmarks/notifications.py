@@ -1,5 +1,6 @@
 """Alerts by e-mail and webhook: how soon they come, what kills do to them, and what a sweep costs."""
 
+import logging
 import os
 import shutil
 import tempfile
@@ -36,6 +37,7 @@ def delays_s(node, store, broker, inboxes):
 
 
 def main():
+    logging.getLogger("mail.log").setLevel(logging.ERROR)
     with (
         tempfile.TemporaryDirectory() as scratch,
         Mosquitto(Path(scratch, "broker")) as broker,

@@ -108,6 +108,7 @@ class PayloadQueue:
     ) -> None:
         state, manifest = self._state, outbox.manifest(rows[0]["model"])
         size = sbd.REPORT_BYTES * math.ceil(len(manifest.classes) / CLASSES_PER_REPORT if manifest else 1)
+        size += sbd.readings_bytes(outbox.interval(rows[0]).readings)
         backlog = (outbox.ends["interval"] - rows[0]["id"] + 1) / len(rows)
         if not (rows := self._next_rows(rows, outbox, size, free_bytes, backlog, has_more or is_aside)):
             return

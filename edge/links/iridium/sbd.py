@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from pydantic import TypeAdapter
 
 from edge.contracts.intervals import WARNINGS, Abundance, Interval, Qartod, QcFlag
+from edge.contracts.readings import POSITION, QUANTITIES, Readings
 from edge.contracts.satellite import (
     CLASSES_PER_REPORT,
     IntervalKey,
@@ -33,6 +34,9 @@ MAX_INTERVALS, MAX_RUNS, MAX_SPAN_S = (1 << 14) - 1, 1 << 10, (1 << 20) - 1
 # The high half is the version. None is 0x52: a RockBLOCK gateway routes what begins with "RB" to a modem.
 _REPORT, _METADATA, _ALERT, _HEARTBEAT = 0x21, 0x12, 0x23, 0x14
 _REPORT_1, _ALERT_1 = 0x11, 0x13
+# The same as version 2, and then readings. A node with none goes on sending that.
+_REPORT_3 = 0x31
+_QUANTITY_SLOTS = 16
 _FRAME_BYTES = 6
 # The codes are places in these, so they never change order.
 CLOCKS = ("replayed", "unsynchronised", "stated", "corrected", "synchronised")
@@ -79,6 +83,33 @@ def _take_run_tag(bits: BitReader) -> str | None:
     return None if (tag := bits.take(9)) >= _NO_RUN_TAG else f"{tag:02x}"
 
 
+def _reading_bits(name: str) -> int:
+    return 24 if name in POSITION else 16
+
+
+def readings_bytes(readings: Readings) -> int:
+    return (_QUANTITY_SLOTS + sum(map(_reading_bits, readings))) // 8 if readings else 0
+
+
+def _put_readings(bits: BitWriter, readings: Readings) -> None:
+    """A bit for each quantity that is there, and then each as a share of its range."""
+    bits.put(sum(1 << at for at, name in enumerate(QUANTITIES) if name in readings), _QUANTITY_SLOTS)
+    for name, one in QUANTITIES.items():
+        if name in readings:
+            bits.put_share((readings[name] - one.lowest) / (one.highest - one.lowest), _reading_bits(name))
+
+
+def _take_readings(bits: BitReader) -> Readings:
+    present = bits.take(_QUANTITY_SLOTS)
+    if present >> len(QUANTITIES) or present & 1 != present >> 1 & 1:
+        raise ValueError("it has a reading that is not known, or half a position; upgrade polarpulse")
+    return {
+        name: round(one.lowest + (one.highest - one.lowest) * bits.take_share(_reading_bits(name)), 5)
+        for at, (name, one) in enumerate(QUANTITIES.items())
+        if present >> at & 1
+    }
+
+
 def pack_metadata(node_name: str, metadata: SbdMetadata) -> tuple[int, list[bytes]]:
     """The tag by which reports refer to it, and its payloads."""
     deflated = zlib.compress(TypeAdapter(SbdMetadata).dump_json(metadata, exclude_defaults=True), 9)
@@ -107,7 +138,8 @@ def pack_reports(
     per_ml = any(each.concentration_per_ml for each in (whole.total, *classes))
     start_s = round(whole.start_utc.timestamp())
     for part in range(max(math.ceil(len(classes) / CLASSES_PER_REPORT), 1)):
-        bits = _begin(_REPORT, node_name)
+        readings = {} if part else whole.readings
+        bits = _begin(_REPORT_3 if readings else _REPORT, node_name)
         bits.put(int(database[:4], 16), 16)
         _put_run_tag(bits, run_tag)
         bits.put(first.run, 20)
@@ -138,10 +170,12 @@ def pack_reports(
         for each in filter(None, (whole.total, whole.unknown, *own)):
             bits.put_count(each.count)
             bits.put_estimate(each.concentration_per_ml if per_ml else each.rate_per_s)
+        if readings:
+            _put_readings(bits, readings)
         yield _with_crc(bits)
 
 
-def _take_report(bits: BitReader, is_old: bool) -> SbdReport:
+def _take_report(bits: BitReader, is_old: bool, has_readings: bool = False) -> SbdReport:
     database, run_tag = f"{bits.take(16):04x}", None if is_old else _take_run_tag(bits)
     first, later_runs = IntervalKey(bits.take(20), bits.take(26)), bits.take(10)
     last = IntervalKey(first.run + later_runs, bits.take(14) + first.number * (not later_runs))
@@ -195,6 +229,7 @@ def _take_report(bits: BitReader, is_old: bool) -> SbdReport:
         trigger_noise=noise,
         storage_days=storage_days,
         run_tag=run_tag,
+        readings=_take_readings(bits) if has_readings else {},
         **shares,
     )
 
@@ -241,6 +276,8 @@ def unpack(payload: bytes) -> tuple[str, SbdMessage]:
     message: SbdMessage
     if kind in (_REPORT, _REPORT_1):
         message = _take_report(bits, kind == _REPORT_1)
+    elif kind == _REPORT_3:
+        message = _take_report(bits, is_old=False, has_readings=True)
     elif kind in (_ALERT, _ALERT_1):
         message = _take_alert(bits, kind == _ALERT_1)
     elif kind == _HEARTBEAT:

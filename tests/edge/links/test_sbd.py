@@ -8,6 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from edge.contracts.intervals import WARNINGS, Abundance, Estimate, QcFlag
+from edge.contracts.readings import QUANTITIES
 from edge.contracts.satellite import IntervalKey, SbdAlert, SbdHeartbeat, SbdMetadata
 from edge.links.iridium import sbd
 from edge.links.iridium.sbd_fields import BitReader, BitWriter
@@ -153,7 +154,7 @@ def test_any_flipped_bit_or_lost_end_is_refused(interval):
 def test_what_passes_the_checksum_is_checked_too(interval):
     body, legend = packed(interval)[0][:-2], sbd.pack_metadata("north", SbdMetadata("rig", "V"))[1][0][:-2]
     for wrong, message in [
-        (b"\x31" + body[1:], "upgrade polarpulse"),
+        (b"\x41" + body[1:], "upgrade polarpulse"),
         (body[:50], "ends too soon"),
         (body + b"\0", "longer than"),
         (body[:4] + b"\xff" * 94, "no meaning"),
@@ -161,3 +162,15 @@ def test_what_passes_the_checksum_is_checked_too(interval):
     ]:
         with pytest.raises(ValueError, match=message):
             sbd.unpack(sealed(wrong))
+
+
+def test_readings_take_the_bytes_planned_and_keep_their_precision(interval):
+    readings = {name: 0.3 * one.lowest + 0.7 * one.highest for name, one in QUANTITIES.items()}
+    (plain,), (payload,) = packed(interval), packed(replace(interval, readings=readings))
+    assert len(payload) == len(plain) + sbd.readings_bytes(readings)
+    for name, value in sbd.unpack(payload)[1].readings.items():
+        span = QUANTITIES[name].highest - QUANTITIES[name].lowest
+        assert abs(value - readings.pop(name)) < (2e-5 if name.endswith("itude") else span / 100_000)
+    assert not readings
+    with pytest.raises(ValueError, match="half a position"):
+        sbd.unpack(*packed(replace(interval, readings={"latitude": 5})))

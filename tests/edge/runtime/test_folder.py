@@ -19,7 +19,7 @@ def test_node_toml_shows_every_default(node):
     settings = node / "node.toml"
     settings.write_text(re.sub(r"(?m)^# (\w+ = )", r"\1", settings.read_text()))
     shown = read_settings(node)
-    defaults = NodeSettings().model_dump(exclude={"alerts", "links"}, exclude_none=True)
+    defaults = NodeSettings().model_dump(exclude={"alerts", "links", "sensors"}, exclude_none=True)
     assert shown.model_dump(exclude_unset=True) == defaults
 
 

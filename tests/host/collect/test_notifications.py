@@ -171,11 +171,12 @@ def test_an_alert_by_both_links_is_told_once_though_its_node_had_no_name_yet(buo
             "is low on storage; its oldest particles give way in 3.5 days",
             "has room again",
         ),
+        ({"health": {"sensor /dev/gps": "sends nothing"}}, "has no readings from its sensor", "has readings"),
         ({"problem": "records.sqlite: is empty"}, "has a problem; records.sqlite", "no longer has a problem"),
     ],
 )
 def test_a_trouble_is_told_when_it_begins_and_when_it_ends(known, store, shore, trouble, begins, ends):
-    for fields, expected in ((trouble, begins), ({}, ends)):
+    for fields, expected in ((trouble, begins), ({"health": {"sensor /dev/gps": "ok"}}, ends)):
         heartbeat(known, store, **fields)
         (headline,) = shore.told()
         assert headline.startswith(f"north: {expected}")

@@ -1,0 +1,1 @@
+"""Other sensors on serial ports: a GPS receiver, a thermosalinograph, a weather station."""
