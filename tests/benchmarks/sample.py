@@ -4,6 +4,7 @@ import sys
 import tempfile
 import time
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -134,7 +135,7 @@ def speed(folder):
     ]
 
 
-def bloom(folder, site=2, days=14, peak=9, peak_per_ml=900):
+def bloom(folder, site, days=14, peak=9, peak_per_ml=900):
     """Alexandrium blooms under the shipped model. The gate is the first that Explore finds to have grown."""
     instrument, node, data = folder / "instrument.toml", folder / "buoy", folder / "cultures"
     write_toml(instrument, seawater().model_dump(exclude_none=True))
@@ -177,7 +178,8 @@ def bloom(folder, site=2, days=14, peak=9, peak_per_ml=900):
 
 
 def main():
-    parts = {"agreement": agreement, "coverage": coverage, "speed": speed, "bloom": bloom}
+    parts = {"agreement": agreement, "coverage": coverage, "speed": speed}
+    parts |= {f"bloom-{site}": partial(bloom, site=site) for site in (2, 11, 12)}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder, mock.patch("edge.runtime.run.note"):
             print(format_table(parts[name](Path(folder))), end="\n\n", flush=True)
