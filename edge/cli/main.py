@@ -92,6 +92,7 @@ def run(
     from edge.runtime.folder import locked
     from edge.runtime.run import AcquisitionRun
     from edge.runtime.sources import open_source
+    from edge.updates.change_log import catch_up_log
     from edge.updates.configuration_store import recover_switch
 
     require_own_node(node)
@@ -107,6 +108,7 @@ def run(
             replay = AcquisitionRun(node, settings, recording)
             with stopping_on_signals(replay.stop):
                 summary = replay.run(seconds, read_sidecar(Path(source)).start_utc)
+        catch_up_log(node)
     if summary.unknown > summary.particles / 2 and not _has_background(node, summary.model_id):
         note(
             "most particles are unknown to the model; unless this is natural water, check that the signal "
@@ -146,6 +148,21 @@ def status(
     require_own_node(node)
     result = node_status(node, events)
     report(result, describe_status(result), as_json)
+
+
+@app.command()
+def changes(node: NodeArgument, as_json: JsonFlag = False) -> None:
+    """Show each model, setting, calibration and rollback: when, by which route, and old and new values.
+
+    Example: edge changes buoy
+    """
+    from edge.records.changes import describe_change, read_changes
+    from edge.records.reader import Records
+
+    with Records(node) as records:
+        found = read_changes(records)
+    text = "\n".join(map(describe_change, found)) or "No change has been recorded."
+    report({"changes": [one.as_json() for one in found]}, text, as_json)
 
 
 @app.command()

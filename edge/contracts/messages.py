@@ -39,7 +39,7 @@ def _check_version(version: int) -> int:
     return version
 
 
-Stream = Literal["run", "alert", "model", "clock_fix", "interval", "sample", "waveform"]
+Stream = Literal["run", "alert", "change", "model", "clock_fix", "interval", "sample", "waveform"]
 # Of these only some rows go ashore, as the link's allowance lets them.
 PARTIAL_STREAMS = ("sample", "waveform")
 Version = Annotated[int, AfterValidator(_check_version)]
@@ -52,6 +52,8 @@ Uuid = Annotated[str, Field(pattern=r"^[0-9a-f-]{36}$")]
 Anchor = tuple[
     Count, Nanoseconds, Nanoseconds, Literal["synchronised", "unsynchronised", "stated", "replayed"]
 ]
+# A key, and its old and new value as people read them. None: it had no value.
+Difference = tuple[str, str | None, str | None]
 # For other clients. The shore computes these from the exact fields, so it does not check them.
 Derived = Any
 # Marks a field that is not sent while it has its default.
@@ -97,6 +99,19 @@ class MqttClockFix:
     boot_id: Text
     monotonic_ns: Nanoseconds
     offset_ns: Nanoseconds
+
+
+@dataclass(kw_only=True)
+class MqttChange:
+    seq: Count
+    boot_id: Text | None
+    monotonic_ns: Nanoseconds
+    utc_ns: Nanoseconds
+    quality: Literal["synchronised", "unsynchronised"]
+    subject: Text
+    route: Text
+    rollback: Text | None
+    differences: list[Difference]
 
 
 @dataclass(kw_only=True)
@@ -168,10 +183,11 @@ class MqttSample:
 
 
 TimedRow = MqttAlert | MqttInterval | MqttSample | MqttWaveform
-MqttRow = MqttRun | MqttModel | MqttClockFix | TimedRow
+MqttRow = MqttRun | MqttModel | MqttClockFix | MqttChange | TimedRow
 ROW_TYPES: dict[str, type[MqttRow]] = {
     "run": MqttRun,
     "alert": MqttAlert,
+    "change": MqttChange,
     "model": MqttModel,
     "clock_fix": MqttClockFix,
     "interval": MqttInterval,

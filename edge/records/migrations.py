@@ -27,10 +27,15 @@ NODE_STEPS = {
             "pulses INTEGER NOT NULL, measured BLOB NOT NULL, waveforms BLOB NOT NULL)",
             "CREATE INDEX samples_of_interval ON samples (run, number, layer, pulses)",
             "CREATE INDEX samples_by_layer ON samples (layer, id, size)",
+            "CREATE TABLE changes (id INTEGER PRIMARY KEY AUTOINCREMENT, boot_id TEXT, "
+            "monotonic_ns INTEGER NOT NULL, utc_ns INTEGER NOT NULL, quality TEXT NOT NULL, "
+            "subject TEXT NOT NULL, route TEXT NOT NULL, rollback TEXT, differences TEXT NOT NULL)",
         ),
         (
             "CREATE TEMP TABLE samples "
             "(id, run, size, number, layer, layout, population, pulses, measured, waveforms)",
+            "CREATE TEMP TABLE changes "
+            "(id, boot_id, monotonic_ns, utc_ns, quality, subject, route, rollback, differences)",
         ),
     ),
 }
@@ -56,6 +61,8 @@ SHORE_STEPS = {
     )
 }
 SCHEMA_VERSION = max(NODE_STEPS)
+# The tables that an older node lacks.
+LATER_TABLES = ("samples", "changes")
 
 
 def version_of(database: sqlite3.Connection) -> int:

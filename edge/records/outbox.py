@@ -16,6 +16,7 @@ from edge.contracts.intervals import Interval
 from edge.contracts.manifest import Manifest
 from edge.contracts.messages import Anchor, Position, Stream
 from edge.records.intervals import Aggregator, StoredInterval
+from edge.records.migrations import LATER_TABLES
 from edge.records.reader import Records, Run
 from edge.records.schema import DamagedRecords, database_tag
 
@@ -23,6 +24,7 @@ from edge.records.schema import DamagedRecords, database_tag
 TABLES: dict[Stream, str] = {
     "run": "runs",
     "alert": "alerts",
+    "change": "changes",
     "model": "models",
     "clock_fix": "clock_fixes",
     "interval": "intervals",
@@ -34,6 +36,7 @@ _MOST_LAYERS = 7
 # What tells a row from any other of its id. A backup may hold the beginning of an interval that went on.
 _IDENTITIES: dict[Stream, str] = {
     "alert": "SELECT run, frame, name FROM alerts WHERE id = ?",
+    "change": "SELECT NULL AS run, monotonic_ns, utc_ns, subject FROM changes WHERE id = ?",
     "model": "SELECT NULL AS run, id FROM models WHERE rowid <= ? ORDER BY rowid",
     "clock_fix": "SELECT NULL AS run, boot_id, monotonic_ns FROM clock_fixes WHERE id = ?",
     "interval": "SELECT run, number, end_frame, closed FROM intervals WHERE id = ?",
@@ -172,7 +175,7 @@ class Outbox:
 
 def _stored(table: str) -> str:
     """The view over an older schema's table has no rowid. One that it lacks stands in whole."""
-    return table if table == "samples" else f"main.{table}"
+    return table if table in LATER_TABLES else f"main.{table}"
 
 
 def _digest(*parts: object) -> str:

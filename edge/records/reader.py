@@ -51,6 +51,10 @@ CROSS JOIN anchors a ON a.rowid = coalesce(
 """
 _INTERVALS = _TIMED.format(table="intervals", first="first_frame", end="end_frame")
 _ALERTS = _TIMED.format(table="alerts", first="frame", end="frame")
+_CHANGES = f"""
+SELECT a.*, {_UTC_NS} AS time_ns, {_QUALITY} AS clock FROM changes a JOIN changes r ON r.id = a.id {_FIXED}
+ORDER BY a.id
+"""
 _SETTINGS_CHANGES = """
 SELECT (SELECT min(run) FROM anchors WHERE run >= id), settings
 FROM (SELECT id, settings, lag(settings) OVER (ORDER BY id) AS before FROM runs) WHERE settings IS NOT before
@@ -203,6 +207,9 @@ class Records(AbstractContextManager["Records"]):
 
     def alert_rows_after(self, after_id: int, limit: int) -> list[sqlite3.Row]:
         return self.rows(f"{_ALERTS} WHERE t.id >= ? ORDER BY t.id LIMIT ?", after_id + 1, limit)
+
+    def change_rows(self) -> list[sqlite3.Row]:
+        return self.rows(_CHANGES)
 
     def latest_interval_rows(self) -> list[sqlite3.Row]:
         return self.rows(f"{_INTERVALS} WHERE t.id <= ? ORDER BY t.id DESC LIMIT 2", self._last["intervals"])

@@ -18,6 +18,7 @@ from typing import Any
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import DATABASE_FILE
+from edge.records.migrations import LATER_TABLES
 from edge.records.schema import create_database, open_database, translate_sqlite_errors
 from edge.records.tables import insert_statement
 
@@ -84,11 +85,11 @@ def update_copy(
     with translate_sqlite_errors(path), closing(open_database(path, writable=True)) as database:
         database.row_factory = None
         theirs = of["columns"]
-        # An older schema lacks only the sample and the last columns.
+        # An older schema lacks only some whole tables, and the last columns.
         if any(
             table not in theirs or theirs[table] != columns[: len(theirs[table])]
             for table, columns in _columns(database).items()
-            if table in theirs or table != "samples"
+            if table in theirs or table not in LATER_TABLES
         ):
             raise PolarpulseError("its records have another schema; upgrade polarpulse on this computer")
         logs, starts = [table for table in _logs(database) if table in theirs], _ends(database)

@@ -40,7 +40,7 @@ def is_salvaged(aside: Path) -> bool:
 
 
 def salvage(aside: Path, successor: Path, may_wait: bool) -> bool:
-    """Make an intact node folder of its intervals and alerts.
+    """Make an intact node folder of its intervals, alerts and changes.
 
     With `may_wait`, not until the successor has a run: that may be the same, with more of the open interval.
     """
@@ -66,6 +66,7 @@ def _salvage(damaged: Path, path: Path, successor: Path) -> None:
         ExitStack() as stack,
     ):
         target.execute("PRAGMA journal_mode = OFF")
+        tables = [*_TABLES]
         try:
             source = stack.enter_context(closing(open_database(damaged, writable=False, as_stored=True)))
             with translate_sqlite_errors(damaged):
@@ -74,12 +75,15 @@ def _salvage(damaged: Path, path: Path, successor: Path) -> None:
                     columns = _columns(source, table)
                     if columns != _columns(target, table)[: len(columns)]:
                         raise DamagedRecords(f"{damaged}: its schema is damaged")
+                # A migration puts this table anywhere, so only the file's own schema can find it.
+                if source.execute("SELECT 1 FROM sqlite_master WHERE name = 'changes'").fetchone():
+                    tables += ["changes"] * (_columns(source, "changes") == _columns(target, "changes"))
         except DamagedRecords:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=path.parent)))
             source = stack.enter_context(closing(_with_new_first_page(damaged, scratch / DATABASE_FILE)))
         for row in _readable_rows(source, "node"):
             target.execute("UPDATE node SET uuid = ?1 WHERE length(?1) = 36", (row["uuid"],))
-        for table in _TABLES:
+        for table in tables:
             for row in _readable_rows(source, table):
                 target.execute(insert_statement("INSERT OR IGNORE", table, "rowid", *row.keys()[1:]), row)
         for row in _first_rows(successor, "models"):

@@ -143,3 +143,16 @@ CREATE TABLE samples (
 );
 CREATE INDEX samples_of_interval ON samples (run, number, layer, pulses);
 CREATE INDEX samples_by_layer ON samples (layer, id, size);
+
+-- The change log. Its times are those of an anchor, so that they too can be corrected later.
+CREATE TABLE changes (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    boot_id TEXT,
+    monotonic_ns INTEGER NOT NULL,
+    utc_ns INTEGER NOT NULL,
+    quality TEXT NOT NULL,
+    subject TEXT NOT NULL,         -- these three: see edge.records.changes.Change
+    route TEXT NOT NULL,
+    rollback TEXT,
+    differences TEXT NOT NULL      -- JSON: [key, old value, new value] for each
+);

@@ -14,7 +14,7 @@ from edge.records.reader import Records
 from edge.records.retention import forecast_storage
 from edge.runtime.folder import is_running
 from edge.updates.probation import UpdateStatus, read_update_status
-from edge.updates.version_store import Subject, installed_model_id
+from edge.updates.version_store import Subject, installed_model_id, model_name
 
 
 def node_status(node: Path, events: int = 5) -> dict[str, Any]:
@@ -22,6 +22,7 @@ def node_status(node: Path, events: int = 5) -> dict[str, Any]:
         "instrument": read_node_instrument(node).name,
         "running": is_running(node),
         "model_id": installed_model_id(node),
+        "model_name": model_name(node, installed_model_id(node)),
         "updates": {subject: read_update_status(node, subject).model_dump() for subject in get_args(Subject)},
     }
     with Records(node) as records:
@@ -51,10 +52,11 @@ def _as_json(interval: Interval) -> dict[str, Any]:
 
 def describe_status(status: dict[str, Any]) -> str:
     model, configuration = (UpdateStatus(**status["updates"][subject]) for subject in get_args(Subject))
+    named = f"{status['model_name']}, " if status["model_name"] else ""
     lines = {
         "instrument": status["instrument"],
         "state": "running" if status["running"] else "not running",
-        "model": str(model) if model.id else "none: particles are counted but not labelled",
+        "model": f"{named}{model}" if model.id else "none: particles are counted but not labelled",
         "settings": str(configuration),
         "particles": f"{status['particles']:,}",
         **{f"  {label}": f"{count:,}" for label, count in status["labels"].items()},

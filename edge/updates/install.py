@@ -18,6 +18,7 @@ from edge.contracts.instrument import Instrument
 from edge.contracts.settings import DATABASE_FILE, Alert, NodeSettings, read_node_instrument, require_node
 from edge.records.retention import StorageLimits
 from edge.updates import baseline_metrics
+from edge.updates.change_log import log_changes
 from edge.updates.configuration import Configuration, ConfigurationChange
 from edge.updates.configuration_store import finish_switch, read_stored, steps_to_intact, store, switch
 from edge.updates.link_fallback import LinkGuard, OverTheAir, adopt_edits, carry_links
@@ -29,6 +30,7 @@ from edge.updates.validation import (
     validate_settings,
 )
 from edge.updates.version_store import (
+    ON_REQUEST,
     Ledger,
     StoredVersion,
     Subject,
@@ -45,7 +47,6 @@ if TYPE_CHECKING:
 UpdateKind = Literal["model", "configuration", "rollback"]
 # What a refusal calls a bundle, whose file only the sender knows.
 RECEIVED_BUNDLE = "the bundle"
-_ON_REQUEST = "on request"
 
 
 class InstallResult(StrictModel):
@@ -57,21 +58,24 @@ class InstallResult(StrictModel):
 
 
 def apply_update(
-    node: Path, kind: UpdateKind, payload: bytes, air: OverTheAir | None = None
+    node: Path, kind: UpdateKind, payload: bytes, air: OverTheAir | None = None, route: str = "folder"
 ) -> InstallResult:
-    """The payload is a bundle, a packed `ConfigurationChange`, or the `Subject` to roll back."""
+    """The payload is a bundle, a packed `ConfigurationChange`, or the `Subject` to roll back.
+
+    `route` is for the change log.
+    """
     if kind == "model":
-        return install_model(node, unpack_bundle(payload, RECEIVED_BUNDLE))
+        return install_model(node, unpack_bundle(payload, RECEIVED_BUNDLE), route)
     if kind == "configuration":
-        return _configure(node, ConfigurationChange.unpack(payload), air)
+        return _configure(node, ConfigurationChange.unpack(payload), air, route)
     if (kind, payload) == ("rollback", b"model"):
-        return _roll_model_back(node)
+        return _roll_model_back(node, route)
     if (kind, payload) == ("rollback", b"configuration"):
-        return _roll_configuration_back(node, air)
+        return _roll_configuration_back(node, air, route)
     raise PolarpulseError(f"{node}: knows no such update ({kind!r:.30}); upgrade polarpulse on the node")
 
 
-def install_model(node: Path, bundle: Bundle) -> InstallResult:
+def install_model(node: Path, bundle: Bundle, route: str = "folder") -> InstallResult:
     from edge.pulses.classifier import Classifier
 
     require_node(node)
@@ -86,7 +90,7 @@ def install_model(node: Path, bundle: Bundle) -> InstallResult:
     if before := read_ledger(node).model.current:
         with suppress(PolarpulseError):
             version.relative_cost = baseline_metrics.relative_cost(classifier, _classifier(node, before))
-    with _updating(node) as ledger:
+    with _updating(node, route) as ledger:
         # Again, as new settings may have come meanwhile.
         instrument = read_node_instrument(node)
         bundle.require_fit(instrument)
@@ -104,8 +108,8 @@ def install_model(node: Path, bundle: Bundle) -> InstallResult:
         return _result(node, "model", ledger, previous_id, caveat)
 
 
-def _roll_model_back(node: Path) -> InstallResult:
-    with _updating(node) as ledger:
+def _roll_model_back(node: Path, route: str) -> InstallResult:
+    with _updating(node, route) as ledger:
         history, obstacle = ledger.model, "it has had no other"
         previous_id = history.current_id
         for steps, version in enumerate(history.versions[1:], 1):
@@ -114,14 +118,14 @@ def _roll_model_back(node: Path) -> InstallResult:
             except PolarpulseError as error:
                 obstacle = str(error)
                 continue
-            history.go_back(steps, _ON_REQUEST)
+            history.go_back(steps, ON_REQUEST)
             commit_models(node, ledger)
             return _result(node, "model", ledger, previous_id)
     raise PolarpulseError(f"{node}: has no earlier model to go back to ({obstacle}); deploy one")
 
 
-def _configure(node: Path, change: ConfigurationChange, air: OverTheAir | None) -> InstallResult:
-    with _updating(node) as ledger:
+def _configure(node: Path, change: ConfigurationChange, air: OverTheAir | None, route: str) -> InstallResult:
+    with _updating(node, route) as ledger:
         old = Configuration.of(node)
         new = change.applied_to(old)
         settings, instrument = new.parsed()
@@ -151,15 +155,15 @@ def _configure(node: Path, change: ConfigurationChange, air: OverTheAir | None) 
         return _result(node, "configuration", ledger, old.id, caveat)
 
 
-def _roll_configuration_back(node: Path, air: OverTheAir | None) -> InstallResult:
-    with _updating(node) as ledger:
+def _roll_configuration_back(node: Path, air: OverTheAir | None, route: str) -> InstallResult:
+    with _updating(node, route) as ledger:
         old, history = Configuration.of(node), ledger.configuration
         adopt_edits(node, ledger, old)
         steps = steps_to_intact(node, ledger, int(history.current_id == old.id))
         if steps is None or (files := read_stored(node, history.versions[steps])) is None:
             raise PolarpulseError(f"{node}: has no earlier settings to go back to; use `host configure`")
         guard, kept = LinkGuard(node, ledger, air), None
-        history.go_back(steps, _ON_REQUEST)
+        history.go_back(steps, ON_REQUEST)
         if guard.is_cut_off_by(files.node_settings()):
             files = files.with_links_of(guard.files)
             if history.rejected == old.id and files.parsed() == old.parsed():
@@ -247,11 +251,14 @@ def _result(
 
 
 @contextmanager
-def _updating(node: Path) -> Iterator[Ledger]:
+def _updating(node: Path, route: str) -> Iterator[Ledger]:
     require_node(node)
     try:
         with locked_ledger(node) as ledger:
             finish_switch(node, ledger)
+            # What came before, such as an edit by hand, is not this update's doing.
+            log_changes(node, ledger)
             yield ledger
+            log_changes(node, ledger, route)
     except OSError as error:
         raise PolarpulseError(f"{node}: cannot store the update: {error.strerror}") from None

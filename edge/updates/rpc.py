@@ -85,7 +85,7 @@ def _answer(request: Header, payload: bytes) -> tuple[Header, bytes]:
     require_node(node)
     match request["ask"]:
         case "update":
-            return {"outcome": apply_update(node, request["kind"], payload).model_dump()}, b""
+            return {"outcome": apply_update(node, request["kind"], payload, route="ssh").model_dump()}, b""
         case "standing":
             return {"standing": read_update_status(node, request["subject"]).model_dump()}, b""
         case "configuration":

@@ -11,6 +11,7 @@ from time import monotonic
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import NodeSettings, read_node_instrument, read_settings
 from edge.updates.baseline_metrics import MIN_PULSES, particles_after
+from edge.updates.change_log import catch_up_log
 from edge.updates.configuration import FILES, Configuration, Truncation
 from edge.updates.configuration_store import (
     commit_configurations,
@@ -40,6 +41,7 @@ from edge.updates.version_store import (
 )
 
 DAMAGED_SUFFIX = ".damaged"
+_LOG_RETRY_S = 2.0
 
 
 class SettingsPolicy:
@@ -87,10 +89,14 @@ class SettingsSupervisor:
         self._edited_s = 0.0
         # The ledger before a rollback, until the earlier settings have produced signal.
         self._before_rollback: Ledger | None = None
+        # The ledger's generation that the change log has, and when it may next be tried.
+        self._logged: int | None = None
+        self._log_at = 0.0
 
     def load(self) -> NodeSettings:
         """Called before every run, with the folder locked."""
         recover_switch(self._folder)
+        self._logged = None
         # Read first, so that `poll` notices an installation that comes while the files are being read.
         ledger = read_ledger(self._folder)
         self._revision, current = ledger.configuration.revision, ledger.configuration.current
@@ -124,6 +130,11 @@ class SettingsSupervisor:
         True ends the run, and `load` is called again.
         """
         ledger, polled_at, self._polled_at = peek_ledger(self._folder), self._polled_at, monotonic()
+        if ledger.generation != self._logged and self._polled_at >= self._log_at:
+            if catch_up_log(self._folder):
+                self._logged = ledger.generation
+            else:
+                self._log_at = self._polled_at + _LOG_RETRY_S
         if signal_s:
             self._before_rollback = None
         if ledger.configuration.revision != self._revision:

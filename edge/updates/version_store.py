@@ -26,6 +26,8 @@ UPDATES_FOLDER = "updates"
 COPIES = ("ledger.a", "ledger.b")
 # How the installer names a bundle. Other files in the folder are the user's.
 STORED_NAME = re.compile(rf"[0-9a-f]{{16}}\{SUFFIX}$")
+# The reason for a rollback that the node did not decide on.
+ON_REQUEST = "on request"
 _LAYOUT = 2
 _LEDGER_BYTES = 8192
 _REASON_CHARACTERS = 300
@@ -217,6 +219,13 @@ def read_installed_model(node: Path, model_id: str) -> Bundle:
             f"{bundle.source}: holds model {bundle.model_id}, not this one; deploy it again"
         )
     return bundle
+
+
+def model_name(node: Path, model_id: str | None) -> str | None:
+    """None if its bundle cannot be read."""
+    with suppress(PolarpulseError):
+        return read_installed_model(node, model_id).manifest.name if model_id else None
+    return None
 
 
 def commit_models(node: Path, ledger: Ledger) -> None:

@@ -3,6 +3,7 @@
 from edge.console import new_app, run_app
 from host.cli import (
     calibrate,
+    changes,
     collect,
     defocus,
     demo,
@@ -37,6 +38,7 @@ app.command("compare")(sample.compare)
 app.command("deploy-model")(deploy.deploy_model)
 app.command("rollback")(deploy.rollback)
 app.command("configure")(deploy.configure)
+app.command("changes")(changes.changes)
 app.command("flash")(flash.flash)
 app.command("collect")(collect.collect)
 app.command("dashboard")(results.dashboard)

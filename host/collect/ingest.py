@@ -37,7 +37,7 @@ class Ingester:
         # New rows by stream, and messages that were `repeated`, `early` or `set_aside`.
         self.counts: Counter[str] = Counter()
         self.buoys: set[str] = set()
-        # Those that have sent a new alert, for whoever takes them from here.
+        # Those that have sent a new alert or change, for whoever takes them from here.
         self.urgent: set[str] = set()
         # Nodes that are online and may have more to send, and when each was last asked.
         self.awaited: dict[str, float] = {}
@@ -103,7 +103,7 @@ class Ingester:
             if new or not refusals:
                 self.counts[kind if new else "repeated"] += new or 1
             self.buoys.add(name)
-            if new and kind == "alert":
+            if new and kind in ("alert", "change"):
                 self.urgent.add(name)
             if refusals:
                 raise MalformedMessage("; ".join(refusals[:3]))

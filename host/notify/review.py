@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
-from itertools import takewhile
+from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any
 
 from edge.contracts.intervals import WARNINGS, Interval, QcFlag, format_estimate, format_number
 from edge.contracts.readings import SENSOR_KEY, SENSOR_OK, SENSOR_WAITING, describe_readings
 from edge.quantify.quality import FAILING
+from edge.records.changes import Change, logged_changes
 from edge.records.clock import utc_from_microseconds
 from edge.records.reader import Records
 from edge.records.sbd_intervals import read_sbd_intervals
@@ -65,13 +66,15 @@ class _Review:
         if node.is_readable:
             with Records(node.folder) as records:
                 self._found.events += self._alerts(records)
+                changes = logged_changes(records)
+            self._found.events += self._rollbacks(changes)
             self._contact()
             self._quality()
             self._storage()
             contact = read_contact(node.folder)
             heartbeat = (contact and contact.heartbeat) or {}
             self._sensors(heartbeat.get("health") or {})
-            self._rollbacks(heartbeat.get("updates") or {})
+            self._unlogged_rollbacks({} if changes else heartbeat.get("updates") or {})
         return self._found
 
     def _notice(
@@ -163,17 +166,25 @@ class _Review:
             elif name.startswith(SENSOR_KEY) and state != SENSOR_WAITING:
                 self._trouble(name, "dead", "warning", f"has no readings from its {name}; {state}")
 
-    def _rollbacks(self, updates: dict[str, Any]) -> None:
+    def _rollbacks(self, changes: list[Change]) -> Iterator[Notice]:
+        """One notice for each, though it may undo both settings and a calibration."""
+        for moment, group in groupby(changes, lambda one: (one.moment, one.rollback)):
+            first, *_ = parts = list(group)
+            if first.rollback is not None:
+                lines = [line for one in parts for line in one.lines]
+                headline = "; ".join([first.summary, *lines[:1], f"at {format_time(first.time_utc)}"])
+                advice = "\n".join(f"  {printable(line)}" for line in lines[1:])
+                yield self._notice(f"{first.subject} rollback", moment[0], "warning", headline, advice=advice)
+
+    def _unlogged_rollbacks(self, updates: dict[str, Any]) -> None:
+        """A node from before the change log tells only of the latest, in its heartbeats."""
         for subject, noun in (("model", "model"), ("configuration", "settings")):
-            if not isinstance(status := updates.get(subject), dict):
-                continue
-            topic = f"{noun} rollback"
-            self._found.states[topic] = None
-            if rejected := status.get("rejected"):
-                headline = (
-                    f"rolled its {noun} back; {status.get('reason')}; from {rejected} to {status.get('id')}"
-                )
-                self._found.states[topic] = self._notice(topic, str(rejected), "warning", headline, True)
+            status, topic = updates.get(subject), f"{noun} rejected"
+            if isinstance(status, dict) and (rejected := status.get("rejected")):
+                headline = f"{noun} rolled back: {status.get('reason')}; {rejected} -> {status.get('id')}"
+                self._trouble(topic, str(rejected), "warning", headline)
+            else:
+                self._found.states[topic] = None
 
 
 def _faults(interval: Interval) -> QcFlag:

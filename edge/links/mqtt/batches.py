@@ -101,6 +101,14 @@ def _alert(outbox: Outbox, row: sqlite3.Row) -> wire.MqttAlert:
     )
 
 
+def _change(_: Outbox, row: sqlite3.Row) -> wire.MqttChange:
+    return wire.MqttChange(
+        seq=row["id"],
+        differences=json.loads(row["differences"]),
+        **_columns(row, "boot_id", "monotonic_ns", "utc_ns", "quality", "subject", "route", "rollback"),
+    )
+
+
 def _model(_: Outbox, row: sqlite3.Row) -> wire.MqttModel:
     manifest = zlib.compress(row["manifest"].encode(), 9)
     return wire.MqttModel(seq=row["id"], model_id=row["model_id"] and str(row["model_id"]), manifest=manifest)
@@ -161,6 +169,7 @@ def _waveform(outbox: Outbox, row: sqlite3.Row) -> wire.MqttWaveform:
 _CONVERTERS: dict[Stream, Callable[[Outbox, sqlite3.Row], wire.MqttRow]] = {
     "run": _run,
     "alert": _alert,
+    "change": _change,
     "model": _model,
     "clock_fix": _clock_fix,
     "interval": _interval,

@@ -204,7 +204,7 @@ class OtaReceiver:
             self._save_answer(
                 UpdateAnswer(id=update, refusal="the link was interrupted; see what the node uses now")
             )
-            return apply_update(self._node, offer.kind, content, self._route)
+            return apply_update(self._node, offer.kind, content, self._route, "mqtt")
 
     def _finish(self, answer: UpdateAnswer, signed: bytes) -> None:
         note(str(answer))

@@ -70,6 +70,7 @@ class ShoreWriter:
         self._adders: dict[str, Callable[[RowBatch, Any], bool]] = {
             "run": self._add_run,
             "alert": self._add_alert,
+            "change": self._add_change,
             "model": self._add_model,
             "clock_fix": self._add_clock_fix,
             "interval": self._add_interval,
@@ -213,6 +214,14 @@ class ShoreWriter:
         except (ValueError, RecursionError):
             raise MalformedMessage("manifest: is not JSON") from None
         return self._tables.add_model(row.model_id, manifest, text)
+
+    def _add_change(self, _: RowBatch, row: wire.MqttChange) -> bool:
+        query = "SELECT 1 FROM changes WHERE (monotonic_ns, utc_ns, subject) = (?, ?, ?)"
+        if self._tables.first(query, row.monotonic_ns, row.utc_ns, row.subject):
+            return False
+        columns = {key: value for key, value in vars(row).items() if key != "seq"}
+        self._tables.insert("changes", **columns | {"differences": json.dumps(row.differences)})
+        return True
 
     def _add_clock_fix(self, _: RowBatch, row: wire.MqttClockFix) -> bool:
         query = "SELECT 1 FROM clock_fixes WHERE boot_id = ? AND monotonic_ns = ?"

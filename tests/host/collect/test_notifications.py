@@ -5,6 +5,7 @@ import re
 import sqlite3
 import subprocess
 import threading
+import time
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ from edge.links.iridium import sbd
 from edge.links.mqtt.messages import topic
 from edge.records.outbox import Outbox
 from edge.records.reader import Records
+from edge.updates.install import apply_update
 from host.cli.main import app
 from host.collect import collector
 from host.notify import notifier
@@ -29,6 +31,7 @@ from host.notify.outbox import OUTBOX_FILE, NoticeOutbox
 from host.notify.recipients import recipients_of
 from host.store.folders import mark_listening
 from host.store.settings import StoreSettings, read_store_settings
+from tests.edge.updates.harness import configure
 from tests.support.fleet import deliver, messages_of, sql
 from tests.support.inboxes import PASSWORD, MailServer, Webhook
 from tests.support.programs import need, needs
@@ -64,13 +67,15 @@ def shore(store, tmp_path, hook):
 
 def heartbeat(node, store, later=timedelta(0), **fields):
     beat = as_fields(read_health(node, running=True)) | {"version": 2, "token": "a", "database": None}
-    beat |= {"time_utc": datetime.now(UTC) + later, "clock": "synchronised", "days_left": 99} | fields
+    sampled = datetime.fromtimestamp(sql(node, "SELECT max(utc_ns) FROM anchors")[0][0] / 1e9, UTC)
+    beat |= {"time_utc": sampled + later, "clock": "synchronised", "days_left": 99} | fields
     assert not deliver(store, [(topic("north", "heartbeat"), to_json(beat))])["set_aside"]
 
 
 @pytest.fixture
 def known(buoy, store, shore):
     """A node that is ashore, and whose alert has been told."""
+    sql(buoy, "UPDATE anchors SET utc_ns = ? - (3 - run) * 2000000000, frame = 0", time.time_ns())
     deliver(store, messages_of(buoy))
     heartbeat(buoy, store)
     assert len(shore.told()) == 1
@@ -188,11 +193,24 @@ def test_a_restart_or_a_wavering_forecast_is_no_news(known, store, shore):
     assert shore.told() == []
 
 
+def test_a_rollback_is_told_once_with_old_and_new(known, store, shore, hook):
+    configure(known, {"intervals.length_s": "2", "flow": "{ml_per_min = 3, focused = true}"})
+    deliver(store, messages_of(known))
+    assert shore.told() == []
+    apply_update(known, "rollback", b"configuration", route="ssh")
+    deliver(store, messages_of(known))
+    heartbeat(known, store)
+    (headline,) = shore.told()
+    assert headline.startswith("north: settings rolled back by SSH: on request; intervals.length_s: 2 -> 0.5")
+    assert "flow.ml_per_min: 3 -> " in hook.messages[0].body
+
+
 def test_a_released_nodes_rollback_is_told_from_its_heartbeat(known, store, shore):
+    sql(store / "north", "DELETE FROM changes")
     for rejected in ("bbbb", None, "bbbb"):
         status = {"id": "aaaa", "state": "proven", "rejected": rejected, "reason": "it cannot keep up"}
         heartbeat(known, store, updates={"model": status})
-        told = ["north: rolled its model back; it cannot keep up; from bbbb to aaaa"]
+        told = ["north: model rolled back: it cannot keep up; bbbb -> aaaa"]
         assert shore.told() + shore.told() == told * bool(rejected)
 
 
