@@ -61,12 +61,17 @@ class Classifier:
         )
 
     def decide(
-        self, shape: NDArray[np.int8], summary: NDArray[np.float32], flags: NDArray[np.uint8] | None = None
+        self,
+        shape: NDArray[np.int8],
+        summary: NDArray[np.float32],
+        flags: NDArray[np.uint8] | None = None,
+        logits: NDArray[np.int8] | None = None,
     ) -> Decision:
+        """Training gives `logits` of its own, to see what pulses would get had they not been learnt."""
         manifest = self.bundle.manifest
         codes = summary_codes(summary, manifest.encoding)
         reach = np.ones(len(codes), np.float32) if flags is None else self._reach_by_flags.take(flags)
-        logits = self.network(shape, codes)
+        logits = self.network(shape, codes) if logits is None else logits
         decision = Decision(*self._decider.decide(logits, codes, reach))
         lowest, highest = manifest.rejection.log2_height
         decision.label[(summary[:, 0] < lowest) | (summary[:, 0] > highest)] = UNKNOWN

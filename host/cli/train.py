@@ -59,8 +59,13 @@ def train(
     ] = None,
     architecture: Annotated[
         str,
-        typer.Option("--arch", metavar="NAME", help="compact, lenet, alexnet, vgg, inception or resnet."),
-    ] = "compact",
+        typer.Option(
+            "--arch",
+            metavar="NAME",
+            help="auto chooses by validation. Or name one: compact, wide, kernels, lenet, alexnet, vgg, "
+            "inception or resnet.",
+        ),
+    ] = "auto",
     like: Annotated[
         Path | None,
         typer.Option(
@@ -171,6 +176,37 @@ def _describe_likeness(like: dict[str, Any]) -> str:
     )
 
 
+def describe_selection(selection: dict[str, Any]) -> list[str]:
+    from host.training.candidates import PI_MACS_PER_S
+
+    tried = selection["tried"]
+    rows: list[list[object]] = [
+        ["network", "framing", "bins", "MACs", "balanced accuracy", "Brier score", ""]
+    ]
+    for row in tried:
+        figures = f"{row['macs']:,}", f"{row['balanced_accuracy']:.1%}", f"{row['brier_score']:.4f}"
+        rows.append([row["architecture"], row["framing"], row["bins"], *figures, "chosen" * row["chosen"]])
+    chosen = next(row for row in tried if row["chosen"])
+    lines = [f"Compared on {selection['pulses']:,} pulses that each had not learnt, none from the test:"]
+    lines += [format_table(rows)]
+    if chosen is not tried[0]:
+        lines.append("The cheaper ones have a worse Brier score, beyond chance.")
+    if chosen is not tried[-1]:
+        lines.append("The costlier ones gain too little over it, or no more than chance explains.")
+    lines += [f"Not tried: {name}, as {why}." for name, why in selection["left_out"].items()]
+    most_per_s = float(f"{PI_MACS_PER_S / chosen['macs']:.1g}")
+    lines.append(f"By an estimate, a core of a Pi 4 can run this network {most_per_s:,.0f} times a second.")
+    if half := selection["half_the_pulses"]:
+        verdict = (
+            "more pulses should help" if half["more_would_help"] else "more of the same would gain little"
+        )
+        lines.append(
+            f"From half the pulses, {half['architecture']} scores {half['balanced_accuracy']:.1%} instead of "
+            f"{half['with_all']:.1%}: {verdict}."
+        )
+    return lines
+
+
 def _describe_field(field: dict[str, Any]) -> list[str]:
     classes = field["classes"]
     sizes = [f"{each['particles']:,}" for each in next(iter(classes.values()))["detection_limits"]]
@@ -218,6 +254,8 @@ def _describe(result: dict[str, Any]) -> str:
         lines += [*_describe_blank(blank), *_describe_thin(counts), ""]
     if like := result["training"]["like"]:
         lines += [_describe_likeness(like), ""]
+    if selection := result["training"].get("selection"):
+        lines += [*describe_selection(selection), ""]
     lines.append(f"On {result['pulses']:,} held-out pulses (origin: {result['origin']}):")
     lines += [describe_scores(result), ""]
     lines.append(f"A node would label {result['rejected_share']:.1%} of these pulses unknown.")

@@ -84,7 +84,7 @@ def read_field_folder(
     if sheet:
         names = _class_names(sheet, [*classes, *declared], {**taxa, **declared})
         counts, are_shares = _read_counts(sheet, files, names)
-        if not are_shares and recordings[0].segmented:
+        if not are_shares and any(each.segmented for each in recordings):
             raise PolarpulseError(
                 f"{table}: segmented pulses have no rate to compare with a concentration; give each class's "
                 "share"

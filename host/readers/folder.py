@@ -77,7 +77,8 @@ class DataFolder:
 
     @property
     def segmented(self) -> bool:
-        return self.recordings[0].segmented
+        """Whether all recordings are."""
+        return all(recording.segmented for recording in self.recordings)
 
     @property
     def origin(self) -> Origin:
@@ -274,12 +275,6 @@ def _samples_if_short(recording: Recording, most: float) -> NDArray[np.float64] 
 def _check_consistent(recordings: tuple[Recording, ...]) -> None:
     first = recordings[0]
     for other in recordings:
-        if other.segmented != first.segmented:
-            segmented, continuous = (first, other) if first.segmented else (other, first)
-            raise PolarpulseError(
-                f"{segmented.path}: holds segmented pulses but {continuous.path} is continuous, and a "
-                "model could learn that difference instead of the classes; use one kind"
-            )
         if (other.instrument.calibration is None) != (first.instrument.calibration is None):
             uncalibrated, calibrated = (first, other) if other.instrument.calibration else (other, first)
             raise PolarpulseError(

@@ -24,10 +24,11 @@ def augmented_pulses(dataset: Dataset, rng: np.random.Generator) -> PulseSet:
     reservoir = Reservoir(folder, framing.bins, rng)
 
     train = dataset.split.train
-    # A view moves a pulse's centre a little. A segmented window keeps its number.
-    reach = 0 if folder.segmented else (folder.instrument.trigger.pulse_width_s or 0) / 4
 
     def take(pulses: PulseSet) -> None:
+        # A view moves a pulse's centre a little. A segmented window keeps its number.
+        is_window = folder.recordings[pulses.recording[0]].segmented
+        reach = 0 if is_window else (folder.instrument.trigger.pulse_width_s or 0) / 4
         known = train[train.recording == pulses.recording[0]]
         known = known[np.argsort(known.position)]
         first = np.searchsorted(known.position, pulses.position - reach)
@@ -35,16 +36,17 @@ def augmented_pulses(dataset: Dataset, rng: np.random.Generator) -> PulseSet:
         in_train &= pulses.position < train_until[pulses.recording]
         in_train &= ~pulses.having(UNCLASSIFIABLE | Flag.COINCIDENT)
         # A field recording's pulses have several labels.
-        pulses = replace(pulses[in_train], label=known.label[first[in_train]])
+        originals = known[first[in_train]]
+        pulses = replace(pulses[in_train], label=originals.label, position=originals.position)
         for label in np.unique(pulses.label):
             reservoir.add(pulses[pulses.label == label])
 
     trained_on = np.flatnonzero(train_until > -np.inf).tolist()
     with progress("Augmenting", len(trained_on)) as advance:
         for index in trained_on:
-            if folder.segmented:
+            if framing.windows_are_whole:
                 scan_recording(folder, index, framing.model_copy(update={"windows_are_whole": False}), take)
-            else:
+            elif not folder.recordings[index].segmented:
                 for factor in _decimation_factors(folder.recordings[index].instrument.pulse_samples or 0):
                     scan_recording(folder, index, framing, take, partial(Decimated, factor=factor))
             advance(1)

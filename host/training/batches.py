@@ -24,7 +24,6 @@ _LARGE_DATASET_PULSES = 2000
 @dataclass(frozen=True)
 class Hyperparameters:
     steps: int
-    learning_rate: float
     weight_decay: float
     # The parameter of the beta distribution by which two pulses and their labels are blended.
     mixup: float
@@ -38,19 +37,18 @@ class Hyperparameters:
     ample: bool
 
 
-def choose_recipe(labels: NDArray[np.int16], epochs: int | None = None) -> Hyperparameters:
+def choose_recipe(labels: NDArray[np.int16], epochs: int | None = None, patience: int = 1) -> Hyperparameters:
     counts = np.bincount(labels)
     # Classes are drawn equally often, so an epoch of all pulses would wear out those of a rare class.
     epoch_steps = len(counts) * math.exp(np.log(counts).mean()) / BATCH
     if epochs is None:
-        steps = min(max(EPOCHS * epoch_steps, _LEAST_STEPS), _MOST_STEPS)
+        steps = patience * min(max(EPOCHS * epoch_steps, _LEAST_STEPS), _MOST_STEPS)
     else:
         steps = max(epochs * epoch_steps, _SETTLING_STEPS)
     typical = float(np.quantile(counts, 0.5, method="lower"))
     scarcity = min(1.0, _SCARCE_PULSES / typical) ** 2
     return Hyperparameters(
         steps=round(steps),
-        learning_rate=0.01,
         weight_decay=0.1 + 0.9 * scarcity,
         mixup=0.4 * scarcity,
         noise=0.07 * scarcity,

@@ -16,9 +16,9 @@ from edge.contracts.bundle import Bundle, pack_bundle, unpack_bundle
 from edge.contracts.manifest import ConfusionModel, Response
 from edge.contracts.particles import UNKNOWN, Flag
 from edge.pulses.classifier import Classifier, Decision
-from host.training.metrics import balanced_weights, logits_of
+from host.training.metrics import calibrate, logits_of
 from host.training.open_set import fit_regions
-from host.training.pulses import PulseSet, join
+from host.training.pulses import PulseSet, Rehearsed, join
 from host.training.reference_quantifiers import BASELINES, fit_baselines
 from host.training.split import Split
 
@@ -30,8 +30,6 @@ _MARGINS = (10.0, 7.0, 4.0, 2.0, 1.0)
 _MOST_GRADED_CLASSES = 40
 # Probabilities are part counted and part implied by the calibrated scores, which are worth this many pulses.
 _SCORES_WORTH_PULSES = 500
-# Standard deviations of the priors on the log of the logits' scale, and on each logit's bias.
-_SCALE_PRIOR, _BIAS_PRIOR = 1.0, 0.3
 # Of a pulse, spread over all of a class's outcomes: none is impossible for not having been seen.
 _UNSEEN_PULSES = 0.05
 _LEAST_ISOLATED = 5
@@ -43,9 +41,11 @@ def with_confusion_model(bundle: Bundle, split: Split, *, reject: bool = True) -
     rejection = (
         fit_regions(network, manifest, split, np.random.default_rng(0)) if reject else manifest.rejection
     )
-    held_out = _isolated(split.validation)
+    is_rehearsed = isinstance(split.train, Rehearsed)
+    held_out = _isolated(join([split.train, split.validation]) if is_rehearsed else split.validation)
     logit_step = network.output["quantization"][0]
-    scale, posteriors = _calibrated(logit_step * logits_of(network, held_out, manifest.encoding), held_out)
+    logits = logit_step * logits_of(network, held_out, manifest.encoding)
+    scale, _, posteriors = calibrate(logits, held_out.label)
     margins = _MARGINS if len(manifest.classes) <= _MOST_GRADED_CLASSES else ()
     margin_steps = sorted({min(math.ceil(each / scale / logit_step), 255) for each in margins}, reverse=True)
 
@@ -62,7 +62,11 @@ def with_confusion_model(bundle: Bundle, split: Split, *, reject: bool = True) -
 
 
 def decide_all(classifier: Classifier, pulses: PulseSet) -> Decision:
-    parts = [classifier.decide(one.shape, one.summary, one.flags) for one in pulses.batches()]
+    encoding = classifier.bundle.manifest.encoding
+    parts = [
+        classifier.decide(one.shape, one.summary, one.flags, logits_of(classifier.network, one, encoding))
+        for one in pulses.batches()
+    ]
     return Decision(*map(np.concatenate, zip(*parts, strict=True)))
 
 
@@ -71,30 +75,6 @@ def _isolated(pulses: PulseSet) -> PulseSet:
     isolated = ~pulses.having(Flag.COINCIDENT)
     scarce = np.bincount(pulses.label, isolated) < _LEAST_ISOLATED
     return pulses[isolated | scarce[pulses.label]]
-
-
-def _calibrated(logits: Array, pulses: PulseSet) -> tuple[float, Array]:
-    """Bias-corrected temperature scaling: the scale, and the posteriors if classes were equally common."""
-    from scipy.optimize import minimize
-    from scipy.special import log_softmax
-
-    classes = logits.shape[1]
-    truth, weights = np.eye(classes)[pulses.label], balanced_weights(pulses.label)
-    weights = (weights / (weights @ weights))[:, None]
-    precision = np.r_[_SCALE_PRIOR, np.full(classes, _BIAS_PRIOR)] ** -2
-
-    def log_posteriors(values: Array) -> Array:
-        return np.asarray(log_softmax(np.exp(values[0]) * logits + values[1:], axis=1))
-
-    def loss(values: Array) -> tuple[float, Array]:
-        logs = log_posteriors(values)
-        pull = weights * (np.exp(logs) - truth)
-        slope = np.r_[np.exp(values[0]) * (pull * logits).sum(), pull.sum(axis=0)]
-        return precision @ values**2 / 2 - (weights * truth * logs).sum(), precision * values + slope
-
-    bounds = [(-5, 5)] + [(None, None)] * classes
-    best = minimize(loss, np.zeros(classes + 1), jac=True, method="L-BFGS-B", bounds=bounds).x
-    return math.exp(best[0]), np.exp(log_posteriors(best))
 
 
 def _responses(

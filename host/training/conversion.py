@@ -17,16 +17,22 @@ from host.training.models import ARCHITECTURE, WEIGHTS
 from host.training.networks import Model
 from host.training.tf_import import keras, silenced, tf
 
+_CALIBRATED_AT_ONCE = 64
+
 
 def to_tflite(model: Model, source: str, calibration: Sequence[NDArray[Any]] | None = None) -> bytes:
     """A float model or, given typical inputs, one that is all int8 and takes the node's codes."""
     with silenced():
-        converter = tf.lite.TFLiteConverter.from_keras_model(_with_constant_reshapes(model))
+        converter = tf.lite.TFLiteConverter.from_keras_model(_for_xnnpack(model))
         if calibration is not None:
             samples = [_spanning_all_codes(values) for values in calibration]
-            feed = {tensor.name: values for tensor, values in zip(model.inputs, samples, strict=False)}
+            named = list(zip(model.inputs, samples, strict=False))
+            feeds = [
+                {tensor.name: values[at : at + _CALIBRATED_AT_ONCE] for tensor, values in named}
+                for at in range(0, len(samples[0]), _CALIBRATED_AT_ONCE)
+            ]
             converter.optimizations = [tf.lite.Optimize.DEFAULT]
-            converter.representative_dataset = lambda: [feed]
+            converter.representative_dataset = lambda: feeds
             converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
             converter.inference_input_type = converter.inference_output_type = tf.int8
         try:
@@ -38,16 +44,24 @@ def to_tflite(model: Model, source: str, calibration: Sequence[NDArray[Any]] | N
             ) from None
 
 
-def _with_constant_reshapes(model: Model) -> Model:
-    """Keras computes a reshape's target from the batch size, in operators that XNNPACK does not take."""
+def _for_xnnpack(model: Model) -> Model:
+    """Keras computes a reshape's target, and a dilated convolution, in operators that it does not take."""
 
     def call(layer: Any, *arguments: Any, **options: Any) -> Any:
         result = layer(*arguments, **options)
         if isinstance(layer, keras.layers.Reshape | keras.layers.Flatten) and all(result.shape[1:]):
             return keras.ops.reshape(arguments[0], (-1, *result.shape[1:]))
+        if type(layer) is keras.layers.Conv2D and max(layer.dilation_rate) > 1:
+            weights = layer.get_weights()
+            return keras.layers.Lambda(lambda x: _dilated(layer, x, *weights), result.shape[1:])(arguments[0])
         return result
 
     return keras.models.clone_model(model, clone_function=lambda layer: layer, call_function=call)
+
+
+def _dilated(layer: Any, x: Any, kernel: NDArray[Any], bias: NDArray[Any] | None = None) -> Any:
+    x = tf.nn.conv2d(x, kernel, 1, layer.padding.upper(), dilations=layer.dilation_rate)
+    return layer.activation(x if bias is None else tf.nn.bias_add(x, bias))
 
 
 def _spanning_all_codes(values: Any) -> Any:

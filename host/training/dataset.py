@@ -1,6 +1,6 @@
 """Which of a DATA folder's pulses are fit to learn from, for our networks and for a user's own."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,8 +18,8 @@ from host.readers.taxa import taxa_of_data
 from host.training.blanks import find_background_pulses, read_blank
 from host.training.encoding import fit_encoding, fit_framing, fit_rejection
 from host.training.mixtures import require_no_mixture
-from host.training.pulses import AdaptedFolder, PulseSet, Reservoir, join, scan_folder
-from host.training.split import Split, split_pulses
+from host.training.pulses import AdaptedFolder, PulseSet, Reservoir, join, reframe, scan_folder
+from host.training.split import Split, balanced_sample, split_pulses
 
 # Enough to leave a few for validation and for the test.
 LEAST_PULSES = 20
@@ -51,9 +51,10 @@ def select_pulses(data: DataFolder, framing: Framing, rng: np.random.Generator) 
     live_s = scan_folder(data, framing, take)
     pulses, blank = reservoir.pulses(), None
     is_background = np.zeros(len(pulses), bool)
+    untimed = {recording.label for recording in data.recordings if recording.segmented}
     if data.blanks:
         fit = (tally[:, 0] - tally[:, 1] - tally[:, 2]).tolist()
-        rates_per_s = [None if data.segmented or not s else n / s for n, s in zip(fit, live_s, strict=True)]
+        rates_per_s = [fit[at] / s if s and at not in untimed else None for at, s in enumerate(live_s)]
         is_background, blank = find_background_pulses(
             data, pulses, rates_per_s, read_blank(data, framing, rng)
         )
@@ -68,7 +69,7 @@ def select_pulses(data: DataFolder, framing: Framing, rng: np.random.Generator) 
         found, too_long, gap, coincident = map(int, tally[label])
         used = int(np.count_nonzero(pulses.label == label))
         if used < LEAST_PULSES:
-            check = "" if data.segmented else ", or check the instrument's [trigger] with `host detect`"
+            check = "" if label in untimed else ", or check the instrument's [trigger] with `host detect`"
             raise PolarpulseError(
                 f"{data.path / name}: too few pulses: {used} usable of {found} found, and a class needs "
                 f"{LEAST_PULSES}; record more{check}"
@@ -110,14 +111,31 @@ class Dataset:
             "optimistic_classes": list(split.optimistic),
         }
 
+    @property
+    def has_background(self) -> bool:
+        return self.folder.classes[-1] == RESERVED_LABELS[UNKNOWN]
+
+    def reframed(self, framing: Framing, most_training: int | None = None) -> "Dataset":
+        """The same pulses in the same split, encoded again. A limit keeps a sample of the training ones."""
+        parts = {name: part for name, part in vars(self.split).items() if isinstance(part, PulseSet)}
+        if most_training:
+            rng = np.random.default_rng(0)
+            parts |= {
+                name: balanced_sample(parts[name], most_training, rng) for name in ("train", "overlapping")
+            }
+        if framing != self.encoding.framing:
+            parts = dict(zip(parts, reframe(self.folder, list(parts.values()), framing), strict=True))
+        split = replace(self.split, **parts)  # type: ignore[arg-type]
+        return replace(self, encoding=fit_encoding(framing, split.train), split=split)
+
     def require_pure_classes(self) -> None:
         split = self.split
         require_no_mixture(self.folder, join([split.train, split.validation, split.test]))
 
     def manifest(self, **training: Any) -> Manifest:
-        has_field = self.folder.classes[-1] == RESERVED_LABELS[UNKNOWN]
+        has_field = self.has_background
         return Manifest(
-            format_version=2 if has_field else 1,
+            format_version=2 if has_field else self.encoding.framing.format_version,
             field=FieldModel() if has_field else None,
             name=self.folder.instrument.name,
             instrument=self.folder.instrument,

@@ -57,7 +57,7 @@ def match_instrument(data: DataFolder, recording: Path) -> AdaptedFolder:
     """
     open_wanted = partial(open_lab_recording, recording, data.instrument)
     with closing(open_wanted()) as source:
-        if source.segmented or data.segmented:
+        if source.segmented or any(each.segmented for each in data.recordings):
             raise PolarpulseError(
                 f"{recording if source.segmented else data.path}: holds segmented pulses, which show nothing "
                 "of the background between them; --like needs continuous recordings"

@@ -1,4 +1,4 @@
-"""Gradient descent with AdamW, and early stopping by the one-standard-error rule."""
+"""Gradient descent with AdamW on a cosine schedule, and early stopping by the one-standard-error rule."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from edge.console import progress
 from edge.contracts.manifest import Encoding
-from host.training.batches import BATCH, Batches, Hyperparameters
+from host.training.batches import BATCH, Batches
 from host.training.encoding import float_inputs
 from host.training.metrics import balanced_mean
 from host.training.networks import Model
@@ -45,6 +45,7 @@ class EarlyStopping:
 
 
 ROUNDS = 20
+_LEARNING_RATE = 0.01
 # Drawn at once, to spread NumPy's cost per call.
 _BATCHES_PER_DRAW = 8
 
@@ -54,50 +55,72 @@ Arrays = Sequence[NDArray[Any]]
 Draw = Callable[[int], tuple[Arrays, NDArray[Any]]]
 
 
-def fit(
-    model: Model, batches: Batches, validation: PulseSet, encoding: Encoding, recipe: Hyperparameters
-) -> dict[str, int]:
-    def held_out() -> Iterable[Arrays]:
-        return (float_inputs(one.shape, one.summary, encoding) for one in validation.batches())
+class Descent:
+    """Trains `model` in place, each time from its first weights. The step is compiled only once."""
 
-    return fit_arrays(model, batches.draw, held_out, validation.label, recipe)
+    def __init__(self, model: Model, weight_decay: float) -> None:
+        def loss(*batch: NDArray[Any]) -> Any:
+            *inputs, targets = batch
+            logits = model(inputs, training=True)
+            return tf.reduce_mean(tf.nn.softmax_cross_entropy_with_logits(targets, logits))
 
+        self._model, self._optimiser = model, _adamw(model, _LEARNING_RATE, weight_decay)
+        self._step = make_train_step(loss, [model], self._optimiser, xla=True)
+        self._predict = tf.function(lambda *each: model(list(each)), autograph=False, reduce_retracing=True)
+        self._start = [(each, each.numpy()) for each in (*model.weights, *self._optimiser.variables)]
 
-def fit_arrays(
-    model: Model,
-    draw: Draw,
-    validation: Callable[[], Iterable[Arrays]],
-    labels: NDArray[Any],
-    recipe: Hyperparameters,
-) -> dict[str, int]:
-    """Train in place. Returns how many steps were taken, and after which the kept weights were."""
-    round_steps = math.ceil(recipe.steps / ROUNDS)
-    stopping, kept = EarlyStopping(labels), model.get_weights()
-    with silenced():
-        step = _classifier_step(model, recipe, ROUNDS * round_steps, draw)
-        predict = tf.function(
-            lambda *inputs: tf.nn.softmax(model(list(inputs))), autograph=False, reduce_retracing=True
+    def fit_pulses(
+        self, batches: Batches, validation: PulseSet, encoding: Encoding, steps: int
+    ) -> dict[str, int]:
+        return self.fit(batches.draw, lambda: _inputs_of(validation, encoding), validation.label, steps)
+
+    def logits_of(self, pulses: PulseSet, encoding: Encoding) -> NDArray[np.float64]:
+        return np.concatenate(
+            [self._predict(*inputs) for inputs in _inputs_of(pulses, encoding)], dtype=float
         )
-    with progress("Training", ROUNDS) as advance:
-        # Every round is run: while the learning rate is high, a run of poor ones says nothing about the last.
-        for _ in range(ROUNDS):
-            for done in range(0, round_steps, _BATCHES_PER_DRAW):
-                count = min(_BATCHES_PER_DRAW, round_steps - done)
-                inputs, targets = draw(count * BATCH)
-                for batch in zip(*(np.split(values, count) for values in (*inputs, targets)), strict=True):
-                    step(*batch)
-            answers = [predict(*inputs) for inputs in validation()]
-            if stopping.accepts(np.concatenate(answers)):
-                kept = model.get_weights()
-            advance(1)
-    model.set_weights(kept)
-    return {"steps_taken": stopping.rounds * round_steps, "step_kept": stopping.kept_round * round_steps}
+
+    def fit(
+        self, draw: Draw, validation: Callable[[], Iterable[Arrays]], labels: NDArray[Any], steps: int
+    ) -> dict[str, int]:
+        """Returns how many steps were taken, and after which the kept weights were."""
+        for variable, value in self._start:
+            variable.assign(value)
+        round_steps = math.ceil(steps / ROUNDS)
+        stopping, kept = EarlyStopping(labels), self._model.get_weights()
+        # XLA announces itself when it compiles, which the first call makes it do.
+        with silenced():
+            self._take_steps(draw, 1, 0)
+        with progress("Training", ROUNDS) as advance:
+            # Every round is run: while the learning rate is high, poor ones say nothing about the last.
+            for number in range(ROUNDS):
+                for done in range(0, round_steps, _BATCHES_PER_DRAW):
+                    count = min(_BATCHES_PER_DRAW, round_steps - done)
+                    self._take_steps(draw, count, (number + done / round_steps) / ROUNDS)
+                answers = [tf.nn.softmax(self._predict(*inputs)) for inputs in validation()]
+                if stopping.accepts(np.concatenate(answers)):
+                    kept = self._model.get_weights()
+                advance(1)
+        self._model.set_weights(kept)
+        return {"steps_taken": stopping.rounds * round_steps, "step_kept": stopping.kept_round * round_steps}
+
+    def _take_steps(self, draw: Draw, count: int, share_done: float) -> None:
+        self._optimiser.learning_rate = _LEARNING_RATE * (1 + math.cos(math.pi * share_done)) / 2
+        inputs, targets = draw(count * BATCH)
+        for batch in zip(*(np.split(values, count) for values in (*inputs, targets)), strict=True):
+            self._step(*batch)
+
+
+def _inputs_of(pulses: PulseSet, encoding: Encoding) -> Iterable[Arrays]:
+    return (float_inputs(one.shape, one.summary, encoding) for one in pulses.batches())
 
 
 def optimiser_for(model: Model, learning_rate: float, weight_decay: float, steps: int) -> Any:
-    """AdamW on a cosine schedule. Biases and normalisation do not decay."""
-    schedule = keras.optimizers.schedules.CosineDecay(learning_rate, steps)
-    optimiser = keras.optimizers.AdamW(schedule, weight_decay=weight_decay)
+    return _adamw(model, keras.optimizers.schedules.CosineDecay(learning_rate, steps), weight_decay)
+
+
+def _adamw(model: Model, learning_rate: Any, weight_decay: float) -> Any:
+    """Biases and normalisation do not decay."""
+    optimiser = keras.optimizers.AdamW(learning_rate, weight_decay=weight_decay)
     optimiser.exclude_from_weight_decay(var_list=[one for one in model.trainable_variables if one.ndim == 1])
     return optimiser
 
@@ -117,18 +140,4 @@ def make_train_step(
         return None if xla else value
 
     compiled: Callable[..., Any] = tf.function(step, jit_compile=xla or None, autograph=False)
-    return compiled
-
-
-def _classifier_step(model: Model, recipe: Hyperparameters, steps: int, draw: Draw) -> Callable[..., None]:
-    def loss(*batch: NDArray[Any]) -> Any:
-        *inputs, targets = batch
-        logits = model(inputs, training=True)
-        return tf.reduce_mean(tf.nn.softmax_cross_entropy_with_logits(targets, logits))
-
-    optimiser = optimiser_for(model, recipe.learning_rate, recipe.weight_decay, steps)
-    compiled = make_train_step(loss, [model], optimiser, xla=True)
-    # XLA announces itself when it compiles, which the first call makes it do.
-    inputs, targets = draw(BATCH)
-    compiled(*inputs, targets)
     return compiled

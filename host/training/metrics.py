@@ -10,9 +10,13 @@ from edge.contracts.manifest import Encoding
 from edge.pulses.classifier import summary_codes
 from edge.pulses.network import Network
 from host.training.encoding import float_inputs
-from host.training.pulses import PulseSet
+from host.training.pulses import PulseSet, Rehearsed
 
+Array = NDArray[np.float64]
 Counts = NDArray[np.int64]
+
+# Standard deviations of the priors on the log of the logits' scale, and on each logit's bias.
+_SCALE_PRIOR, _BIAS_PRIOR = 1.0, 0.3
 
 
 def logits_of(network: Network, pulses: PulseSet, encoding: Encoding) -> NDArray[Any]:
@@ -21,7 +25,12 @@ def logits_of(network: Network, pulses: PulseSet, encoding: Encoding) -> NDArray
         parts = [network(one.shape, summary_codes(one.summary, encoding)) for one in pulses.batches()]
     else:
         parts = [network(*float_inputs(one.shape, one.summary, encoding)) for one in pulses.batches()]
-    return np.concatenate(parts)
+    logits = np.concatenate(parts)
+    if not isinstance(pulses, Rehearsed):
+        return logits
+    if step := network.output["quantization"][0]:
+        return np.asarray(np.clip(np.round(logits - pulses.gained / step), -128, 127), np.int8)
+    return np.asarray(logits - pulses.gained)
 
 
 def answers_of(network: Network, pulses: PulseSet, encoding: Encoding) -> NDArray[np.intp]:
@@ -58,3 +67,27 @@ def balanced_weights(labels: NDArray[np.int16]) -> NDArray[np.float64]:
     """Weights that add up to one, and equally for each class that is present."""
     weights = 1 / np.bincount(labels)[labels]
     return np.asarray(weights / weights.sum())
+
+
+def calibrate(logits: Array, labels: NDArray[np.int16]) -> tuple[float, Array, Array]:
+    """Bias-corrected temperature scaling: scale, biases, and posteriors if classes were equally common."""
+    from scipy.optimize import minimize
+    from scipy.special import log_softmax
+
+    classes = logits.shape[1]
+    truth, weights = np.eye(classes)[labels], balanced_weights(labels)
+    weights = (weights / (weights @ weights))[:, None]
+    precision = np.r_[_SCALE_PRIOR, np.full(classes, _BIAS_PRIOR)] ** -2
+
+    def log_posteriors(values: Array) -> Array:
+        return np.asarray(log_softmax(np.exp(values[0]) * logits + values[1:], axis=1))
+
+    def loss(values: Array) -> tuple[float, Array]:
+        logs = log_posteriors(values)
+        pull = weights * (np.exp(logs) - truth)
+        slope = np.r_[np.exp(values[0]) * (pull * logits).sum(), pull.sum(axis=0)]
+        return precision @ values**2 / 2 - (weights * truth * logs).sum(), precision * values + slope
+
+    bounds = [(-5, 5)] + [(None, None)] * classes
+    best = minimize(loss, np.zeros(classes + 1), jac=True, method="L-BFGS-B", bounds=bounds).x
+    return float(np.exp(best[0])), best[1:], np.exp(log_posteriors(best))

@@ -5,11 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from edge.contracts.manifest import feature_count
+from host.training.batches import choose_recipe
+from host.training.dataset import Dataset
 from host.training.tf_import import keras
 
 layers = keras.layers
 Model = Any
 Tensor = Any
+
+# How many times as long as the others a network trains.
+PATIENCE = {"wide": 2}
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,16 @@ class Dimensions:
     classes: int
     # Whether there are pulses enough for more depth to do more good than harm.
     ample: bool = False
+
+    @classmethod
+    def of(cls, dataset: Dataset, bins: int) -> "Dimensions":
+        folder, is_ample = dataset.folder, choose_recipe(dataset.split.train.label).ample
+        return cls(bins, len(folder.instrument.channels), len(folder.classes), is_ample)
+
+
+def macs_of(model: Model) -> int:
+    weighted = (layer for layer in model.layers if hasattr(layer, "kernel"))
+    return sum(math.prod((*layer.kernel.shape, *layer.output.shape[1:-1])) for layer in weighted)
 
 
 def input_tensors(bins: int, channels: int) -> list[Tensor]:
@@ -37,6 +52,10 @@ def compact(size: Dimensions, filters: int = 16, widths: tuple[int, ...] = ()) -
     features = _convolve(patches, filters, 1, "conv")
     widths = widths or ((64, 64, 48) if size.ample else (64, 48))
     return _head([shape, summary], features, size.classes, [max(n, size.classes) for n in widths])
+
+
+def wide(size: Dimensions) -> Model:
+    return compact(size, 32, (192, 128, 96))
 
 
 def lenet(size: Dimensions) -> Model:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,17 @@ from edge.console import progress
 from edge.contracts.instrument import Instrument
 from edge.contracts.manifest import Framing, feature_count
 from edge.contracts.particles import Flag
-from edge.pulses.front_end import BATCH_PULSES
+from edge.pulses.front_end import BATCH_PULSES, Pulses
 from edge.pulses.scan import scan
 from host.readers.folder import DataFolder, Recording
+from host.training.cutting import CutFolder
 
 MEMORY_BYTES = 64 << 20
 # Beside a pulse's shape and summary.
 _ROW_OVERHEAD_BYTES = 32
+
+# A pulse's recording and position, whatever its framing, as one number that NumPy can sort and match.
+Identities = NDArray[np.complex128]
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,21 @@ class PulseSet:
         return len(self.label)
 
     def __getitem__(self, rows: NDArray[Any] | slice) -> "PulseSet":
-        return PulseSet(*(getattr(self, column.name)[rows] for column in fields(self)))
+        return type(self)(*(getattr(self, column.name)[rows] for column in fields(self)))
+
+    @property
+    def identity(self) -> Identities:
+        return np.asarray(self.recording + 1j * self.position)
+
+    def rows_of(self, identities: Identities) -> NDArray[np.intp]:
+        """-1 for a pulse that is not here."""
+        order = np.append(np.argsort(self.identity), -1)
+        known = np.append(self.identity[order[:-1]], np.inf)
+        places = np.searchsorted(known, identities)
+        return np.where(known[places] == identities, order[places], -1)
+
+    def without(self, identities: Identities) -> "PulseSet":
+        return self[~np.isin(self.identity, identities)]
 
     def batches(self) -> Iterator["PulseSet"]:
         return (self[start : start + BATCH_PULSES] for start in range(0, len(self), BATCH_PULSES))
@@ -46,9 +64,17 @@ class PulseSet:
         return (self.flags & int(flags)).astype(bool)
 
 
+@dataclass(frozen=True)
+class Rehearsed(PulseSet):
+    """Pulses that a network has learnt, and that can stand for new ones all the same."""
+
+    # What each logit owes to that, by cross-validation.
+    gained: NDArray[np.float64]
+
+
 def join(parts: Sequence[PulseSet]) -> PulseSet:
-    columns = (column.name for column in fields(PulseSet))
-    return PulseSet(*(np.concatenate([getattr(part, name) for part in parts]) for name in columns))
+    columns = (column.name for column in fields(parts[0]))
+    return type(parts[0])(*(np.concatenate([getattr(part, name) for part in parts]) for name in columns))
 
 
 def no_pulses(bins: int, channels: int) -> PulseSet:
@@ -106,12 +132,14 @@ def scan_recording(
     with closing(recording.open()) as opened:
         source = view(altered.alter(opened, recording) if altered else opened)
         scanning = scan(source, framing=framing, unit=data.instrument.unit)
-        for batch in scanning.batches():
-            pulses, particles = batch.pulses, batch.particles
+        found: Iterator[Pulses] = (batch.pulses for batch in scanning.batches())
+        if isinstance(data, CutFolder) and not source.segmented:
+            found = data.cut(recording, scanning.pulses(), framing)
+        for pulses in found:
             pulses.summary[:, 1] += math.log2(altered.stretch) if altered else 0
-            label = np.full(len(particles), recording.label, np.int16)
-            number = np.full(len(particles), index, np.int32)
-            on_pulses(PulseSet(pulses.shape, pulses.summary, pulses.flags, label, number, particles.position))
+            label = np.full(len(pulses.flags), recording.label, np.int16)
+            number = np.full(len(pulses.flags), index, np.int32)
+            on_pulses(PulseSet(pulses.shape, pulses.summary, pulses.flags, label, number, pulses.position))
     front_end = scanning.front_end
     return (front_end.frames_read - front_end.frames_blind) / source.instrument.sample_rate_hz
 
@@ -124,6 +152,24 @@ def scan_folder(data: DataFolder, framing: Framing, on_pulses: Callable[[PulseSe
             live_s[recording.label] += scan_recording(data, index, framing, on_pulses)
             advance(1)
     return live_s
+
+
+def reframe(data: DataFolder, sets: Sequence[PulseSet], framing: Framing) -> list[PulseSet]:
+    """The same pulses, read and encoded again."""
+    size = framing.bins, len(data.instrument.channels)
+    sets = [
+        replace(one, shape=np.zeros((len(one), *size), np.int8), summary=one.summary.copy()) for one in sets
+    ]
+
+    def take(found: PulseSet) -> None:
+        for one in sets:
+            own = np.flatnonzero(one.recording == found.recording[0])
+            rows = found.rows_of(one[own].identity)
+            own, rows = own[rows >= 0], rows[rows >= 0]
+            one.shape[own], one.summary[own] = found.shape[rows], found.summary[rows]
+
+    scan_folder(data, framing, take)
+    return sets
 
 
 class Reservoir:

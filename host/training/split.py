@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from host.readers.folder import DataFolder
-from host.training.pulses import PulseSet
+from host.training.pulses import PulseSet, join
 
 TEST_SHARE = 0.15
 VALIDATION_SHARE = 0.1
@@ -14,6 +14,8 @@ VALIDATION_SHARE = 0.1
 _LEAST_TEST_SHARE, _ENOUGH_TEST_PULSES = 0.05, 200
 # ...and no more than this.
 _MOST_TEST_SHARE = 0.5
+# Folds of the training pulses join the validation's until candidates are compared on so many.
+_ENOUGH_COMPARED, _FOLDS = 600, 4
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,43 @@ class Split:
     optimistic: tuple[str, ...]
     # Coincident pulses that are in none of the three parts, from outside the test's stretches.
     overlapping: PulseSet
+
+
+class Folds:
+    """The pulses held out in turn. A fold is consecutive pulses of each class, since neighbours are alike."""
+
+    def __init__(self, split: Split, enough: int = _ENOUGH_COMPARED) -> None:
+        train = split.train
+        runs = [
+            np.array_split(np.sort(train.identity[train.label == own]), _FOLDS) for own in set(train.label)
+        ]
+        self._identities = [split.validation.identity]
+        for fold in zip(*runs, strict=True):
+            if sum(map(len, self._identities)) < enough:
+                self._identities.insert(0, np.concatenate(fold))
+        self.are_several = len(self._identities) > 1
+        self.labels = join(self.of(split)).label
+
+    def of(self, split: Split) -> list[PulseSet]:
+        """The validation pulses are the last."""
+        pulses = join([split.train, split.validation])
+        return [pulses[pulses.rows_of(fold)] for fold in self._identities]
+
+    def number_of(self, pulses: PulseSet) -> NDArray[np.intp]:
+        """Those that are never compared get folds too, with higher numbers."""
+        numbers = len(self._identities) + np.unique(pulses.identity, return_inverse=True)[1] % _FOLDS
+        for number, fold in enumerate(self._identities):
+            numbers[np.isin(pulses.identity, fold)] = number
+        return numbers
+
+
+def balanced_sample(pulses: PulseSet, most: int, rng: np.random.Generator) -> PulseSet:
+    """The larger classes give way first."""
+    shuffled = rng.permutation(len(pulses))
+    by_class = shuffled[np.argsort(pulses.label[shuffled], kind="stable")]
+    labels = pulses.label[by_class]
+    place_in_class = np.arange(len(pulses)) - np.searchsorted(labels, labels)
+    return pulses[np.sort(by_class[np.argsort(place_in_class, kind="stable")[:most]])]
 
 
 def split_pulses(data: DataFolder, pulses: PulseSet, overlapping: PulseSet) -> Split:

@@ -1,6 +1,6 @@
 """`host train` and `host quantise`: from a DATA folder, and perhaps a float network, to a bundle."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,17 +10,13 @@ from edge.contracts.bundle import Bundle
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from host.readers.folder import DataFolder, read_data_folder
-from host.training.augment import augmented_pulses
-from host.training.batches import Batches, choose_recipe, pulses_to_learn
+from host.training.candidates import AUTO, KERNELS, bins_of
 from host.training.confusion_model import with_confusion_model
 from host.training.dataset import load_dataset
-from host.training.encoding import fit_framing
+from host.training.encoding import cut_alike, fit_framing
 from host.training.packaging import package
-
-# Names of builders in `networks`, with the bins that each was designed for if it is particular.
-ARCHITECTURES: dict[str, int | None] = {"compact": None, "lenet": 32} | dict.fromkeys(
-    ("alexnet", "vgg", "inception", "resnet"), 64
-)
+from host.training.pulses import join
+from host.training.split import Folds
 
 
 def train(
@@ -29,7 +25,7 @@ def train(
     *,
     seed: int = 0,
     epochs: int | None = None,
-    architecture: str = "compact",
+    architecture: str = AUTO,
     like: str | Path | None = None,
     field: str | Path | None = None,
 ) -> Bundle:
@@ -47,12 +43,11 @@ def train_folder(
     *,
     seed: int = 0,
     epochs: int | None = None,
-    architecture: str = "compact",
+    architecture: str = AUTO,
     like: str | Path | None = None,
     field: str | Path | None = None,
 ) -> Bundle:
-    if architecture not in ARCHITECTURES:
-        raise PolarpulseError(f"no architecture is called '{architecture}'; use {', '.join(ARCHITECTURES)}")
+    bins = bins_of(architecture)
     if like is not None and field is not None:
         raise PolarpulseError(
             f"{like}: --like alters recordings, which field water must not be; give one of them"
@@ -62,36 +57,28 @@ def train_folder(
 
         folder = match_instrument(folder, Path(like))
     if field is None:
-        dataset, quantifier = (
-            load_dataset(folder, fit_framing(folder, ARCHITECTURES[architecture])),
-            with_confusion_model,
-        )
+        folder = cut_alike(folder)
+        dataset, quantifier = load_dataset(folder, fit_framing(folder, bins)), with_confusion_model
         dataset.require_pure_classes()
     else:
         from host.training.field.dataset import load_field_dataset
         from host.training.field.fitting import with_field_model
 
-        site = load_field_dataset(folder, Path(field), ARCHITECTURES[architecture])
+        site = load_field_dataset(folder, Path(field), bins)
         dataset, quantifier, folder = site.dataset, partial(with_field_model, data=site), site.dataset.folder
-    encoding, split, rng = dataset.encoding, dataset.split, np.random.default_rng(seed)
-    hyperparameters = choose_recipe(split.train.label, epochs)
-    views = augmented_pulses(dataset, rng)
-    batches = Batches(pulses_to_learn(split), views, encoding, hyperparameters, rng, field is not None)
 
     # Only now, so that a mistake in DATA is reported at once.
-    from host.training import networks
-    from host.training.fitting import fit
-    from host.training.tf_import import keras
+    from host.training.learners import GradientLearner
+    from host.training.selection import Search
 
-    keras.utils.set_random_seed(seed)
-    channels = len(folder.instrument.channels)
-    size = networks.Dimensions(encoding.framing.bins, channels, len(folder.classes), hyperparameters.ample)
-    model = getattr(networks, architecture)(size)
-    history = fit(model, batches, split.validation, encoding, hyperparameters)
-    manifest = dataset.manifest(
-        architecture=architecture, seed=seed, recipe=asdict(hyperparameters), **history
-    )
-    return package(model, manifest, split, str(folder.path), rng, quantifier=quantifier)
+    if architecture in (AUTO, KERNELS):
+        model, dataset, _, history = Search(dataset, seed, epochs).run(architecture)
+    else:
+        learner = GradientLearner(architecture, dataset, Folds(dataset.split, enough=0), seed, epochs)
+        model, dataset, _, history = learner.train()
+    manifest = dataset.manifest(**{"architecture": architecture, "seed": seed} | history)
+    rng = np.random.default_rng(seed)
+    return package(model, manifest, dataset.split, str(folder.path), rng, quantifier=quantifier)
 
 
 def quantise_bundle(bundle: Bundle, folder: DataFolder, *, seed: int = 0) -> Bundle:
@@ -121,8 +108,13 @@ def quantise_bundle(bundle: Bundle, folder: DataFolder, *, seed: int = 0) -> Bun
         "data_origin": folder.origin,
         "may_have_seen_test": True,
     }
+    split = dataset.split
+    if manifest.training.get("learnt_validation"):
+        # If DATA is what it was trained on, only the test pulses show how it does on new ones.
+        split = replace(split, train=join([split.train, split.validation]), validation=split.test)
+        training["learnt_validation"] = True
     manifest = manifest.model_copy(update={"training": training})
-    return package(unpack_keras(bundle), manifest, dataset.split, bundle.source, np.random.default_rng(seed))
+    return package(unpack_keras(bundle), manifest, split, bundle.source, np.random.default_rng(seed))
 
 
 def quantise_keras(path: Path, folder: DataFolder, *, seed: int = 0) -> Bundle:

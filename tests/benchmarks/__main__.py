@@ -16,7 +16,7 @@ SPEED = (
     "reprocess",
 )
 OTHERS = (
-    *("trigger", "photometer", "accuracy", "calibration", "quantification", "concentrations"),
+    *("trigger", "photometer", "shapes", "accuracy", "calibration", "quantification", "concentrations"),
     *("natural_water", "sample"),
     *("faults", "swaps", "power_cuts", "soak", "mixtures", "schedule", "taos", "defocus"),
     "notifications",

@@ -24,10 +24,10 @@ from edge.pulses.network import Network
 from host.api import evaluate, load_instrument, load_model, train
 from host.export.quantify import quantify_source
 from host.readers.recordings import open_lab_recording
+from host.training.candidates import ARCHITECTURES
 from host.training.model_summary import describe_model
 from host.training.models import load_classifier, shipped_model
 from host.training.networks import compact
-from host.training.trainer import ARCHITECTURES
 from hw_sim.testing import record, record_data
 
 MODELS = Path(__file__).parents[2] / "models"
@@ -123,7 +123,8 @@ def sizes(trials):
             patch.dict(ARCHITECTURES, compact=bins),
             patch("host.training.networks.compact", partial(compact, filters=filters, widths=widths)),
         ):
-            bundles.append(trials.model(f"aerosol-{bins}-{filters}-{len(widths)}", data, "aerosol"))
+            name = f"aerosol-{bins}-{filters}-{len(widths)}"
+            bundles.append(trials.model(name, data, "aerosol", architecture="compact"))
     for size, bundle, cost in zip(SIZES, bundles, microseconds(bundles), strict=True):
         accuracy = evaluate(bundle, trials.held_out("aerosol"))["accuracy"]
         yield [size, f"{accuracy:.2%}", f"{describe_model(bundle)['macs']:,}", f"{cost:.3f}"]

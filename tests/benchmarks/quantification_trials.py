@@ -85,7 +85,7 @@ def uncorrected_bundle(cache, name, dataset, steps=None):
 def _train(dataset, steps):
     from host.training import networks
     from host.training.conversion import to_tflite
-    from host.training.fitting import fit
+    from host.training.fitting import Descent
     from host.training.tf_import import keras
 
     train, encoding, rng = dataset.split.train, dataset.encoding, np.random.default_rng(0)
@@ -93,7 +93,8 @@ def _train(dataset, steps):
     recipe = replace(recipe, steps=steps or recipe.steps)
     keras.utils.set_random_seed(0)
     model = networks.compact(networks.Dimensions(*train.shape.shape[1:], len(dataset.folder.classes)))
-    fit(model, Batches(train, train[:0], encoding, recipe, rng), dataset.split.validation, encoding, recipe)
+    batches = Batches(train, train[:0], encoding, recipe, rng)
+    Descent(model, recipe.weight_decay).fit_pulses(batches, dataset.split.validation, encoding, recipe.steps)
     typical = train[rng.choice(len(train), 1024)]
     int8 = to_tflite(model, "trial", float_inputs(typical.shape, typical.summary, encoding))
     inputs = typical.shape[:32], summary_codes(typical.summary[:32], encoding)

@@ -11,6 +11,7 @@ from host.research.papers.inputs import PolarisationInputs, Segmenter
 from host.research.papers.results import LearningCurve, MethodDetails, add_epoch
 from host.training.fitting import EarlyStopping, make_train_step
 from host.training.metrics import balanced_weights
+from host.training.networks import macs_of
 from host.training.tf_import import keras, silenced, tf
 
 # As in the paper.
@@ -102,7 +103,7 @@ def fit_aerosol_network(experiment: Experiment, name: str) -> FittedMethod:
     weighted = [layer for layer in model.layers if hasattr(layer, "kernel")]
     details: MethodDetails = {
         "parameters": sum(layer.count_params() for layer in weighted),
-        "macs": sum(math.prod((*layer.kernel.shape, *layer.output.shape[1:-1])) for layer in weighted),
+        "macs": macs_of(model),
         "empty_recall": float(np.mean(score(empties(experiment.test)).argmax(axis=1) == empty)),
         "learning_curve": curve,
     }

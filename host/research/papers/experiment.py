@@ -80,6 +80,7 @@ class RawPulses:
     # For each pulse, (samples, channels) calibrated and in the instrument's unit, with its background.
     waveforms: list[Floats]
     layout: WaveformLayout
+    folder: DataFolder
 
     @cached_property
     def envelopes(self) -> list[Floats]:
@@ -115,7 +116,9 @@ def prepare_experiment(folder: DataFolder, seed: int = 0, epochs: int | None = N
     parts = [dataset.split.train, dataset.split.validation, dataset.split.test]
     waveforms = read_waveforms(folder, join(parts))
     layout, rest = _measure_layout(folder, parts[0], waveforms[: len(parts[0])]), iter(waveforms)
-    train, validation, test = (RawPulses(part, list(islice(rest, len(part))), layout) for part in parts)
+    train, validation, test = (
+        RawPulses(part, list(islice(rest, len(part))), layout, folder) for part in parts
+    )
     return Experiment(dataset, layout, train, validation, test, seed, epochs)
 
 
@@ -127,6 +130,12 @@ def _trigger_signal(samples: Floats, instrument: Instrument) -> Floats:
 def common_rate_hz(*folders: DataFolder) -> float:
     first, *others = (recording for folder in folders for recording in folder.recordings)
     for other in others:
+        if other.segmented != first.segmented:
+            cut, stream = (first, other) if first.segmented else (other, first)
+            raise PolarpulseError(
+                f"{cut.path}: holds segmented pulses but {stream.path} is continuous, and these methods "
+                "read raw samples; use one kind"
+            )
         if not np.isclose(other.instrument.sample_rate_hz, first.instrument.sample_rate_hz, rtol=1e-3):
             raise PolarpulseError(
                 f"{other.path}: is sampled at {other.instrument.sample_rate_hz:g} Hz but {first.path} at "

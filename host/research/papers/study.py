@@ -46,6 +46,7 @@ from host.research.papers.seawater import DENSITIES, fit_network, fit_svm
 from host.training.dataset import select_pulses
 from host.training.metrics import confusion_of, logits_of, scores_of
 from host.training.model_summary import describe_model
+from host.training.pulses import reframe
 from host.training.trainer import train_folder
 from hw_sim.testing import Simulation, record_data
 
@@ -67,7 +68,9 @@ def _fit_default(experiment: Experiment) -> FittedMethod:
     network, summary = Network(bundle.member(INT8_MODEL), bundle.source), describe_model(bundle)
 
     def score(raw: RawPulses) -> Floats:
-        return logits_of(network, raw.pulses, bundle.manifest.encoding).astype(np.float32)
+        encoding = bundle.manifest.encoding
+        (pulses,) = reframe(raw.folder, [raw.pulses], encoding.framing)
+        return logits_of(network, pulses, encoding).astype(np.float32)
 
     details = MethodDetails(parameters=summary["parameters"], macs=summary["macs"], model_id=bundle.model_id)
     return FittedMethod(score, {**details, "float_accuracy": bundle.manifest.results["float"]["accuracy"]})
@@ -232,7 +235,7 @@ def _compare(
 
 def _unseen_pulses(unseen: DataFolder, experiment: Experiment) -> RawPulses:
     pulses = select_pulses(unseen, experiment.dataset.encoding.framing, np.random.default_rng(0)).pulses
-    return RawPulses(pulses, read_waveforms(unseen, pulses), experiment.layout)
+    return RawPulses(pulses, read_waveforms(unseen, pulses), experiment.layout, unseen)
 
 
 def _method_result(

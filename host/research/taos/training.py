@@ -129,7 +129,7 @@ def _train_network(
     inputs: Array, labels: Array, validation: Array, source: str, rng: np.random.Generator, epochs: int | None
 ) -> tuple[ImageNetwork, dict[str, int]]:
     """`validation` marks the patterns that only choose which weights to keep."""
-    from host.training.fitting import fit_arrays
+    from host.training.fitting import Descent
     from host.training.packaging import require_little_cost
     from host.training.tf_import import keras
 
@@ -143,7 +143,7 @@ def _train_network(
         return [_augment(inputs[drawn], recipe.noise, rng)], np.eye(classes, dtype=np.float32)[labels[drawn]]
 
     held_out, truth = inputs[validation], labels[validation]
-    steps = fit_arrays(model, draw, lambda: [[held_out]], truth, recipe)
+    steps = Descent(model, recipe.weight_decay).fit(draw, lambda: [[held_out]], truth, recipe.steps)
     network = ImageNetwork.convert(model, draw(_CALIBRATION_PATTERNS)[0][0], source)
     float_right = in_batches(lambda batch: model([batch]), held_out).argmax(axis=1) == truth
     require_little_cost(float_right, network.run(held_out)[0].argmax(axis=1), truth, source)

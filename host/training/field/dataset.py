@@ -16,7 +16,7 @@ from host.readers.field import FieldFolder, read_field_folder
 from host.readers.folder import DataFolder, joined_with
 from host.readers.taxa import taxa_of_data
 from host.training.dataset import LEAST_PULSES, Dataset, load_dataset
-from host.training.encoding import fit_encoding, fit_framing
+from host.training.encoding import cut_alike, fit_encoding, fit_framing
 from host.training.field.label_proportions import ENOUGH_PULSES, completed, find_populations
 from host.training.field.samples import recorded_totals
 from host.training.pulses import PulseSet, Reservoir, join, scan_recording
@@ -56,6 +56,11 @@ def load_field_dataset(cultures: DataFolder, path: Path, bins: int | None) -> Fi
     field = read_field_folder(path, cultures.instrument, cultures.classes, taxa_of_data(cultures.path, None))
     background, rng = len(cultures.classes), np.random.default_rng(0)
     folder = joined_with(cultures, RESERVED_LABELS[UNKNOWN], field.recordings)
+    if cut_alike(folder) is not folder:
+        raise PolarpulseError(
+            f"{cultures.path}: its segmented pulses are cut within the pulse, and a model would learn that "
+            "instead of what is in the water; cut them with background on both sides, or record streams"
+        )
     framing, first = fit_framing(folder, bins), len(cultures.recordings)
     pure = (
         load_dataset(replace(cultures, instrument=folder.instrument), framing) if cultures.classes else None

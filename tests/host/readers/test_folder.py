@@ -96,11 +96,6 @@ def test_a_copied_recording_is_refused(data, to, harm):
     assert all(part in message for part in ("copy.npy", "run-2.npy", harm))
 
 
-def test_cut_and_continuous_recordings_do_not_mix(data):
-    write_stream(data / "round" / "stream", "round", 3)
-    assert "stream.npy is continuous" in refused(data)
-
-
 def test_a_path_that_is_no_data_folder_is_refused(data):
     assert "not a folder" in refused(data / "flat" / "run-1.npy")
     assert "has no class folders" in refused(data / "flat")

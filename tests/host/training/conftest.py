@@ -21,6 +21,7 @@ def cut_data(tmp_path_factory):
 def cut_training(cut_data):
     rig, out = instrument_file(cut_data.parent), cut_data.with_name("cut.pulsemodel")
     arguments = ["train", cut_data, "--instrument", rig, "--out", out, "--seed", 3, "--json"]
+    arguments += ["--arch", "compact"]
     return subprocess.run(command("host", *arguments), capture_output=True, text=True)
 
 

@@ -5,10 +5,10 @@ from edge.contracts.bundle import INT8_MODEL, pack_bundle, unpack_bundle
 from edge.pulses.network import Network
 from host.training import networks
 from host.training.batches import choose_recipe
+from host.training.candidates import ARCHITECTURES
 from host.training.conversion import to_tflite
 from host.training.model_summary import describe_model
 from host.training.tf_import import keras
-from host.training.trainer import ARCHITECTURES
 
 
 @pytest.mark.parametrize(("counts", "is_deep"), [([300, 9000], False), ([50, 2000, 2000], True)])

@@ -64,7 +64,7 @@ def test_a_model_trained_on_streams_classifies_windows_of_varying_length(tmp_pat
 
 def test_the_same_data_and_seed_give_the_same_model_wherever_they_lie(cut_data, cut_bundle, tmp_path):
     moved = shutil.copytree(cut_data, tmp_path / "moved")
-    assert train(moved, instrument(), seed=3).model_id == cut_bundle.model_id
+    assert train(moved, instrument(), seed=3, architecture="compact").model_id == cut_bundle.model_id
 
 
 def test_xnnpack_takes_the_whole_network(cut_bundle):
@@ -85,7 +85,7 @@ def test_the_vgg_goes_through_the_same_converter_and_classes_alike_are_no_better
 
 
 def test_an_unknown_architecture_is_refused(cut_data):
-    with pytest.raises(PolarpulseError, match="use compact, lenet, alexnet, vgg, inception, resnet"):
+    with pytest.raises(PolarpulseError, match="use auto, kernels, compact, wide, lenet"):
         train(cut_data, instrument(), architecture="transformer")
 
 
