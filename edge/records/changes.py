@@ -132,7 +132,7 @@ def _shown(value: Any) -> str | None:
     if value is None:
         return None
     if isinstance(value, Mapping):
-        text = ", ".join(f"{key} = {_shown(each)}" for key, each in value.items())
+        text = ", ".join(f"{key} = {_shown(each)}" for key, each in value.items() if each not in ([], {}))
     elif isinstance(value, list):
         text = f"[{', '.join(str(_shown(each)) for each in value)}]"
     else:

@@ -55,7 +55,7 @@ def collector_unit(store: Path, sources: Sequence[str]) -> str:
     words: list[str | Path] = ["collect", store.resolve()]
     for source in sources:
         words += ["--from", str(broker_of(source)[0]) if is_mqtt(source) else Path(source).resolve()]
-    environment = [f"POLARPULSE_CONFIG={config_folder().resolve()}"]
+    environment = [f"POLARPULSE_CONFIG={config_folder().resolve()}", f"SQLITE_TMPDIR={store.resolve()}"]
     environment += ["POLARPULSE_ALLOW_PLAIN_MQTT=1"] * (os.environ.get("POLARPULSE_ALLOW_PLAIN_MQTT") == "1")
     arguments = " ".join(_quoted(word).replace("$", "$$") for word in words)
     return _UNIT.format(

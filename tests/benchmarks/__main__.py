@@ -19,7 +19,7 @@ OTHERS = (
     *("trigger", "photometer", "shapes", "accuracy", "calibration", "quantification", "concentrations"),
     *("natural_water", "sample"),
     *("faults", "swaps", "power_cuts", "soak", "mixtures", "schedule", "taos", "defocus"),
-    "notifications",
+    *("notifications", "sensors"),
 )
 
 failed = []
