@@ -169,6 +169,7 @@ def _model_text(result: dict[str, Any]) -> str:
     memory = result["memory"]
     facts = {
         "model": f"{result['model_id']} ({result['precision']})",
+        "name": result["model_name"],
         "instrument": f"{result['instrument']} ({', '.join(result['channels'])})",
         "classes": ", ".join(result["classes"]),
         "training data": result["origin"],

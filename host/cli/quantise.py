@@ -8,7 +8,14 @@ import typer
 from edge.console import JsonFlag
 from edge.contracts.errors import PolarpulseError
 from host.cli.evaluate import DataArgument
-from host.cli.train import OutOption, SeedOption, make_bundle, require_writable
+from host.cli.train import (
+    NameOption,
+    OutOption,
+    SeedOption,
+    make_bundle,
+    require_valid_name,
+    require_writable,
+)
 
 KERAS_SUFFIX = ".keras"
 
@@ -22,6 +29,7 @@ def quantise(
         typer.Option(metavar="INSTRUMENT", help="What recorded DATA. Default: the bundle's instrument."),
     ] = None,
     seed: SeedOption = 0,
+    name: NameOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Make an int8 bundle from a float network, with DATA to set its ranges and to test it.
@@ -34,12 +42,13 @@ def quantise(
     from host.training.trainer import quantise_bundle, quantise_keras
 
     require_writable(out)
+    require_valid_name(name)
     if model.suffix.lower() != KERAS_SUFFIX:
         bundle = load_model(model)
         folder = read_data_for(bundle, data, instrument)
-        make_bundle(lambda: quantise_bundle(bundle, folder, seed=seed), folder, out, as_json)
+        make_bundle(lambda: quantise_bundle(bundle, folder, seed=seed), folder, out, name, as_json)
     elif instrument is None:
         raise PolarpulseError(f"{model}: a Keras model does not say what it was made for; add --instrument")
     else:
         folder = read_data_folder(data, instrument)
-        make_bundle(lambda: quantise_keras(model, folder, seed=seed), folder, out, as_json)
+        make_bundle(lambda: quantise_keras(model, folder, seed=seed), folder, out, name, as_json)

@@ -21,6 +21,10 @@ OutOption = Annotated[Path, typer.Option(metavar="MODEL", help="The bundle to wr
 SeedOption = Annotated[
     int, typer.Option(min=0, max=2**32 - 1, help="The same data and seed give the same model.")
 ]
+NameOption = Annotated[
+    str | None,
+    typer.Option(metavar="TEXT", help="What logs and pages call the model. Default: the instrument's name."),
+]
 
 _LEFT_OUT = {
     "too_long": "too long",
@@ -73,6 +77,7 @@ def train(
             help="Give simulated DATA the noise, baseline and pulse shape of this unlabelled recording.",
         ),
     ] = None,
+    name: NameOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Train a classifier, quantise it to int8 and test it on held-out pulses.
@@ -85,6 +90,7 @@ def train(
     from host.training.trainer import train_folder
 
     require_writable(out)
+    require_valid_name(name)
     folder = read_data_folder(data, instrument, least_classes=0 if field else 2)
     make = partial(
         train_folder,
@@ -95,11 +101,13 @@ def train(
         like=like,
         field=field,
     )
-    make_bundle(make, folder, out, as_json)
+    make_bundle(make, folder, out, name, as_json)
 
 
-def make_bundle(make: Callable[[], "Bundle"], folder: "DataFolder", out: Path, as_json: bool) -> None:
-    from edge.contracts.bundle import SUFFIX
+def make_bundle(
+    make: Callable[[], "Bundle"], folder: "DataFolder", out: Path, name: str | None, as_json: bool
+) -> None:
+    from edge.contracts.bundle import SUFFIX, pack_bundle, unpack_bundle
     from edge.contracts.files import write_atomically
     from host.training.packaging import QuantisationError
 
@@ -108,16 +116,20 @@ def make_bundle(make: Callable[[], "Bundle"], folder: "DataFolder", out: Path, a
     except QuantisationError as error:
         stem = out.name.removesuffix(SUFFIX)
         names = (out.with_name(f"{stem}.float{f'-{n}' if n > 1 else ''}{SUFFIX}") for n in itertools.count(1))
-        kept = next(name for name in names if not name.exists())
+        kept = next(each for each in names if not each.exists())
         write_atomically(kept, error.float_bundle.packed)
         raise PolarpulseError(
             f"{error}; the float model is kept as {kept}: try `host quantise` on it with another --seed"
         ) from None
+    if name is not None:
+        named = bundle.manifest.model_copy(update={"name": name.strip()})
+        bundle = unpack_bundle(pack_bundle(named, bundle.members), bundle.source)
     write_atomically(out, bundle.packed)
     manifest = bundle.manifest
     result = {
         "path": str(out),
         "model_id": bundle.model_id,
+        "model_name": manifest.name,
         "classes": list(manifest.classes),
         "origin": manifest.origin,
         **manifest.results,
@@ -125,6 +137,11 @@ def make_bundle(make: Callable[[], "Bundle"], folder: "DataFolder", out: Path, a
         "skipped": [str(path) for path in folder.skipped],
     }
     report(result, _describe(result | {"classes": manifest.outputs}), as_json)
+
+
+def require_valid_name(name: str | None) -> None:
+    if name is not None and not (0 < len(name.strip()) <= 100 and name.isprintable()):
+        raise PolarpulseError("--name takes one line of 1 to 100 characters")
 
 
 def require_writable(out: Path) -> None:

@@ -79,6 +79,7 @@ def describe_model(bundle: Bundle) -> dict[str, Any]:
         "kind": "model",
         "model_kind": manifest.kind,
         "model_id": bundle.model_id,
+        "model_name": manifest.name,
         "precision": "int8" if is_int8 else "float32",
         "origin": manifest.origin,
         "instrument": manifest.instrument.name,

@@ -72,7 +72,10 @@ def test_quantising_needs_every_class_and_a_sound_architecture(cut_bundle, cut_d
 def test_a_users_model_becomes_a_bundle(folder, separator, tmp_path, capsys):
     model, out = saved(linear(*separator, "sigmoid"), tmp_path), tmp_path / "mine.pulsemodel"
     assert "add --instrument" in refusal("host", "quantise", model, folder.path, "--out", out)
-    quantise(model, folder.path, out, str(instrument_file(tmp_path, 2)))
+    with pytest.raises(PolarpulseError, match="--name takes one line"):
+        quantise(model, folder.path, out, name="two\nlines")
+    quantise(model, folder.path, out, str(instrument_file(tmp_path, 2)), name="Bøye, summer ")
+    assert read_bundle(out).manifest.name == "Bøye, summer"
     assert "optimistic if the network was trained on these recordings" in capsys.readouterr().out
     assert read_bundle(out).manifest.encoding.framing.bins == BINS
     assert evaluate(read_bundle(out), folder.path)["balanced_accuracy"] > 0.97
