@@ -1,16 +1,15 @@
 """The page of `host evaluate`: how a model fares on labelled recordings, and what is in them."""
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.stats import binomtest
 
 from edge import __version__
 from edge.contracts.bundle import Bundle
 from edge.contracts.manifest import Manifest
-from edge.quantify.unmixing import Z_INTERVAL
 from host.readers.folder import DataFolder
 from host.training.evaluation import evaluate, read_data_for
 from host.web.charts import confusion_chart
@@ -81,13 +80,14 @@ def _classes(result: Result, manifest: Manifest) -> Iterator[str]:
         right, pulses, answers = confusion[at, at], confusion[at].sum(), confusion[:, at].sum()
         wrong = np.where(np.arange(len(names)) == at, 0, confusion[at])
         taxon = manifest.taxa.get(name)
+        limits = binomtest(right, pulses).proportion_ci(method="wilson") if pulses else None
         rows.append(
             [
                 f"{name}\n{taxon.name}" if taxon else name,
                 f"{names[wrong.argmax()]} ({wrong.max() / pulses:.1%})" if wrong.any() else "",
                 f"{pulses:,}",
                 f"{right / pulses:.1%}" if pulses else "-",
-                "{:.1%} to {:.1%}".format(*_wilson_limits(right, pulses)) if pulses else "-",
+                f"{limits.low:.1%} to {limits.high:.1%}" if limits else "-",
                 f"{right / answers:.1%}" if answers and pulses else "-",
             ]
         )
@@ -100,12 +100,6 @@ def _classes(result: Result, manifest: Manifest) -> Iterator[str]:
         "The limits cover counting alone; another day's recordings can differ by more. Precision holds only "
         "for this mix of classes.",
     )
-
-
-def _wilson_limits(right: int, pulses: int) -> tuple[float, float]:
-    middle = (right + Z_INTERVAL**2 / 2) / (pulses + Z_INTERVAL**2)
-    reach = Z_INTERVAL * math.sqrt(right * (pulses - right) / pulses + Z_INTERVAL**2 / 4)
-    return max(middle - reach / (pulses + Z_INTERVAL**2), 0), middle + reach / (pulses + Z_INTERVAL**2)
 
 
 def _confusion(result: Result) -> Iterator[str]:

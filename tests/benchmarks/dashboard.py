@@ -80,12 +80,16 @@ def timed(work):
 def timed_in(browser, work):
     """The CPU time is the server's and that of the page's main thread, which follow one another."""
     server = next(one for one in psutil.Process().children() if "dashboard" in one.cmdline())
-    browser.execute_cdp_cmd("Performance.disable", {})
-    browser.execute_cdp_cmd("Performance.enable", {"timeDomain": "threadTicks"})
-    before_s, (wall_s, _) = sum(server.cpu_times()[:2]), timed(work)
-    metrics = browser.execute_cdp_cmd("Performance.getMetrics", {})["metrics"]
-    page_s = next(one["value"] for one in metrics if one["name"] == "TaskDuration")
-    return wall_s, sum(server.cpu_times()[:2]) - before_s + page_s
+
+    def spent():
+        metrics = browser.execute_cdp_cmd("Performance.getMetrics", {})["metrics"]
+        return {one["name"]: one["value"] for one in metrics} | {"server": sum(server.cpu_times()[:2])}
+
+    before, (wall_s, _), after = spent(), timed(work), spent()
+    # A new page counts from zero.
+    is_same_page = before["NavigationStart"] == after["NavigationStart"]
+    page_s = after["TaskDuration"] - before["TaskDuration"] * is_same_page
+    return wall_s, after["server"] - before["server"] + page_s
 
 
 def median_of(work, timer=timed):
@@ -125,6 +129,7 @@ def main():
         times["page, last 24 hours"] = median_of(lambda: page("?last=24h"))
         with served(node) as address, chromium(1280, 1350) as browser:
             browser.get("about:blank")
+            browser.execute_cdp_cmd("Performance.enable", {"timeDomain": "threadTicks"})
             timer = partial(timed_in, browser)
             times["Chromium, first after a restart"] = timer(lambda: visit(browser, address))
             times["Chromium, six months"] = median_of(lambda: visit(browser, address), timer)
