@@ -15,12 +15,14 @@ from host.explore.clusters import grown, suggest
 from host.explore.gates import Gate, Polygon, read_gate, save_gate
 from host.explore.recording import as_node
 from host.explore.sample import read_sample
+from host.readers.folder import read_data_folder
 from host.store.filters import ALL_TIME, RecordFilter
 from host.store.intervals import IntervalStore
+from host.training.encoding import cut_alike
 from tests.support.bundles import variant
 from tests.support.commands import run_json
 from tests.support.fleet import sql
-from tests.support.simulated_water import intervals_of, seawater
+from tests.support.simulated_water import intervals_of, seawater, water
 
 SECOND_DAY = RecordFilter.of("2026-06-02")
 SQUARE = {"x": "q", "y": "u", "points": [[-9, -9], [-9, 9], [9, 9], [9, -9]]}
@@ -114,6 +116,11 @@ def test_a_gate_gives_a_class_folder_and_counts(season, sample, bloom, tmp_path)
     again = api.classify(variant(), tmp_path / "bloom" / "part-01.parquet", seawater())
     assert again.q.to_numpy() == pytest.approx(sample.columns["q"][inside], abs=0.01)
     assert np.mean(again.label == np.take(sample.labels, sample.label[inside])) > 0.9
+    # Beside a culture's stream, training takes them for whole pulses.
+    (tmp_path / "culture").mkdir()
+    np.save(tmp_path / "culture" / "a.npy", water(3).samples)
+    data = read_data_folder(tmp_path, seawater())
+    assert cut_alike(data) is data
     run_json("host", "export", season, "--gate", path, "--out", tmp_path / "counts.csv")
     counts = pd.read_csv(tmp_path / "counts.csv").query("`class` == 'grown-1'")
     shown = [
