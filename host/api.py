@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -22,12 +23,13 @@ from edge.records.reader import Records
 from host.deploy.mirror import node_folder
 from host.deploy.preflight import require_quiet_on_noise
 from host.deploy.targets import send_update
-from host.export.formats import period_of, site_of
-from host.export.interval_tables import interval_tables
+from host.export.formats import Export
 from host.export.particle_tables import node_tables, recording_tables
+from host.export.spool import Request
 from host.readers.recordings import open_lab_recording
 from host.store.filters import Moment, RecordFilter
-from host.store.intervals import DatasetInfo, IntervalStore
+from host.store.grid import zone_named
+from host.store.intervals import IntervalStore
 from host.training.dataset import encode_data
 from host.training.evaluation import evaluate
 from host.training.field.evaluation import evaluate_field
@@ -101,11 +103,12 @@ def read_intervals(
     end: Moment = None,
     run: int | None = None,
     model: Bundle | str | Path | None = None,
+    timezone: str | None = None,
+    per_volume: str = "mL",
+    classes: str | Path | None = None,
 ) -> pd.DataFrame:
-    """A row per class and per "interval", "hour" or "day", as from `host export --per`."""
-    with Records(node_folder(node)) as records:
-        info = DatasetInfo(_store(records, model), RecordFilter.of(start, end, run))
-        return _frame(interval_tables(info, period_of(per), site_of(records.node)))
+    """Of a node or a store: a row per class and per "interval", "hour" or "day", as from `host export`."""
+    return _frame(_export(node, (start, end, run), {}, model, timezone, per_volume, classes).tables(per))
 
 
 def open_dataset(
@@ -117,24 +120,39 @@ def open_dataset(
     run: int | None = None,
     site: Mapping[str, Any] | None = None,
     model: Bundle | str | Path | None = None,
+    timezone: str | None = None,
+    per_volume: str = "mL",
+    classes: str | Path | None = None,
 ) -> "xarray.Dataset":
-    """What `host export` writes to NetCDF, in memory, and indexed by the names of classes and channels."""
+    """What `host export` writes to NetCDF, in memory, indexed by the names of nodes, classes and so on."""
     import xarray
 
-    from host.export.netcdf import write_netcdf
-
-    with Records(node_folder(node)) as records, TemporaryDirectory() as folder:
-        info = DatasetInfo(_store(records, model), RecordFilter.of(start, end, run))
-        path = Path(folder, "intervals.nc")
-        write_netcdf(info, period_of(per), site_of(records.node, site), path)
+    export = _export(node, (start, end, run), site or {}, model, timezone, per_volume, classes)
+    with TemporaryDirectory() as folder:
+        export.write_netcdf(path := Path(folder, "intervals.nc"), per)
         dataset = xarray.load_dataset(path)
+    if "node" in dataset.dims:
+        dataset = dataset.assign_coords(node=dataset["node_name"].values)
     for label in {"class_name", "taxon_name", "channel_name"}.intersection(dataset.coords):
         dataset = dataset.set_xindex(label)
     return dataset
 
 
-def _store(records: Records, model: Bundle | str | Path | None) -> IntervalStore:
-    return IntervalStore(records, model=load_model(model) if model else None)
+def _export(
+    node: str | Path,
+    limits: tuple[Moment, Moment, int | None],
+    site: Mapping[str, Any],
+    model: Bundle | str | Path | None,
+    timezone: str | None,
+    per_volume: str,
+    classes: str | Path | None,
+) -> Export:
+    zone, open_store = (
+        zone_named(timezone),
+        partial(IntervalStore, model=load_model(model) if model else None),
+    )
+    request = Request(RecordFilter.of(*limits, zone), open_store=open_store, site=site)
+    return Export(node, request, zone, per_volume, Path(classes) if classes else None)
 
 
 def _tabulate(

@@ -14,12 +14,12 @@ from pydantic import (
     model_validator,
 )
 
-from edge.contracts.documents import StrictModel
+from edge.contracts.documents import StrictModel, validate
 from edge.contracts.field_model import FieldModel
 from edge.contracts.instrument import Instrument, Name
 from edge.contracts.particles import RESERVED_LABELS, UNKNOWN
 from edge.contracts.sidecar import Origin
-from edge.contracts.taxa import Taxon
+from edge.contracts.taxa import Factors, Taxon
 
 # Version 2 added `field`, `baseline` and more bins. A bundle with none of them is written as version 1, which
 # every node takes.
@@ -136,6 +136,10 @@ class ConfusionModel(StrictModel):
             raise ValueError("a class's chances must add up to less than 1")
 
 
+class _Factors(StrictModel):
+    factors: dict[Name, Factors]
+
+
 class BaseManifest(StrictModel):
     """How the manifest of every kind of bundle begins. Each kind narrows `kind` to its own."""
 
@@ -169,6 +173,11 @@ class Manifest(BaseManifest):
     def outputs(self) -> tuple[str, ...]:
         """What the network's logits stand for. A field model's last is the background."""
         return (*self.classes, RESERVED_LABELS[UNKNOWN]) if self.field else self.classes
+
+    @property
+    def factors(self) -> dict[str, Factors]:
+        """By class. They lie in `training`, so that a node of any version takes the bundle."""
+        return validate(_Factors, {"factors": self.training.get("factors", {})}, self.name).factors
 
     @property
     def margin_bins(self) -> int:

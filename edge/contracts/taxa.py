@@ -1,4 +1,4 @@
-"""What species a class stands for. A DATA folder declares it, and the bundle carries it to every export."""
+"""What species a class is, and how much matter. classes.toml declares it, and bundles carry it to exports."""
 
 from pydantic import Field, field_validator
 
@@ -24,3 +24,13 @@ class Taxon(StrictModel):
     @property
     def lsid(self) -> str | None:
         return None if self.aphia_id is None else f"urn:lsid:marinespecies.org:taxname:{self.aphia_id}"
+
+
+class Factors(StrictModel):
+    """The mean of one particle of a class."""
+
+    biovolume_um3: float | None = Field(default=None, gt=0, le=1e15)
+    carbon_pg: float | None = Field(default=None, gt=0, le=1e15)
+    mass_pg: float | None = Field(default=None, gt=0, le=1e15)
+    # Their standard uncertainty, as a share. The default is that of a volume from a table, not from the site.
+    uncertainty: float = Field(default=0.3, ge=0, le=1)

@@ -54,12 +54,17 @@ class Abundances:
     is_open: bool
 
 
-class _Bounds(NamedTuple):
+class Bounds(NamedTuple):
     value: Vector
     low: Vector
     high: Vector
 
-    def times(self, other: "_Bounds") -> "_Bounds":
+    @classmethod
+    def lognormal(cls, value: Vector | float, uncertainty: Vector | Sequence[float]) -> "Bounds":
+        """From a standard uncertainty, as a share."""
+        return cls(*value * np.exp(np.outer([0, -Z_INTERVAL, Z_INTERVAL], uncertainty)))
+
+    def times(self, other: "Bounds") -> "Bounds":
         """Independent errors add in quadrature, on each side by itself, as ratios to the value."""
         value = self.value * other.value
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -67,15 +72,15 @@ class _Bounds(NamedTuple):
             low = np.where(value > 0, value * np.exp(-below), 0)
         # Written so that a count of zero keeps its upper limit.
         above = np.hypot((self.high - self.value) * other.value, self.high * (other.high - other.value))
-        return _Bounds(value, low, value + above)
+        return Bounds(value, low, value + above)
 
-    def widened(self, below: float, above: float) -> "_Bounds":
+    def widened(self, below: float, above: float) -> "Bounds":
         """By these factors, for a systematic error."""
-        return _Bounds(self.value, self.low * min(below, 1), self.high * max(above, 1))
+        return Bounds(self.value, self.low * min(below, 1), self.high * max(above, 1))
 
-    def at(self, index: int, is_lower_bound: bool = False) -> Estimate:
-        value, low, high = (float(each[index]) for each in self)
-        return Estimate(value, low, None if is_lower_bound else high)
+    def estimates(self, is_lower_bound: bool = False) -> list[Estimate]:
+        highs = [None] * len(self.high) if is_lower_bound else self.high.tolist()
+        return [*map(Estimate, self.value.tolist(), self.low.tolist(), highs)]
 
 
 def estimate_abundances(sums: IntervalSums, is_stream: bool, merged: bool) -> Abundances:
@@ -111,12 +116,11 @@ def estimate_abundances(sums: IntervalSums, is_stream: bool, merged: bool) -> Ab
             [share.low[:-1] - systematic, share.high[:-1] + systematic], 0, 1
         )
         limit[:-2] = np.minimum(limit[:-2] + systematic, 1)
-    columns: dict[str, list[object]] = {"count": counts.round().astype(int).tolist()}
-    places = range(len(counts))
+    columns: dict[str, Sequence[object]] = {"count": counts.round().astype(int).tolist()}
     if shares:
         factor = references[0].share_factor if references else 1
         published = _of_all_particles(_with_scale_error(share, references), factor) if references else share
-        columns["share"] = [*(published.at(place) for place in places[:-1]), None]
+        columns["share"] = [*published.estimates()[:-1], None]
         columns["detection_limit_share"] = [*np.minimum(factor * limit[:-2], 1).tolist(), None, None]
 
     if is_stream and live_s:
@@ -130,7 +134,7 @@ def estimate_abundances(sums: IntervalSums, is_stream: bool, merged: bool) -> Ab
         if merged:
             rate.low[-1], rate.value[-1] = np.maximum([rate.low[-1], rate.value[-1]], passed.least_per_s)
         widened = _with_scale_error(rate, references)
-        columns["rate_per_s"] = [widened.at(place, is_lower_bound) for place in places]
+        columns["rate_per_s"] = widened.estimates(is_lower_bound)
         if flow:
             # In a crowd the threshold rises, so that the few pulses found would seem to fill a tiny volume.
             ml_per_s, uncertainty = effective_flow(0 * heights if passed.beyond_range else heights, flow)
@@ -143,11 +147,9 @@ def estimate_abundances(sums: IntervalSums, is_stream: bool, merged: bool) -> Ab
                     )
             # The interval holds both the stated flow and the one that the pulses' widths imply.
             slowness = 1 / (1 + float(sums["flow_excess_frames"]) / live_frames)
-            per_ml = rate.times(
-                _Bounds(*np.exp(np.outer([0, -Z_INTERVAL, Z_INTERVAL], uncertainty)) / ml_per_s)
-            ).widened(slowness, slowness)
+            per_ml = rate.times(Bounds.lognormal(1 / ml_per_s, uncertainty)).widened(slowness, slowness)
             least_rate = np.maximum(limit * total.value, _SURE_OF_ONE / live_s)
-            columns["concentration_per_ml"] = [per_ml.at(place, is_lower_bound) for place in places]
+            columns["concentration_per_ml"] = per_ml.estimates(is_lower_bound)
             columns["volume_ml"] = (ml_per_s * live_s).tolist()
             columns["volume_uncertainty"] = uncertainty.tolist()
             if not is_lower_bound:
@@ -171,27 +173,27 @@ def estimate_abundances(sums: IntervalSums, is_stream: bool, merged: bool) -> Ab
     )
 
 
-def _with_scale_error(bounds: _Bounds, references: Sequence[ReferenceFit]) -> _Bounds:
+def _with_scale_error(bounds: Bounds, references: Sequence[ReferenceFit]) -> Bounds:
     if not any(uncertainty := [each.scale_uncertainty for each in references]):
         return bounds
-    return bounds.times(_Bounds(*np.exp(np.outer([0, -Z_INTERVAL, Z_INTERVAL], [*uncertainty, 0, 0]))))
+    return bounds.times(Bounds.lognormal(1, [*uncertainty, 0, 0]))
 
 
-def _of_all_particles(share: _Bounds, factor: float) -> _Bounds:
+def _of_all_particles(share: Bounds, factor: float) -> Bounds:
     """A microscope also counts particles that are too dim to trigger. They join the unknown ones."""
     scaled = factor * np.array(share)
     scaled[:, -2] += 1 - factor
-    return _Bounds(*scaled.clip(0, 1))
+    return Bounds(*scaled.clip(0, 1))
 
 
 def total_rate(sums: IntervalSums) -> Estimate:
     """Of all particles, per second. There must be live time."""
-    return _total_rate(sums, arrivals(sums)).at(0)
+    return _total_rate(sums, arrivals(sums)).estimates()[0]
 
 
 def _in_open_water(
-    share: _Bounds, limit: Vector, shares: Fractions, unexplained: float
-) -> tuple[_Bounds, Vector]:
+    share: Bounds, limit: Vector, shares: Fractions, unexplained: float
+) -> tuple[Bounds, Vector]:
     """Untrained particles may look exactly like a class, so its labels bound it only from above."""
     passing = 1 if shares.misfit else _PASSING_PER_REJECTED * unexplained
     low, high = share.low.copy(), share.high.copy()
@@ -201,13 +203,13 @@ def _in_open_water(
     high[:-2] = np.minimum(high[:-2] + np.minimum(_REJECTED_PER_LABELLED * high[:-2], unexplained), 1)
     # With next to nothing labelled, it may as well be the instrument that is not the model's.
     high[:-2] = np.maximum(high[:-2], unexplained * (unexplained > _ALL_BUT_WHOLLY))
-    return _Bounds(share.value, low, high), np.append(limit[:-2] + passing, limit[-2:])
+    return Bounds(share.value, low, high), np.append(limit[:-2] + passing, limit[-2:])
 
 
-def _share_bounds(shares: Fractions | None) -> tuple[_Bounds, Vector]:
+def _share_bounds(shares: Fractions | None) -> tuple[Bounds, Vector]:
     if shares is None:
-        return _Bounds(*np.ones((3, 2))), np.zeros(2)
-    bounds = _Bounds(
+        return Bounds(*np.ones((3, 2))), np.zeros(2)
+    bounds = Bounds(
         np.append(shares.share, [shares.unknown_share, 1]),
         np.append(shares.share_low, [shares.unknown_share_low, 1]),
         np.append(shares.share_high, [shares.unknown_share_high, 1]),
@@ -215,7 +217,7 @@ def _share_bounds(shares: Fractions | None) -> tuple[_Bounds, Vector]:
     return bounds, np.append(shares.detection_limit, [0, 0])
 
 
-def _total_rate(sums: IntervalSums, passed: Arrivals) -> _Bounds:
+def _total_rate(sums: IntervalSums, passed: Arrivals) -> Bounds:
     counts = sums["heights"].sum(axis=1)
     # Unlabelled pulses are taken to be empty as often as the labelled ones were.
     empty_share = counts[EMPTY_ROW] / max(counts.sum() - counts[UNLABELLED_ROW], 1)
@@ -224,7 +226,7 @@ def _total_rate(sums: IntervalSums, passed: Arrivals) -> _Bounds:
         * passed.effective_fraction
     )
     limits = np.array([[effective_count], *([each] for each in poisson_limits(effective_count))])
-    return _Bounds(*limits * (passed.factor / passed.effective_fraction / sums.live_s))
+    return Bounds(*limits * (passed.factor / passed.effective_fraction / sums.live_s))
 
 
 def poisson_limits(count: float) -> tuple[float, float]:
@@ -236,7 +238,7 @@ def poisson_limits(count: float) -> tuple[float, float]:
     return limit(count, -Z_INTERVAL), limit(count + 1, Z_INTERVAL)
 
 
-def _with_hidden(share: _Bounds, limit: Vector, heights: Vector, factor: float) -> tuple[_Bounds, Vector]:
+def _with_hidden(share: Bounds, limit: Vector, heights: Vector, factor: float) -> tuple[Bounds, Vector]:
     """From shares of the pulses seen to shares of the particles that passed: more dim ones were hidden."""
     if factor == 1 or not share.value[:-1].any():
         return share, limit
@@ -249,10 +251,10 @@ def _with_hidden(share: _Bounds, limit: Vector, heights: Vector, factor: float) 
     error = _BLEND_ERROR * (blends + max(blends - _CROWDED, 0))
     systematic = Z_INTERVAL * error * np.append(np.ones(len(counts) - 1), 0)
     value, low, high = share.times(
-        _Bounds(factors, factors * np.exp(-systematic), factors * np.exp(systematic))
+        Bounds(factors, factors * np.exp(-systematic), factors * np.exp(systematic))
     )
     low[:-2] = np.maximum(low[:-2] - _CROWD_PHANTOM * max(blends**2 - _CROWDED**2, 0), 0)
     low[-2] = max(low[-2] - max(_BLENDS_UNKNOWN * blends, _CROWD_UNKNOWN * blends**2), 0)
-    return _Bounds(np.minimum(value, 1), np.minimum(low, 1), np.minimum(high, 1)), np.minimum(
+    return Bounds(np.minimum(value, 1), np.minimum(low, 1), np.minimum(high, 1)), np.minimum(
         limit * factors, 1
     )

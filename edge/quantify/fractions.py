@@ -37,6 +37,8 @@ _TRUSTED_COUNT = 20
 _MOST_UNEVEN = 1.1
 _MOST_COINCIDENT = 0.95
 _SWAMPED, _SWAMPED_SLACK = 0.75, 2
+_MOST_REMEMBERED = 8
+_remembered: dict[int, tuple[Manifest, Templates]] = {}
 
 Vector = NDArray[np.float64]
 
@@ -121,7 +123,7 @@ def estimate_fractions(histogram: Vector, manifest: Manifest) -> Fractions:
         table = histogram.reshape(labels, -1)
         observed = np.append(table[:-1, :-1], table[-1, :-1].sum())
         counts, coincident = table.sum(axis=1), table[:, -1]
-        mixture = unmix(observed, _templates(manifest.correction, labels, manifest.outcomes))
+        mixture = unmix(observed, _templates_of(manifest))
     # A label with hardly an isolated pulse is either blends of others or a class that looks like blends.
     swamped = coincident[:-1] > _SWAMPED * counts[:-1] + _SWAMPED_SLACK
     return Fractions(
@@ -148,6 +150,16 @@ def _site_templates(correction: ConfusionModel, field: FieldModel) -> FieldTempl
     assert field.background
     classes = _templates(correction, len(field.references), len(field.cells))
     return field_templates(classes, field.background, squared_distances(field))
+
+
+def _templates_of(manifest: Manifest) -> Templates:
+    """Remembered by identity, as hashing a manifest takes longer than making them."""
+    if (known := _remembered.get(id(manifest))) is None:
+        if len(_remembered) >= _MOST_REMEMBERED:
+            _remembered.clear()
+        templates = _templates(manifest.correction, len(manifest.classes) + 1, manifest.outcomes)
+        known = _remembered[id(manifest)] = manifest, templates
+    return known[1]
 
 
 def _templates(correction: ConfusionModel | None, classes: int, outcomes: int) -> Templates:

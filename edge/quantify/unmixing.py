@@ -72,9 +72,11 @@ def unmix(observed: Array, templates: Templates) -> Mixture:
         weighted = probabilities / ((assumed + assumed**2 * templates.template_error) @ probabilities)
         normal = weighted @ probabilities.T
         # Classes that the model cannot tell apart then get wide intervals, not an error.
-        normal[np.diag_indices_from(normal)] *= 1 + 1e-9
-        particles = non_negative_solution(normal, weighted @ observed)
-        assumed = particles + 0.5 + _ASSUMED_EXCESS * np.sqrt(np.abs(np.linalg.inv(normal).diagonal()))
+        normal.flat[:: len(normal) + 1] *= 1 + 1e-9
+        inverse, target = np.linalg.inv(normal), weighted @ observed
+        if (particles := inverse @ target).min() < 0:
+            particles = non_negative_solution(normal, target, particles > 0)
+        assumed = particles + 0.5 + _ASSUMED_EXCESS * np.sqrt(np.abs(inverse.diagonal()))
     share = particles / particles.sum()
     # What one particle of each outcome adds to the unconstrained estimate of each class.
     gain = np.linalg.solve(normal, weighted)
@@ -83,13 +85,13 @@ def unmix(observed: Array, templates: Templates) -> Mixture:
     # Of classes that come out exactly alike, only the sum is known.
     alike = np.abs((gain * probabilities).sum(axis=1) - 1) > 1e-3
     low[alike], high[alike], limit[alike] = 0, 1, 1
-    return Mixture(share, np.clip(low, 0, share), np.clip(high, share, 1), np.minimum(limit, 1), misfit)
+    return Mixture(share, low.clip(0, share), high.clip(share, 1), np.minimum(limit, 1), misfit)
 
 
-def non_negative_solution(normal: Array, target: Array) -> Array:
-    """Block principal pivoting, with Murty's single exchanges once it has had its turn."""
+def non_negative_solution(normal: Array, target: Array, free: NDArray[np.bool_] | None = None) -> Array:
+    """Block principal pivoting, with Murty's single exchanges once it has had its turn. `free` is a guess."""
     size = len(target)
-    free, tolerance = np.ones(size, bool), 1e-9 * np.abs(target).max()
+    free, tolerance = np.ones(size, bool) if free is None else free, 1e-9 * np.abs(target).max()
     for attempt in range(10 * size):
         solution = np.zeros(size)
         solution[free] = np.linalg.solve(normal[free][:, free], target[free])
@@ -115,7 +117,7 @@ def _intervals(
     own_scatter, other_scatter = scatter.diagonal(), (scatter * others).sum(axis=1)
     own_error, other_error = template_error.diagonal(), (template_error * others**2).sum(axis=1)
     # A sample that fits badly has particles where none were expected, and they may pass for this class.
-    other_error *= np.clip(dispersion / _USUAL_DISPERSION, 1, _MOST_WIDENING)
+    other_error *= min(max(dispersion / _USUAL_DISPERSION, 1), _MOST_WIDENING)
     # The variance of the estimate if the share were s is v0 + v1 s + v2 s^2. It is the sum of sampling,
     # s (1 - s) / total; misclassification, linear in s; and the correction's error, in s^2 and (1 - s)^2.
     v0 = other_scatter / total + other_error + _OUTLIER_PARTICLES * templates.template_error.any() / total**2

@@ -6,8 +6,8 @@ It needs neither particles nor bundle. The satellite link, `edge status` and `ho
 import heapq
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, reduce
+from dataclasses import dataclass
+from functools import cache, lru_cache, reduce
 from itertools import groupby
 from operator import or_
 from typing import NamedTuple
@@ -15,21 +15,21 @@ from typing import NamedTuple
 import numpy as np
 
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.intervals import WARNINGS, Abundance, Estimate, Health, Interval, Qartod, QcFlag
+from edge.contracts.intervals import WARNINGS, Health, Interval, QcFlag
 from edge.contracts.manifest import Manifest
 from edge.quantify.abundance import Abundances, estimate_abundances
 from edge.quantify.interval_sums import EMPTY_ROW, UNLABELLED_ROW, IntervalSums
 from edge.quantify.quality import FAILING, QcResult, check_fit, qartod_flags
-from edge.quantify.readings import mean_readings, readings_of
+from edge.quantify.readings import readings_of
 from edge.records.clock import utc_from_microseconds, utc_in_microseconds
+from edge.records.means import CLOCKS_WORST_FIRST, mean_interval
 from edge.records.reader import Records, Run
 from edge.records.sbd_intervals import read_sbd_intervals
 
 HOUR_US = 3_600_000_000
 # An interval under this share of the one before is a stub, cut short by the end of its run or a new model.
 STUB_SHARE = 0.25
-_CLOCKS_WORST_FIRST = ("replayed", "unsynchronised", "stated", "corrected", "synchronised")
-_FLAGS_WORST_FIRST = (Qartod.FAIL, Qartod.SUSPECT, Qartod.PASS, Qartod.NOT_EVALUATED, Qartod.MISSING)
+_flags = lru_cache(maxsize=256)(qartod_flags)
 
 
 class DamagedInterval(PolarpulseError):
@@ -63,6 +63,27 @@ class StoredInterval(NamedTuple):
 
 def middle_us(interval: Interval) -> int:
     return (utc_in_microseconds(interval.start_utc) + utc_in_microseconds(interval.end_utc)) // 2
+
+
+def setup_of(one: Interval) -> object:
+    """A satellite report joins the intervals for which this is equal."""
+    return one.model_id, one.instrument, one.calibration_id, one.flow, one.origin, not one.duration_s
+
+
+def joined(rows: Sequence[StoredInterval]) -> StoredInterval:
+    """The first row, with the span and the warnings of all. Its `statistics` stay its own."""
+    dead = {index for text in {row.dead_channels for row in rows} for index in json.loads(text)}
+    return rows[0]._replace(
+        closed=all(row.closed for row in rows),
+        faults=reduce(or_, (row.faults for row in rows)),
+        tested=reduce(or_, (row.tested for row in rows)),
+        dead_channels=json.dumps(sorted(dead)),
+        clock=min({row.clock for row in rows}, key=CLOCKS_WORST_FIRST.index),
+        start_us=min(row.start_us for row in rows),
+        end_us=max(row.end_us for row in rows),
+        parts=sum(row.parts for row in rows),
+        last_id=rows[-1].id,
+    )
 
 
 @cache
@@ -99,8 +120,7 @@ class Aggregator:
             return (row.middle_us // step_us, self.setup(row)) if step_us else row.id
 
         def interval_key(one: Interval) -> object:
-            setup = one.model_id, one.instrument, one.calibration_id, one.flow, one.origin, not one.duration_s
-            return middle_us(one) // step_us, setup
+            return middle_us(one) // step_us, setup_of(one)
 
         estimated = filter(None, (self.estimate(parts) for _, parts in groupby(rows, row_key)))
         merged = heapq.merge(estimated, reports, key=lambda one: one.start_utc)
@@ -110,7 +130,7 @@ class Aggregator:
         for _, group in groupby(merged, interval_key):
             parts = list(group)
             needs_average = len(parts) > 1 and any(one.summary for one in parts)
-            yield from [_average_reports(parts)] if needs_average else parts
+            yield from [mean_interval(parts)] if needs_average else parts
 
     def estimate(self, rows: Iterable[StoredInterval]) -> Interval | None:
         """One interval from rows with one set-up. It has every warning of its parts."""
@@ -131,21 +151,7 @@ class Aggregator:
                 if not self.on_damaged:
                     raise error from None
                 self.on_damaged(error)
-        if not (sums and intact):
-            return None
-        dead = {index for text in {row.dead_channels for row in intact} for index in json.loads(text)}
-        total = intact[0]._replace(
-            closed=all(row.closed for row in intact),
-            faults=reduce(or_, (row.faults for row in intact)),
-            tested=reduce(or_, (row.tested for row in intact)),
-            dead_channels=json.dumps(sorted(dead)),
-            clock=min({row.clock for row in intact}, key=_CLOCKS_WORST_FIRST.index),
-            start_us=min(row.start_us for row in intact),
-            end_us=max(row.end_us for row in intact),
-            parts=sum(row.parts for row in intact),
-            last_id=intact[-1].id,
-        )
-        return total, sums
+        return (joined(intact), sums) if sums and intact else None
 
     def latest(self, rows: Sequence[StoredInterval], reports: Sequence[Interval]) -> Interval | None:
         """Of the last two `rows`, newest first, the one that best shows the present; or a later report.
@@ -205,7 +211,7 @@ def estimate_interval(row: StoredInterval, sums: IntervalSums, run: Run) -> Inte
         shares_corrected=bool(shares and shares.corrected),
         lower_bound=merged or bool(rate and rate.high is None),
         health=_health(sums, abundances, qc),
-        flags=qartod_flags(qc, has_data=sums.live_s > 0),
+        flags=dict(_flags(qc, sums.live_s > 0)),
         warnings=warning_names(qc.flags),
         readings=readings_of(sums),
     )
@@ -228,82 +234,4 @@ def _health(sums: IntervalSums, abundances: Abundances, qc: QcResult) -> Health:
         else float(sums.manifest is not None),
         too_long=int(sums["too_long"]),
         dead_channels=tuple(sums.instrument.channels[index] for index in sorted(qc.dead_channels)),
-    )
-
-
-def _average_reports(parts: Sequence[Interval]) -> Interval:
-    """A satellite report has estimates but no sums, so values and limits are averaged over live time.
-
-    This treats the parts' errors as fully correlated, as those of the flow and the model are. Counting errors
-    are not, so the confidence interval is wider than one from the sums would be.
-    """
-    live_s = [one.live_s for one in parts]
-    # A class that a lost message held is not known for the whole.
-    names = [name for name in parts[0].classes if all(name in one.classes for one in parts)]
-    unknown = [one.unknown for one in parts if one.unknown]
-    return replace(
-        parts[0],
-        start_utc=min(one.start_utc for one in parts),
-        end_utc=max(one.end_utc for one in parts),
-        clock=min((one.clock for one in parts), key=_CLOCKS_WORST_FIRST.index),
-        closed=all(one.closed for one in parts),
-        duration_s=sum(one.duration_s for one in parts),
-        live_s=sum(live_s),
-        total=_mean_abundance([one.total for one in parts], live_s),
-        classes={name: _mean_abundance([one.classes[name] for one in parts], live_s) for name in names},
-        unknown=_mean_abundance(unknown, live_s) if unknown else None,
-        shares_corrected=any(one.shares_corrected for one in parts),
-        lower_bound=any(one.lower_bound for one in parts),
-        health=_mean_health(parts),
-        flags={
-            test: min((one.flags[test] for one in parts), key=_FLAGS_WORST_FIRST.index)
-            for test in parts[0].flags
-        },
-        warnings=tuple(name for name in WARNINGS if any(name in one.warnings for one in parts)),
-        summary=True,
-        readings=mean_readings([one.readings for one in parts], [one.duration_s for one in parts]),
-    )
-
-
-def _mean(values: Sequence[float], weights: Sequence[float]) -> float:
-    return sum(value * weight for value, weight in zip(values, weights, strict=True)) / (sum(weights) or 1)
-
-
-def _mean_estimate(estimates: Sequence[Estimate | None], live_s: Sequence[float]) -> Estimate | None:
-    """Not known unless it is for every part that had live time."""
-    weights = [each for each in live_s if each]
-    known = [one for one, each in zip(estimates, live_s, strict=True) if one and each]
-    if not known or len(known) < len(weights):
-        return None
-    highs = [one.high for one in known if one.high is not None]
-    return Estimate(
-        _mean([one.value for one in known], weights),
-        _mean([one.low for one in known], weights),
-        _mean(highs, weights) if len(highs) == len(known) else None,
-    )
-
-
-def _mean_abundance(parts: Sequence[Abundance], live_s: Sequence[float]) -> Abundance:
-    volumes = [one.volume_ml for one, each in zip(parts, live_s, strict=True) if each]
-    return Abundance(
-        sum(one.count for one in parts),
-        rate_per_s=_mean_estimate([one.rate_per_s for one in parts], live_s),
-        concentration_per_ml=_mean_estimate([one.concentration_per_ml for one in parts], live_s),
-        volume_ml=sum(filter(None, volumes)) if volumes and None not in volumes else None,
-    )
-
-
-def _mean_health(parts: Sequence[Interval]) -> Health:
-    healths, counts = [one.health for one in parts], [one.total.count for one in parts]
-    noisy = [(one.health.trigger_noise, one.duration_s) for one in parts if one.health.trigger_noise]
-    return Health(
-        baseline=None,
-        channel_noise=None,
-        trigger_noise=_mean(*zip(*noisy, strict=True)) if noisy else None,
-        saturated_share=_mean([one.saturated_share for one in healths], counts),
-        coincident_share=_mean([one.coincident_share for one in healths], counts),
-        hidden_share=_mean([one.hidden_share for one in healths], counts),
-        classified_share=_mean([one.classified_share for one in healths], [max(each, 1) for each in counts]),
-        too_long=None,
-        dead_channels=tuple(dict.fromkeys(name for one in healths for name in one.dead_channels)),
     )

@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -20,6 +20,18 @@ ModelOption = Annotated[
     typer.Option(metavar="MODEL", help="Estimate the intervals again with this model, from the sample."),
 ]
 RunOption = Annotated[int | None, typer.Option(help="Only this run.")]
+ZoneOption = Annotated[
+    str | None,
+    typer.Option(metavar="ZONE", help="Of days, --start and --end: Europe/Berlin or +02:00. Default: UTC."),
+]
+StoreArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="NODE|STORE",
+        help="A node folder, ssh://USER@HOST[/FOLDER], or a store of `host collect`.",
+        show_default=False,
+    ),
+]
 ReplayOption = Annotated[
     str | None,
     typer.Option("--instrument", metavar="INSTRUMENT", help="That of a recording given in place of a node."),
@@ -57,7 +69,7 @@ class Per(str, Enum):
 
 
 def export(
-    node: NodeArgument,
+    node: StoreArgument,
     out: Annotated[
         Path, typer.Option(metavar="FILE", help="A table (.csv, .parquet), NetCDF (.nc) or FCS (.fcs).")
     ],
@@ -68,6 +80,10 @@ def export(
     start: StartOption = None,
     end: EndOption = None,
     run: RunOption = None,
+    timezone: ZoneOption = None,
+    per_volume: Annotated[
+        str | None, typer.Option(metavar="mL|L|cm3|m3", help="What concentrations are per. Default: mL.")
+    ] = None,
     site: Annotated[
         list[str] | None,
         typer.Option(
@@ -76,7 +92,7 @@ def export(
     ] = None,
     classes: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="A classes.toml that names the taxa. Default: the model's own."),
+        typer.Option(metavar="FILE", help="A classes.toml of taxa and factors. Default: the model's own."),
     ] = None,
     waveforms: Annotated[
         bool,
@@ -89,37 +105,48 @@ def export(
     instrument: ReplayOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write a node's particles or concentrations to a file. The node may be running.
+    """Write the particles or concentrations of a node, or those of a whole store, to a file.
 
     Example: host export buoy --out june.nc --per hour --start 2026-06-01 --end 2026-07-01
+
+    Example: host export fleet --out season.nc --per day --timezone Europe/Berlin --per-volume L
     """
     from edge.contracts.settings import read_node_instrument
     from edge.records.reader import Records
     from host.explore.gates import GateLabeller, read_gate
-    from host.export.formats import export_records, site_of
+    from host.export.formats import Export
+    from host.export.spool import Request
     from host.export.waveforms import export_waveforms
     from host.store.filters import RecordFilter
+    from host.store.grid import zone_named
     from host.store.intervals import IntervalStore
     from host.training.models import load_model
 
-    if waveforms and (per or classes or site):
-        raise PolarpulseError("--waveforms writes a row per sample; leave out --per, --classes and --site")
+    if waveforms and (per or classes or site or per_volume):
+        raise PolarpulseError(
+            "--waveforms writes a row per sample; leave out --per, --per-volume, --classes and --site"
+        )
     if sum(map(bool, (waveforms, model, gate))) > 1:
         raise PolarpulseError("--waveforms, --model and --gate each choose what is written; give one of them")
-    wanted, changes = RecordFilter.of(start, end, run), dict(map(_key_and_value, site or ()))
-    with opened(node, instrument, model) as folder, Records(folder) as records:
+    zone, changes = zone_named(timezone), dict(map(_key_and_value, site or ()))
+    wanted = RecordFilter.of(start, end, run, zone)
+    bundle, region = load_model(model) if model else None, read_gate(gate) if gate else None
+
+    def relabelled(records: Records, cached: bool) -> IntervalStore:
+        labeller = GateLabeller(region, read_node_instrument(records.node)) if region else None
+        return IntervalStore(records, cached=cached, model=bundle, labeller=labeller)
+
+    with opened(node, instrument, model, may_be_store=not waveforms) as folder:
         if waveforms:
-            count, what = export_waveforms(records, out, wanted), "waveforms"
+            with Records(folder) as records:
+                result: dict[str, Any] = {"waveforms": export_waveforms(records, out, wanted)}
         else:
-            row, described = per.value if per else None, site_of(records.node, changes)
-            labeller = GateLabeller(read_gate(gate), read_node_instrument(records.node)) if gate else None
-            store = IntervalStore(records, model=load_model(model) if model else None, labeller=labeller)
-            count, what = export_records(store, out, wanted, row, described, classes)
-    report(
-        {what: count, "out": str(out)},
-        f"Wrote {count:,} {what[:-1] if count == 1 else what} to {out}.",
-        as_json,
-    )
+            request = Request(wanted, site=changes, open_store=relabelled if model or gate else IntervalStore)
+            result = Export(folder, request, zone, per_volume, classes).write(out, per.value if per else None)
+    what, count = next(iter(result.items()))
+    nodes = f" of {result['nodes']:,} nodes" if "nodes" in result else ""
+    text = f"Wrote {count:,} {what[:-1] if count == 1 else what}{nodes} to {out}."
+    report(result | {"out": str(out)}, text, as_json)
 
 
 def _key_and_value(option: str) -> tuple[str, str]:

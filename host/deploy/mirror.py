@@ -9,7 +9,7 @@ from pathlib import Path
 from edge.console import note, progress
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import write_atomically
-from edge.contracts.settings import DATABASE_FILE, SETTINGS_FILE, buoy_names
+from edge.contracts.settings import DATABASE_FILE, SETTINGS_FILE
 from edge.updates.configuration import FILES
 
 
@@ -19,17 +19,21 @@ def node_folder(node: str | Path) -> Path:
         return _updated_mirror(str(node))
     if "://" in str(node):
         raise PolarpulseError(f"{node}: records are read from a node folder or an ssh:// address")
-    return _only_buoy(Path(node)) or Path(node)
-
-
-def _only_buoy(store: Path) -> Path | None:
-    """None unless this is a store of `host collect`."""
-    names = buoy_names(store) if store.is_dir() and not (store / SETTINGS_FILE).exists() else []
-    if len(names) > 1:
+    first, *others = node_folders(node)
+    if others:
         raise PolarpulseError(
-            f"{store}: is a store of {len(names)} buoys; name one, as in {store / names[0]}"
+            f"{node}: is a store of {1 + len(others)} nodes, and this needs one; name it, as in {first}"
         )
-    return store / names[0] if names else None
+    return first
+
+
+def node_folders(source: str | Path) -> list[Path]:
+    """Those in a store, or in any folder of nodes; or else the one that `source` names."""
+    if "://" in str(source):
+        return [node_folder(source)]
+    if (folder := Path(source)).is_dir() and not (folder / SETTINGS_FILE).exists():
+        return sorted(path.parent for path in folder.glob(f"[!.]*/{SETTINGS_FILE}")) or [folder]
+    return [folder]
 
 
 def _updated_mirror(text: str) -> Path:

@@ -1,14 +1,20 @@
 """What is published about an interval, named and described once for every format."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
 from edge.contracts.intervals import Abundance, Interval, QcFlag
+from edge.contracts.readings import POSITION, QUANTITIES
+from edge.contracts.units import VOLUMES
 from edge.quantify.quality import QcResult, qartod_flags
 
 QARTOD_TESTS = tuple(qartod_flags(QcResult(QcFlag(0), QcFlag(0)), has_data=True))
+_PER_VOLUME = {
+    name: f"{symbol[:-1]}-3" if symbol.endswith("3") else f"{symbol}-1"
+    for name, (symbol, _) in VOLUMES.items()
+}
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,13 @@ class ExportColumn:
     # As UDUNITS spells them.
     units: str | None
     read: Callable[[Any], Any]
+    standard_name: str | None = None
+
+    def per(self, volume: str) -> "ExportColumn":
+        """For a key of VOLUMES. Only what is per mL changes."""
+        units = self.units and self.units.replace("mL-1", _PER_VOLUME[volume])
+        name = self.name if units == self.units else self.name.replace("_per_ml", f"_per_{volume}")
+        return replace(self, name=name, units=units)
 
 
 def _column(path: str, kind: type, description: str, units: str | None = None) -> ExportColumn:
@@ -51,6 +64,16 @@ CONCENTRATIONS = [
     _column("volume_uncertainty", float, "relative standard uncertainty of the volume searched", "1"),
 ]
 ABUNDANCE = [COUNT, *SHARES, *RATES, *CONCENTRATIONS]
+# By key of `Factors`: what turns it into the columns' unit, and the columns. They are worked out, not read.
+BIOMASS = {
+    "biovolume_um3": (
+        1e-9,
+        _with_limits("biovolume_mm3_per_ml", "biovolume by a declared factor", "mm3 mL-1"),
+    ),
+    "carbon_pg": (1e-6, _with_limits("carbon_ug_per_ml", "carbon by a declared factor", "ug mL-1")),
+    "mass_pg": (1e-6, _with_limits("mass_ug_per_ml", "mass by a declared factor", "ug mL-1")),
+}
+PER_VOLUME = [*CONCENTRATIONS[:4], *(column for _, family in BIOMASS.values() for column in family)]
 
 # Read from an Interval.
 CONDITIONS = [
@@ -81,6 +104,18 @@ PROVENANCE = [
         "flow_source", str, "where the flow comes from", None, lambda one: one.flow and one.flow.source
     ),
     _column("origin", str, "origin of the signal: measured, simulated or unknown"),
+]
+# Of other sensors. CF calls a station's own fixes precise, beside its nominal position.
+READINGS = [
+    ExportColumn(
+        f"precise_{name}" if name in POSITION else name,
+        float,
+        quantity.description,
+        quantity.units,
+        lambda one, name=name: one.readings.get(name),  # type: ignore[misc]
+        name,
+    )
+    for name, quantity in QUANTITIES.items()
 ]
 # By the name that is published: a value per channel in an interval's health, and what it is.
 LEVELS = {

@@ -1,100 +1,128 @@
 """`host export`: the file's suffix and `--per` choose the writer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timezone, tzinfo
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any
 
 import pyarrow as pa
 
 from edge.console import note
-from edge.contracts.documents import validate
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.intervals import Period
-from edge.contracts.settings import SETTINGS_FILE, TOTAL, Site, is_ashore, read_settings
+from edge.contracts.settings import SETTINGS_FILE, is_ashore
+from edge.contracts.units import volume_named
+from edge.records.reader import Records
+from host.deploy.mirror import node_folder, node_folders
 from host.export.fcs import write_fcs
 from host.export.files import SUFFIXES, write_tables
-from host.export.interval_tables import interval_tables
+from host.export.interval_tables import per_volume
 from host.export.particle_tables import node_tables
-from host.store.filters import RecordFilter
-from host.store.intervals import DatasetInfo, IntervalStore
+from host.export.spool import Request, Spool, site_of, spooled
+from host.readers.taxa import note_unused, read_classes
+from host.store.grid import grid_of
+from host.store.intervals import IntervalStore
+from host.store.series import Declared
 
 
-def site_of(node: Path, changes: Mapping[str, Any] | None = None) -> Site:
-    """The node's `[site]`, with these keys replaced."""
-    declared = read_settings(node).site.model_dump(exclude_none=True)
-    return validate(Site, declared | dict(changes or {}), "site")
+@dataclass(frozen=True)
+class Export:
+    """Of a node or a whole store."""
 
+    source: str | Path
+    request: Request
+    zone: tzinfo = timezone.utc
+    volume: str | None = None
+    classes_file: Path | None = None
 
-def period_of(per: str) -> Period | None:
-    if per != "interval" and per not in get_args(Period):
-        raise PolarpulseError(
-            f"intervals come per interval, {' or '.join(get_args(Period))}, not per '{per}'"
-        )
-    return None if per == "interval" else cast(Period, per)
-
-
-def export_records(
-    store: IntervalStore,
-    path: Path,
-    wanted: RecordFilter,
-    per: str | None,
-    site: Site,
-    classes_file: Path | None,
-) -> tuple[int, str]:
-    """Returns how many were written, and of what."""
-    suffix = path.suffix.lower()
-    if suffix not in (*SUFFIXES, ".fcs", ".nc"):
-        raise PolarpulseError(
-            f"{path}: the name must end in {', '.join(SUFFIXES)}, .fcs or .nc, which picks the format"
-        )
-    if store.labeller and (per == "particle" or suffix == ".fcs"):
-        raise PolarpulseError(
-            f"{path}: the sample gives intervals, not particles; use --per hour, in .csv or .nc"
-        )
-    per = per or (
-        "interval"
-        if suffix == ".nc" or store.labeller or (suffix != ".fcs" and is_ashore(store.records.node))
-        else "particle"
-    )
-    if suffix == (".nc" if per == "particle" else ".fcs"):
-        holds = "intervals" if suffix == ".nc" else "particles"
-        raise PolarpulseError(f"{path}: a {suffix} file holds {holds}; for a row per {per}, use .csv")
-    if per == "particle":
-        if classes_file:
+    def write(self, path: Path, per: str | None) -> dict[str, Any]:
+        """Returns first how many were written, under the name of what they are."""
+        suffix, is_relabelled = path.suffix.lower(), self.request.open_store is not IntervalStore
+        if suffix not in (*SUFFIXES, ".fcs", ".nc"):
             raise PolarpulseError(
-                f"{classes_file}: taxa go with intervals, not particles; use --per hour, or drop --classes"
+                f"{path}: the name must end in {', '.join(SUFFIXES)}, .fcs or .nc, which picks the format"
             )
-        if suffix == ".fcs":
-            return write_fcs(store, wanted, site, path), "particles"
-        count, what = write_tables(node_tables(store, wanted), path), "particles"
-    else:
-        period, info = period_of(per), DatasetInfo(store, wanted, classes_file)
-        if suffix == ".nc":
-            return _export_netcdf(info, period, site, path), "intervals"
-        count, what = _export_interval_table(info, period, site, path), "intervals"
-    if not count:
-        note(str(store.empty_error(wanted, what)))
-    return count, what
+        if is_relabelled and (per == "particle" or suffix == ".fcs"):
+            raise PolarpulseError(
+                f"{path}: the sample gives intervals, not particles; use --per hour, in .csv or .nc"
+            )
+        nodes = node_folders(self.source)
+        has_particles = len(nodes) == 1 and not is_ashore(nodes[0]) and not is_relabelled
+        per = per or ("particle" if suffix == ".fcs" or (suffix != ".nc" and has_particles) else "interval")
+        if suffix == (".nc" if per == "particle" else ".fcs"):
+            holds = "intervals" if suffix == ".nc" else "particles"
+            raise PolarpulseError(f"{path}: a {suffix} file holds {holds}; for a row per {per}, use .csv")
+        if per == "particle":
+            return {"particles": self._write_particles(nodes, path)}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with self._spooled(nodes, per, suffix == ".nc", path.parent) as spool:
+                self._write_intervals(spool, per, path)
+        except OSError as error:
+            raise PolarpulseError(
+                f"{path}: could not be written ({error.strerror}); check the free space"
+            ) from None
+        fleet = {"nodes": len(spool.stations), "unreadable": spool.unreadable} if spool.is_fleet else {}
+        return {"intervals": spool.intervals, **fleet}
 
+    def tables(self, per: str) -> Iterator[pa.Table]:
+        with self._spooled(node_folders(self.source), per, False, None) as spool:
+            yield from self._tables(spool)
 
-def _export_interval_table(info: DatasetInfo, period: Period | None, site: Site, path: Path) -> int:
-    intervals = 0
+    def write_netcdf(self, path: Path, per: str) -> None:
+        with self._spooled(node_folders(self.source), per, True, path.parent) as spool:
+            self._write_series(spool, per, path)
 
-    def counted() -> Iterator[pa.Table]:
-        nonlocal intervals
-        for table in interval_tables(info, period, site):
-            intervals += table["kind"].to_pylist().count(TOTAL)
-            yield table
+    @property
+    def _volume(self) -> str:
+        return volume_named(self.volume or "mL")
 
-    write_tables(counted(), path)
-    return intervals
+    def _tables(self, spool: Spool) -> Iterator[pa.Table]:
+        return (per_volume(table, self._volume) for table in spool.tables())
 
+    @contextmanager
+    def _spooled(self, nodes: list[Path], per: str, as_series: bool, beside: Path | None) -> Iterator[Spool]:
+        volume_named(self.volume or "mL")
+        taxa, factors = read_classes(self.classes_file) if self.classes_file else ({}, {})
+        grid, declared = grid_of(per, self.zone), Declared(taxa, factors)
+        request = replace(self.request, grid=grid, declared=declared, as_time_series=as_series)
+        source = nodes[0] if "://" in str(self.source) else Path(self.source)
+        with spooled(source, nodes, request, beside) as spool:
+            if self.classes_file and spool.stations:
+                known = {name for one in spool.stations for name in one.classes}
+                note_unused(self.classes_file, [*taxa, *factors], known)
+            yield spool
 
-def _export_netcdf(info: DatasetInfo, period: Period | None, site: Site, path: Path) -> int:
-    # Only this format needs the library, which is slow to load.
-    from host.export.netcdf import write_netcdf
+    def _write_intervals(self, spool: Spool, per: str, path: Path) -> None:
+        if path.suffix.lower() != ".nc":
+            write_tables(self._tables(spool), path)
+            if not spool.stations:
+                note(spool.why_empty)
+        elif not self._write_series(spool, per, path):
+            note(
+                f"{path}: has no position{' for some nodes' * spool.is_fleet}, which archives ask for; "
+                f"fill in [site] in {SETTINGS_FILE}{', or --site' * (not spool.is_fleet)}"
+            )
 
-    count = write_netcdf(info, period, site, path)
-    if site.latitude is None:
-        note(f"{path}: has no position, which archives ask for; fill in [site] in {SETTINGS_FILE}, or --site")
-    return count
+    def _write_series(self, spool: Spool, per: str, path: Path) -> bool:
+        # Only this format needs the library, which is slow to load.
+        from host.export.netcdf import write_netcdf
+
+        return write_netcdf(spool, grid_of(per, self.zone), self._volume, path)
+
+    def _write_particles(self, nodes: list[Path], path: Path) -> int:
+        for option, value in (("--classes", self.classes_file), ("--per-volume", self.volume)):
+            if value:
+                raise PolarpulseError(
+                    f"{option} {value}: goes with intervals, not particles; use --per hour, or drop {option}"
+                )
+        wanted = self.request.wanted
+        # This refuses a store of several.
+        with Records(nodes[0] if len(nodes) == 1 else node_folder(self.source)) as records:
+            store, site = IntervalStore(records), site_of(records.node, self.request.site)
+            if path.suffix.lower() == ".fcs":
+                return write_fcs(store, wanted, site, path)
+            if not (count := write_tables(node_tables(store, wanted), path)):
+                note(str(store.empty_error(wanted, "particles")))
+            return count

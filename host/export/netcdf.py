@@ -1,38 +1,41 @@
-"""A node's intervals as a CF 1.11 time series with ACDD 1.3 attributes, written a batch at a time."""
+"""A spool of intervals as CF 1.11 time series with ACDD 1.3 attributes: the table, pivoted."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import netCDF4
 import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
 from edge import __version__
-from edge.console import note, progress
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import replacing
-from edge.contracts.intervals import Abundance, Interval, Period, Qartod, QcFlag
-from edge.contracts.settings import Site
-from edge.contracts.taxa import Taxon
+from edge.contracts.intervals import Qartod, QcFlag
+from edge.contracts.settings import TOTAL
+from edge.records.clock import utc_from_microseconds
 from host.export import columns
+from host.export.arrays import is_text, places_in, to_floats, to_integers
 from host.export.columns import ExportColumn
-from host.export.interval_tables import INTERVALS_PER_BATCH, interval_batches
+from host.export.interval_tables import UNKNOWN, per_volume
+from host.export.netcdf_layout import TIME_UNITS, Block, Layout, Survey, key_of_taxon, taxon_keys
+from host.export.spool import Spool
 from host.store.filters import iso
-from host.store.intervals import DatasetInfo, flags_of, has_flow
+from host.store.grid import Grid
 
-_TIMES_PER_CHUNK = 4 * INTERVALS_PER_BATCH
 _TYPES = {int: "i4", float: "f4", bool: "i1"}
-_FILL = {"i4": -1, "f4": np.nan}
+_FILL = {"i4": -1, "f4": np.nan, "f8": np.nan}
 _QUALITY = [*(f"qc_{test}" for test in columns.QARTOD_TESTS), "status_flag"]
 _IN_SEA_WATER = "number_concentration_of_biological_taxon_in_sea_water"
 _IN_AIR = "number_concentration_of_ambient_aerosol_particles_in_air"
-
-# For one interval: a value, or a list with one for each place along the variable's first dimension.
-_Getter = Callable[[Interval], Any]
-_ATTRIBUTION = {"institution", "project", "creator_name", "creator_email", "creator_url", "license"}
+_ATTRIBUTION = ("institution", "project", "creator_name", "creator_email", "creator_url", "license")
 _RESOLUTIONS = {"hour": "PT1H", "day": "P1D"}
+
+# A value for each row of a table.
+_Reader = Callable[[pa.Table], NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -41,169 +44,144 @@ class _Group:
 
     prefix: str
     subject: str
-    dimension: tuple[str, ...]
-    labels: tuple[str, ...]
-    abundances: Callable[[Interval], Sequence[Abundance | None]]
+    # A row's place along the dimension, or 0 if there is none. It is -1 if the row is of another group.
+    places: _Reader
+    dimension: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
     standard_name: str | None = None
 
 
-def write_netcdf(info: DatasetInfo, period: Period | None, site: Site, path: Path) -> int:
-    """Returns the number of times in the file."""
-    info.require_intervals()
-    segmented = [str(run.id) for run in info.runs.values() if run.segmented]
-    if not any(one.duration_s for one in info.setups):
-        raise PolarpulseError(
-            f"{info.records.node}: has only segmented pulses here, which span no time; "
-            "take their counts and shares as a table"
-        )
-    if segmented:
-        note(f"Left out, as segmented pulses span no time: run {', '.join(segmented)}.")
+def _of_kind(kind: str) -> _Reader:
+    return lambda table: to_integers(is_text(table["kind"], kind)) - 1
+
+
+# What concerns the whole interval is taken from its total's row.
+_INTERVAL = _Group("", "", _of_kind(TOTAL))
+
+
+class _Variable(NamedTuple):
+    variable: "netCDF4.Variable[Any]"
+    group: _Group
+    read: _Reader
+    # Of a cell with no interval.
+    blank: float | bytes
+
+
+def write_netcdf(spool: Spool, grid: Grid | None, volume: str, path: Path) -> bool:
+    """Returns whether every node has a position."""
+    if not spool.stations:
+        raise PolarpulseError(spool.why_empty)
+    survey = Survey(spool)
     try:
         with replacing(path) as scratch, netCDF4.Dataset(scratch, "w") as dataset:
-            series = _SeriesWriter(dataset, info, site)
-            dataset.setncatts(_global_attributes(info, period, site, series.has_flow))
-            with progress("Estimating intervals", None if period else info.count) as advance:
-                for batch in interval_batches(info, period):
-                    if timed := [one for one in batch if one.duration_s]:
-                        series.append(timed)
-                    advance(len(batch))
-            series.sort_by_time()
-            return len(dataset["time"])
+            layout = Layout(dataset, spool, survey, grid)
+            writer = _Writer(dataset, layout, spool, survey, volume)
+            dataset.setncatts(_global_attributes(spool, survey, grid))
+            for block in layout.blocks():
+                writer.write(block._replace(table=per_volume(block.table, volume)))
+            layout.sort_by_time()
     except RuntimeError as error:
         raise PolarpulseError(f"{path}: could not be written ({error}); check the free space") from None
+    return len(survey.along("latitude")) == len(spool.stations)
 
 
-class _SeriesWriter:
-    def __init__(self, dataset: netCDF4.Dataset, info: DatasetInfo, site: Site) -> None:
-        self._dataset, self._info = dataset, info
-        self._readers: dict[str, _Getter] = {}
-        self.has_flow = any(has_flow(one) for one in info.setups if one.duration_s)
-        self._define_time()
-        self._place = self._define_place(site)
-        for group in self._groups(site):
+class _Writer:
+    def __init__(
+        self, dataset: netCDF4.Dataset, layout: Layout, spool: Spool, survey: Survey, volume: str
+    ) -> None:
+        self._dataset, self._layout, self._survey, self._volume = dataset, layout, survey, volume
+        self._fields = spool.fields
+        self._variables: list[_Variable] = []
+        for group in self._groups():
             self._define_group(group)
         self._define_quality()
-        for column in columns.CONDITIONS + columns.PROVENANCE:
-            self._define_column(column)
-        if info.channels:
+        for column in columns.CONDITIONS + columns.PROVENANCE + columns.READINGS:
+            if column.name in spool.fields:
+                self._define_column(column)
+        if layout.grid:
+            self._define_coverage()
+        if survey.channels:
             self._define_levels()
 
-    def _define_time(self) -> None:
-        self._dataset.createDimension("time", None)
-        self._dataset.createDimension("ends", 2)
-        self._dataset.createVariable("time", "f8", ("time",), chunksizes=(_TIMES_PER_CHUNK,)).setncatts(
-            {
-                "standard_name": "time",
-                "long_name": "middle of the interval",
-                "units": "seconds since 1970-01-01T00:00:00Z",
-                "calendar": "standard",
-                "units_metadata": "leap_seconds: none",
-                "axis": "T",
-                "bounds": "time_bounds",
-            }
-        )
-        self._dataset.createVariable("time_bounds", "f8", ("time", "ends"), chunksizes=(_TIMES_PER_CHUNK, 2))
-        self._readers["time"] = lambda one: (one.start_utc.timestamp() + one.end_utc.timestamp()) / 2
-        self._readers["time_bounds"] = lambda one: [one.start_utc.timestamp(), one.end_utc.timestamp()]
-
-    def _define_place(self, site: Site) -> list[str]:
-        station = self._dataset.createVariable("station", str)
-        station[...] = site.name or self._info.uuid or self._info.records.node.resolve().name
-        station.long_name = "name of the site, or else the node's UUID or name"
-        if site.latitude is not None:
-            station.cf_role = "timeseries_id"
-        axes = {
-            "latitude": (site.latitude, {"units": "degrees_north", "axis": "Y"}),
-            "longitude": (site.longitude, {"units": "degrees_east", "axis": "X"}),
-            "depth": (site.depth_m, {"units": "m", "axis": "Z", "positive": "down"}),
-            "height": (site.height_m, {"units": "m", "axis": "Z", "positive": "up"}),
-        }
-        known = {name: axis for name, axis in axes.items() if axis[0] is not None}
-        for name, (value, attributes) in known.items():
-            variable = self._dataset.createVariable(name, "f8")
-            variable.setncatts({"standard_name": name, "long_name": name, **attributes})
-            variable.assignValue(value)
-        return ["station", *known]
-
-    def _label(self, name: str, dimension: str, texts: Sequence[str], **attributes: str) -> str:
-        if dimension not in self._dataset.dimensions:
-            self._dataset.createDimension(dimension, len(texts))
-        variable = self._dataset.createVariable(name, str, (dimension,))
-        variable.setncatts(attributes)
-        variable[:] = np.array(texts, object)
-        return name
-
-    def _groups(self, site: Site) -> Iterable[_Group]:
-        classes, in_air = self._info.classes, site.height_m is not None
+    def _groups(self) -> Iterable[_Group]:
+        survey, classes = self._survey, self._survey.classes
+        heights, depths, nodes = len(survey.along("height")), len(survey.along("depth")), len(survey.places)
         if classes:
-            label = self._label("class_name", "particle_class", classes, long_name="name of the class")
-            yield _Group(
-                "class",
-                "each class",
-                ("particle_class",),
-                (label,),
-                lambda one: [*map(one.classes.get, classes)],
-            )
-            if taxa := self._info.taxa():
+            label = self._layout.label("class_name", "particle_class", classes, long_name="name of the class")
+
+            def places(table: pa.Table) -> NDArray[np.int64]:
+                return np.where(_of_kind("class")(table), -1, places_in(table["class"], classes))
+
+            yield _Group("class", "each class", places, ("particle_class",), (label,))
+            if survey.taxa:
                 # The standard name says sea water, which only a depth or a marine register vouches for.
-                is_marine = site.depth_m is not None or all(taxon.aphia_id for _, taxon in taxa)
-                yield self._taxon_group(taxa, _IN_SEA_WATER if is_marine and not in_air else None)
-            yield _Group("unknown", "particles of no known class", (), (), lambda one: [one.unknown])
-        yield _Group("total", "all particles", (), (), lambda one: [one.total], _IN_AIR if in_air else None)
+                is_marine = depths == nodes or all(lsid for *_, lsid in survey.taxa)
+                yield self._taxon_group(_IN_SEA_WATER if is_marine and not heights else None)
+            yield _Group(UNKNOWN, "particles of no known class", _of_kind(UNKNOWN))
+        yield _Group(TOTAL, "all particles", _of_kind(TOTAL), standard_name=_IN_AIR * (heights == nodes))
 
-    def _taxon_group(self, taxa: list[tuple[str, Taxon]], standard_name: str | None) -> _Group:
-        def abundances(one: Interval) -> list[Abundance | None]:
-            return [
-                one.classes.get(name) if self._info.taxon(one.model_id, name) == taxon else None
-                for name, taxon in taxa
-            ]
-
-        names, lsids = [taxon.name for _, taxon in taxa], [taxon.lsid or "" for _, taxon in taxa]
+    def _taxon_group(self, standard_name: str | None) -> _Group:
+        label, keys = self._layout.label, [*map(key_of_taxon, self._survey.taxa)]
+        classes, names, lsids = zip(*self._survey.taxa, strict=True)
         labels = (
-            self._label(
-                "taxon_name", "taxon", names, long_name="taxon", standard_name="biological_taxon_name"
-            ),
-            self._label(
-                "taxon_lsid", "taxon", lsids, long_name="LSID", standard_name="biological_taxon_lsid"
-            ),
-            self._label("taxon_class", "taxon", [name for name, _ in taxa], long_name="class of the taxon"),
+            label("taxon_name", "taxon", names, long_name="taxon", standard_name="biological_taxon_name"),
+            label("taxon_lsid", "taxon", lsids, long_name="LSID", standard_name="biological_taxon_lsid"),
+            label("taxon_class", "taxon", classes, long_name="class of the taxon"),
         )
-        return _Group("taxon", "each taxon", ("taxon",), labels, abundances, standard_name)
+        return _Group(
+            "taxon",
+            "each taxon",
+            lambda table: places_in(taxon_keys(table), keys),
+            ("taxon",),
+            labels,
+            standard_name,
+        )
 
     def _define_group(self, group: _Group) -> None:
         families = [columns.RATES]
-        families += [columns.SHARES] * (group.prefix != "total") + [columns.CONCENTRATIONS] * self.has_flow
+        families += [columns.SHARES] * (group.prefix != TOTAL) + [
+            columns.CONCENTRATIONS
+        ] * self._survey.has_flow
+        if group.dimension:
+            families += [family for _, family in columns.BIOMASS.values() if family[0].name in self._fields]
         count = f"{group.prefix}_{columns.COUNT.name}"
         self._define_quantity(group, columns.COUNT, cell_methods="time: sum")
+        if self._layout.grid and group.prefix != TOTAL:
+            self._define(
+                f"{group.prefix}_live_s",
+                "f4",
+                lambda table: np.fmin(*(_numbers(name)(table) for name in ("known_s", "live_s"))),
+                group,
+                long_name=f"{group.subject}: live time under a model that gives the figures",
+                units="s",
+            )
         for main, *others in families:
-            limits = (f"{group.prefix}_{other.name}" for other in others)
+            limits = (f"{group.prefix}_{other.per(self._volume).name}" for other in others)
             ancillary = " ".join([*limits, count, "lower_bound", *_QUALITY])
             self._define_quantity(group, main, cell_methods="time: mean", ancillary_variables=ancillary)
             for other in others:
                 self._define_quantity(group, other, coverage_content_type="qualityInformation")
 
     def _define_quantity(self, group: _Group, column: ExportColumn, **attributes: Any) -> None:
-        def read(one: Interval) -> Any:
-            values = [abundance and column.read(abundance) for abundance in group.abundances(one)]
-            return values if group.dimension else values[0]
-
         modifier = {"concentration_per_ml": "", "detection_limit_per_ml": " detection_minimum"}
         if group.standard_name and column.name in modifier:
             attributes["standard_name"] = group.standard_name + modifier[column.name]
+        column = column.per(self._volume)
         attributes = {
             "long_name": f"{group.subject}: {column.description}",
             "units": column.units,
             "coverage_content_type": "physicalMeasurement",
         } | attributes
         name = f"{group.prefix}_{column.name}"
-        self._define(name, _TYPES[column.kind], read, group.dimension, group.labels, **attributes)
+        self._define(name, _TYPES[column.kind], _numbers(column.name), group, **attributes)
 
     def _define_quality(self) -> None:
         for test in columns.QARTOD_TESTS:
             self._define(
                 f"qc_{test}",
                 "i1",
-                lambda one, test=test: int(one.flags[test]),  # type: ignore[misc]
+                _numbers(f"qc_{test}"),
+                blank=Qartod.MISSING,
                 standard_name=f"{test}{'' if test == 'aggregate' else '_test'}_quality_flag",
                 long_name=f"QARTOD {test.replace('_', ' ')} flag",
                 flag_values=np.array(list(Qartod), "i1"),
@@ -213,7 +191,8 @@ class _SeriesWriter:
         self._define(
             "status_flag",
             "i4",
-            flags_of,
+            _decoded("warnings", lambda text: sum(QcFlag[name.upper()] for name in text.split("|") if name)),
+            blank=0,
             standard_name="status_flag",
             long_name="the instrument's warnings",
             flag_masks=np.array(list(QcFlag), "i4"),
@@ -222,37 +201,59 @@ class _SeriesWriter:
         )
 
     def _define_column(self, column: ExportColumn) -> None:
+        if column.kind is str:
+            self._define_text(column)
+            return
         attributes: dict[str, Any] = {"long_name": column.description, "units": column.units}
         if column.kind is bool:
-            attributes |= {"flag_values": np.array([0, 1], "i1"), "flag_meanings": "no yes"}
-        if column.kind is not str:
-            self._define(column.name, _TYPES[column.kind], column.read, **attributes)
-            return
-        # Characters compress and strings do not.
-        length = f"{column.name}_length"
-        # The clock can change within a set-up, so there is room for its longest name.
-        texts = {"unsynchronised", *(column.read(one) or "" for one in self._info.setups)}
-        self._dataset.createDimension(length, max(len(text.encode()) for text in texts))
+            attributes |= {"flag_values": np.array([0, 1], "i1"), "flag_meanings": "no yes", "blank": 0}
+        if column.standard_name:
+            attributes |= {"standard_name": column.standard_name, "cell_methods": "time: mean"}
+            attributes["coverage_content_type"] = "physicalMeasurement"
+        if column.units == "degree_C":
+            attributes["units_metadata"] = "temperature: on_scale"
+        kind = "f8" if column.standard_name in ("latitude", "longitude") else _TYPES[column.kind]
+        self._define(column.name, kind, _numbers(column.name), **attributes)
+
+    def _define_text(self, column: ExportColumn) -> None:
+        """Characters compress and strings do not."""
+        layout, dimension = self._layout, f"{column.name}_length"
+        length = max(1, *(len(text.encode()) for text in self._survey.texts[column.name]))
+        self._dataset.createDimension(dimension, length)
         variable = self._dataset.createVariable(
-            column.name,
-            "S1",
-            ("time", length),
-            compression="zlib",
-            chunksizes=(_TIMES_PER_CHUNK, len(self._dataset.dimensions[length])),
+            column.name, "S1", (*layout.dimensions, dimension), "zlib", chunksizes=(*layout.chunks, length)
         )
         variable.setncatts({"long_name": column.description, "_Encoding": "utf-8"})
-        self._readers[column.name] = lambda one: column.read(one) or ""
+        variable.set_auto_chartostring(False)
+        self._variables.append(_Variable(variable, _INTERVAL, _decoded(column.name, str.encode), b""))
+
+    def _define_coverage(self) -> None:
+        for name, which in (("first_utc", "start of the first"), ("last_utc", "end of the last")):
+            self._define(
+                name,
+                "f8",
+                lambda table, name=name: to_integers(table[name]) / 1e6,  # type: ignore[misc]
+                long_name=f"{which} interval that the figures rest on",
+                **TIME_UNITS,  # type: ignore[arg-type]
+            )
+        self._define(
+            "setups",
+            "i4",
+            lambda table: np.fmax(_numbers("setups")(table), 1),
+            blank=0,
+            long_name="set-ups, such as models, whose figures are averaged over live time",
+            units="1",
+        )
 
     def _define_levels(self) -> None:
-        channels = self._info.channels
-        label = self._label("channel_name", "channel", channels, long_name="name of the detector's channel")
+        channels = self._survey.channels
+        label = self._layout.label("channel_name", "channel", channels, long_name="name of the channel")
         for name, (_, description) in columns.LEVELS.items():
             self._define(
                 name,
                 "f4",
-                lambda one, name=name: [columns.level_of(one, name, each) for each in channels],  # type: ignore[misc]
-                ("channel",),
-                (label,),
+                lambda table, name=name: np.array([_numbers(f"{name}_{each}")(table) for each in channels]),  # type: ignore[misc]
+                _Group("", "", _INTERVAL.places, ("channel",), (label,)),
                 long_name=description,
                 # An instrument's unit is free text, which UDUNITS may not know, and it can change by run.
                 comment="In the unit that the variable 'unit' names.",
@@ -262,78 +263,85 @@ class _SeriesWriter:
         self,
         name: str,
         kind: str,
-        read: _Getter,
-        dimension: tuple[str, ...] = (),
-        labels: tuple[str, ...] = (),
+        read: _Reader,
+        group: _Group = _INTERVAL,
+        blank: int | None = None,
         **attributes: Any,
     ) -> None:
+        """One with a `blank` has no fill value, so that readers keep it an integer."""
+        layout = self._layout
+        chunks = (*(len(self._dataset.dimensions[each]) for each in group.dimension), *layout.chunks)
         variable = self._dataset.createVariable(
             name,
             kind,
-            (*dimension, "time"),
+            (*group.dimension, *layout.dimensions),
             compression="zlib",
             complevel=1,
-            chunksizes=(*(len(self._dataset.dimensions[each]) for each in dimension), _TIMES_PER_CHUNK),
-            fill_value=None if "flag_meanings" in attributes else _FILL.get(kind),
+            chunksizes=chunks,
+            fill_value=_FILL[kind] if blank is None else None,
+            # The library would keep megabytes of every variable.
+            chunk_cache=8 * int(np.prod(chunks)),
         )
         attributes = {"coverage_content_type": "auxiliaryInformation"} | attributes
         variable.setncatts({key: value for key, value in attributes.items() if value is not None})
-        variable.coordinates = " ".join([*labels, *self._place])
-        self._readers[name] = read
+        variable.coordinates = " ".join([*group.labels, *layout.coordinates])
+        if blank is not None and (layout.grid or len(layout.shape) > 1):
+            variable[tuple(map(slice, layout.shape))] = np.broadcast_to(np.array(blank, kind), layout.shape)
+        self._variables.append(_Variable(variable, group, read, _FILL[kind] if blank is None else blank))
 
-    def append(self, intervals: list[Interval]) -> None:
-        first = len(self._dataset["time"])
-        times = slice(first, first + len(intervals))
-        for name, read in self._readers.items():
-            variable, values = self._dataset[name], [read(one) for one in intervals]
-            if not first:
-                # The library would keep megabytes of every variable.
-                variable.set_var_chunk_cache(8 * int(np.prod(variable.chunking())))
-            if variable.dtype == "S1":
-                variable.set_auto_chartostring(False)
-                texts = np.array([text.encode() for text in values], f"S{variable.shape[1]}")
-                variable[times] = texts[:, None].view("S1")
-            elif variable.dimensions[0] == "time" and variable.dtype == "f8":
-                variable[times] = values
-            else:
-                numbers = np.array(values, np.float64).T
-                variable[..., times] = np.where(
-                    np.isnan(numbers), getattr(variable, "_FillValue", 0), numbers
-                )
-
-    def sort_by_time(self) -> None:
-        """CF wants time to rise. It does not after a clock was set back, or between replays."""
-        time_s = self._dataset["time"][:]
-        if (np.diff(time_s) > 0).all():
-            return
-        order = np.argsort(time_s, kind="stable")
-        for name in self._readers:
-            variable = self._dataset[name]
-            variable.set_auto_mask(False)
-            if variable.dimensions[0] == "time":
-                variable[:] = variable[:][order]
-            else:
-                for row in range(len(variable)):
-                    variable[row] = variable[row][order]
+    def write(self, block: Block) -> None:
+        table = block.table
+        places = {read: read(table) for read in {one.group.places for one in self._variables}}
+        if not self._layout.grid:
+            bounds_s = np.full((*block.shape, 2), np.nan)
+            ends_us = [to_integers(table[name]) for name in ("start_utc", "end_utc")]
+            bounds_s[block.cells] = np.column_stack(ends_us) / 1e6
+            self._layout.write_times(block.box, bounds_s)
+        for variable, group, read, blank in self._variables:
+            rows = np.flatnonzero(places[group.places] >= 0)
+            values, cells = read(table)[..., rows], tuple(each[rows] for each in block.cells)
+            if isinstance(blank, bytes):
+                texts = np.zeros(block.shape, f"S{variable.shape[-1]}")
+                texts[cells] = values
+                variable[block.box] = texts[..., None].view("S1")
+                continue
+            slab = np.full((*variable.shape[: len(group.dimension)], *block.shape), blank, variable.dtype)
+            # A reader gives either a row's one value, or its values all along the dimension.
+            index: Any = (places[group.places][rows] if group.dimension and values.ndim == 1 else ..., *cells)
+            slab[index] = np.where(np.isnan(values), blank, values)
+            variable[(..., *block.box)] = slab
 
 
-def _global_attributes(info: DatasetInfo, period: Period | None, site: Site, flow: bool) -> dict[str, Any]:
+def _numbers(name: str) -> _Reader:
+    return lambda table: to_floats(table[name]) if name in table.schema.names else np.full(len(table), np.nan)
+
+
+def _decoded(name: str, decode: Callable[[str], object]) -> _Reader:
+    def read(table: pa.Table) -> NDArray[Any]:
+        texts = table[name].unique().to_pylist()
+        return np.asarray(np.array([decode(text or "") for text in texts])[places_in(table[name], texts)])
+
+    return read
+
+
+def _global_attributes(spool: Spool, survey: Survey, grid: Grid | None) -> dict[str, Any]:
     """Whatever nobody declared is left out."""
-    origin, software = info.origin, f"polarpulse {__version__}"
-    quantity, now = "concentrations" if flow else "rates", iso(datetime.now(timezone.utc))
-    instruments = ", ".join(dict.fromkeys(setup.instrument for setup in info.setups))
-    calibrations = dict.fromkeys(setup.calibration_id or "none" for setup in info.setups)
-    taxa = dict.fromkeys(taxon.name for _, taxon in info.taxa())
+    origin, software = ", ".join(sorted(survey.texts["origin"])), f"polarpulse {__version__}"
+    quantity, now = "concentrations" if survey.has_flow else "rates", iso(datetime.now(timezone.utc))
+    stations, models = spool.stations, dict.fromkeys(filter(None, survey.texts["model_id"]))
+    where = f"{len(stations)} nodes" if spool.is_fleet else stations[0].site.name
     attributes = {
         "Conventions": "CF-1.11, ACDD-1.3",
-        "title": f"Particle {quantity}{f' at {site.name}' if site.name else ''} (origin: {origin})",
+        "title": f"Particle {quantity}{f' at {where}' if where else ''} (origin: {origin})",
         "summary": (
-            f"Particle {quantity} for each {period or 'reporting interval'}, from pulses of scattered light, "
-            "with 95% limits, raw counts and QARTOD flags. Where a model labelled the pulses, they are also "
-            f"given by class. Origin of the signal: {origin}."
-            + ("" if flow else " No flow is known, so there are no concentrations.")
+            f"Particle {quantity} for each {grid.period if grid else 'reporting interval'}, from pulses of "
+            "scattered light, with 95% limits, raw counts and QARTOD flags. Where a model labelled the "
+            f"pulses, they are also given by class. Origin of the signal: {origin}."
+            + ("" if survey.has_flow else " No flow is known, so there are no concentrations.")
         ),
-        "keywords": ", ".join([f"particle {quantity}", "light scattering", *taxa]),
+        "keywords": _listed(
+            [f"particle {quantity}", "light scattering", *(name for _, name, _ in survey.taxa)]
+        ),
         "comment": (
             "A class has no value where the model in use did not know it. Values that failed a test stay in "
             "the file: select on qc_aggregate. Where lower_bound is set there is no upper limit. The taxon_ "
@@ -344,42 +352,49 @@ def _global_attributes(info: DatasetInfo, period: Period | None, site: Site, flo
         "date_created": now,
         "processing_level": "Corrected for lost time and coincidence; automatic quality tests only",
         "standard_name_vocabulary": "CF Standard Name Table v93",
-        "instrument": instruments,
+        "instrument": survey.listed("instrument"),
         "data_origin": origin,
-        "node_uuid": info.uuid,
-        "model_ids": ", ".join(info.models) or "none",
-        "calibration_ids": ", ".join(calibrations),
-        "time_coverage_start": iso(info.first_utc),
-        "time_coverage_end": iso(info.last_utc),
-        "time_coverage_duration": f"PT{(info.last_utc - info.first_utc).total_seconds():.0f}S",
-        "time_coverage_resolution": period and _RESOLUTIONS[period],
-        **site.model_dump(include=_ATTRIBUTION),
-        **_geospatial_attributes(site),
+        "node_uuid": None if spool.is_fleet else stations[0].uuid,
+        "unreadable_nodes": _listed(spool.unreadable),
+        "model_ids": _listed(name for text in models for name in text.split("|")) or "none",
+        "calibration_ids": survey.listed("calibration_id"),
+        "time_coverage_start": iso(utc_from_microseconds(survey.first_us)),
+        "time_coverage_end": iso(utc_from_microseconds(survey.last_us)),
+        "time_coverage_duration": f"PT{(survey.last_us - survey.first_us) / 1e6:.0f}S",
+        "time_coverage_resolution": grid and _RESOLUTIONS[grid.period],
+        "time_zone_of_days": str(grid.zone) if grid and grid.period == "day" else None,
+        **{key: _listed(getattr(one.site, key) for one in stations) for key in _ATTRIBUTION},
+        **_geospatial_attributes(survey, "node_name" if spool.is_fleet else "station"),
     }
     return {key: value for key, value in attributes.items() if value not in (None, "")}
 
 
-def _geospatial_attributes(site: Site) -> dict[str, Any]:
+def _listed(texts: Iterable[str | None]) -> str:
+    return ", ".join(dict.fromkeys(filter(None, texts)))
+
+
+def _geospatial_attributes(survey: Survey, identifier: str) -> dict[str, Any]:
     place: dict[str, Any] = {}
-    vertical_m = site.height_m if site.depth_m is None else site.depth_m
-    extents = {
-        "lat": (site.latitude, "degrees_north"),
-        "lon": (site.longitude, "degrees_east"),
-        "vertical": (vertical_m, "m"),
+    latitudes, longitudes, depths, heights = map(survey.along, ("latitude", "longitude", "depth", "height"))
+    extents: dict[str, tuple[Sequence[float], str]] = {
+        "lat": (latitudes, "degrees_north"),
+        "lon": (longitudes, "degrees_east"),
+        "vertical": (depths or heights, "m"),
     }
-    for axis, (value, units) in extents.items():
-        if value is not None:
-            place |= {f"geospatial_{axis}_{end}": value for end in ("min", "max")}
-            place[f"geospatial_{axis}_units"] = units
-    if vertical_m is not None:
-        place["geospatial_vertical_positive"] = "up" if site.depth_m is None else "down"
+    for axis, (values, units) in extents.items():
+        if values:
+            extent = {"min": min(values), "max": max(values), "units": units}
+            place |= {f"geospatial_{axis}_{key}": value for key, value in extent.items()}
+    if depths or heights:
+        place["geospatial_vertical_positive"] = "down" if depths else "up"
     # CF's time series is of a place, so a file with no position claims no feature type.
-    if site.latitude is not None:
+    if latitudes:
+        points = [f"({north} {east})" for north, east in zip(latitudes, longitudes, strict=True)]
         place |= {
             "featureType": "timeSeries",
             "cdm_data_type": "TimeSeries",
-            "cdm_timeseries_variables": "station, latitude, longitude",
-            "geospatial_bounds": f"POINT ({site.latitude} {site.longitude})",
+            "cdm_timeseries_variables": f"{identifier}, latitude, longitude",
+            "geospatial_bounds": f"MULTIPOINT ({', '.join(points)})" if points[1:] else f"POINT {points[0]}",
             "geospatial_bounds_crs": "EPSG:4326",
         }
     return place

@@ -15,10 +15,10 @@ from edge.contracts.calibration import Calibration
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from edge.contracts.intervals import Interval
-from edge.contracts.settings import Site
 from edge.contracts.sidecar import Sidecar
 from host.export.interval_tables import interval_table
 from host.export.particle_tables import NODE_COLUMNS, TableMaker, model_entry
+from host.store.series import Figures
 
 OWN_CALIBRATION = "own"
 
@@ -39,8 +39,8 @@ class Job:
         return out / f"model={self.bundle.model_id}" / f"calibration={calibration}"
 
     def interval_rows(self, source: str, intervals: list[Interval]) -> pa.Table:
-        taxa = self.bundle.manifest.taxa
-        table = interval_table(intervals, self.instrument.channels, lambda _, name: taxa.get(name), Site())
+        figures = [Figures(one, self.bundle.manifest.taxa) for one in intervals]
+        table = interval_table(figures, self.instrument.channels)
         return table.add_column(0, "source", pa.repeat(source, len(table)))
 
     def calibrated(self, instrument: Instrument, source: str) -> Instrument:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timezone, tzinfo
 from functools import cached_property
 
 import numpy as np
@@ -29,8 +29,11 @@ class RecordFilter:
     without: QcFlag | None = None
 
     @classmethod
-    def of(cls, start: Moment = None, end: Moment = None, run: int | None = None) -> "RecordFilter":
-        first, last = _in_utc(start), _in_utc(end)
+    def of(
+        cls, start: Moment = None, end: Moment = None, run: int | None = None, zone: tzinfo = timezone.utc
+    ) -> "RecordFilter":
+        """Here a time with no offset is in `zone`."""
+        first, last = _in_utc(start, zone), _in_utc(end, zone)
         if first and last and first >= last:
             raise PolarpulseError(f"the start, {iso(first)}, is not before the end, {iso(last)}")
         return cls(first, last, run)
@@ -52,9 +55,10 @@ class RecordFilter:
 ALL_TIME = RecordFilter()
 
 
-def _in_utc(moment: Moment) -> datetime | None:
+def _in_utc(moment: Moment, zone: tzinfo) -> datetime | None:
     try:
         moment = datetime.fromisoformat(moment.strip()) if isinstance(moment, str) else moment
+        moment = moment and moment.replace(tzinfo=moment.tzinfo or zone)
         return None if moment is None else utc_from_microseconds(utc_in_microseconds(moment))
     except (ValueError, OverflowError):
         raise PolarpulseError(

@@ -30,8 +30,8 @@ from edge.records.reader import Records, Run
 from edge.records.reestimation import Labeller, ModelLabeller, Reestimator
 from edge.records.rollups import read_rollups
 from edge.records.sbd_intervals import SbdIntervals, read_sbd_intervals
-from host.readers.taxa import read_taxa
 from host.store.filters import ALL_TIME, FAR_US, RecordFilter, iso
+from host.store.grid import Grid
 
 # In microseconds. Each divides a day or is whole days.
 STEPS = {
@@ -127,11 +127,13 @@ class IntervalStore:
         intervals = self.aggregator.resample(by_time, reports, step_us)
         return History(sorted(intervals, key=lambda one: one.start_utc), step, step_us / 1e6)
 
-    def rows(self, wanted: RecordFilter, step_us: int = 0) -> Iterator[StoredInterval]:
+    def rows(
+        self, wanted: RecordFilter, step_us: int = 0, grid: Grid | None = None
+    ) -> Iterator[StoredInterval]:
         """Less those that a satellite report replaces. Roll-ups replace rows where the step allows it."""
         # A roll-up may mix runs and flags.
         if self._cached and wanted.run is None and not wanted.without:
-            rows = self._cached_rows(wanted, step_us)
+            rows = self._cached_rows(wanted, step_us, grid)
         else:
             rows = (StoredInterval(*row) for row in self.records.interval_rows(*wanted.range_us, wanted.run))
         covered = self.sbd.covered
@@ -141,11 +143,12 @@ class IntervalStore:
             if row.id not in covered and wanted.accepts(row.middle_us, row.run, row.faults)
         )
 
-    def _cached_rows(self, wanted: RecordFilter, step_us: int) -> Iterator[StoredInterval]:
+    def _cached_rows(self, wanted: RecordFilter, step_us: int, grid: Grid | None) -> Iterator[StoredInterval]:
         (start_us, end_us), covered = wanted.range_us, self.sbd.covered
         for one in (one for one in self._rollups if _overlaps(one, wanted)):
             is_covered = covered and not covered.isdisjoint(range(one.id, one.last_id + 1))
-            if step_us >= HOUR_US and start_us <= one.start_us and one.end_us < end_us and not is_covered:
+            is_whole = step_us >= HOUR_US and not (grid and grid.splits_hour(one.middle_us))
+            if is_whole and start_us <= one.start_us and one.end_us < end_us and not is_covered:
                 yield one
             else:
                 yield from (
@@ -161,9 +164,13 @@ class IntervalStore:
             raise PolarpulseError(f"{self.records.node}: has no run {wanted.run}; it has had {len(runs)}")
         return {number: run for number, run in runs.items() if wanted.run in (None, number)}
 
+    def damage_notes(self) -> list[str]:
+        count = f"Damaged intervals that are left out: {len(self.damaged):,}."
+        return [f"{first}. {count}" for first in [*self.damaged][:1]]
+
     def note_damage(self) -> None:
-        if self.damaged:
-            note(f"{next(iter(self.damaged))}. Damaged intervals that are left out: {len(self.damaged):,}.")
+        for text in self.damage_notes():
+            note(text)
 
     def empty_error(self, wanted: RecordFilter, what: str) -> PolarpulseError:
         whole, node = DatasetInfo(self, RecordFilter(run=wanted.run)), self.records.node
@@ -214,12 +221,9 @@ class WarningCount(NamedTuple):
 
 
 class DatasetInfo:
-    """The runs, models and times of the wanted intervals, found without estimating them all.
+    """The runs, models and times of the wanted intervals, found without estimating them all."""
 
-    `classes_file` replaces the models' own taxa.
-    """
-
-    def __init__(self, store: IntervalStore, wanted: RecordFilter, classes_file: Path | None = None) -> None:
+    def __init__(self, store: IntervalStore, wanted: RecordFilter) -> None:
         self.store, self.records, self.wanted = store, store.records, wanted
         runs, manifests = store.runs(wanted), store.aggregator.manifests
         # Of all models, as a running node's open interval may grow into the range after this is made.
@@ -256,7 +260,6 @@ class DatasetInfo:
         self.channels = tuple(dict.fromkeys(name for setup in self.setups for name in setup.channels))
         # A buoy heard only by satellite has an empty database here, whose UUID is not the node's.
         self.uuid = self.records.uuid() if self.runs else None
-        self._given_taxa = read_taxa(classes_file, self.classes) if classes_file else None
 
     def _add(self, start_us: int, end_us: int, warnings: Iterable[str]) -> None:
         self.count += 1
@@ -281,7 +284,7 @@ class DatasetInfo:
     def taxon(self, model_id: str | None, name: str) -> Taxon | None:
         if model_id is None or name not in self.models.get(model_id, (name,)):
             return None
-        return (self._taxa.get(model_id, {}) if self._given_taxa is None else self._given_taxa).get(name)
+        return self._taxa.get(model_id, {}).get(name)
 
     def taxa(self) -> list[tuple[str, Taxon]]:
         """A class appears twice if two models take it for different taxa."""

@@ -13,6 +13,7 @@ SPEED = (
     "reading",
     "collect",
     "dashboard",
+    "fleet",
     "reprocess",
 )
 OTHERS = (

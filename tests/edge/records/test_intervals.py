@@ -12,7 +12,7 @@ from edge.contracts.settings import read_settings
 from edge.records.reader import Records
 from edge.runtime.run import AcquisitionRun
 from edge.updates.install import install_model
-from host.export.formats import period_of
+from host.store.grid import grid_of
 from tests.support.bundles import variant
 from tests.support.signals import seawater_counts
 from tests.support.simulated_water import RATE_HZ, Replay, intervals_of, new_node, run_node, seawater, water
@@ -76,7 +76,7 @@ def test_ranges_and_periods_go_by_each_intervals_middle(tmp_path, samples):
     elsewhere = (NOON + timedelta(seconds=2)).astimezone(timezone(timedelta(hours=8)))
     assert [each.start_s for each in intervals_of(node, start=NOON, end=elsewhere)] == [4]
     with pytest.raises(PolarpulseError, match="hour or day"):
-        period_of("week")
+        grid_of("week")
 
 
 def test_a_new_model_or_flow_ends_the_interval_and_is_never_added_to_the_old(tmp_path, samples, monkeypatch):

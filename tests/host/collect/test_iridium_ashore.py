@@ -173,10 +173,11 @@ def test_a_summary_is_of_use_alone_and_gets_its_names_when_the_legend_comes(voya
 def test_an_iridium_only_buoy_exports_and_reports_as_its_node_does(voyage, store, tmp_path):
     collect(store, reversed(voyage.payloads))
     buoy = store / NAME
-    ours, theirs = api.read_intervals(buoy), api.read_intervals(voyage.node, "hour")
+    ours, theirs = api.read_intervals(buoy, "hour"), api.read_intervals(voyage.node, "hour")
     same = [
         "start_utc",
-        "end_utc",
+        "first_utc",
+        "last_utc",
         "class",
         "taxon_lsid",
         "count",
@@ -262,7 +263,7 @@ def test_the_classes_of_a_lost_message_are_unknown(voyage, store):
     assert {tuple(one.classes) for one in intervals_of(store / NAME)} == {names, names[:8] + names[16:]}
     (hour,) = intervals_of(store / NAME, period="hour")
     assert (tuple(hour.classes), hour.total.count) == (names[:8] + names[16:], 2 * interval.total.count)
-    assert api.open_dataset(store / NAME, "hour")["class_count"].isnull().sum() == 8
+    assert api.open_dataset(store / NAME, "hour")["class_name"].values.tolist() == [*hour.classes]
 
 
 def test_last_contact_and_standing_alerts_follow_the_messages(voyage, store, tmp_path):

@@ -11,9 +11,9 @@ from edge.quantify.interval_sums import IntervalSums
 from edge.records.reader import Records
 from host import api
 from host.explore.comparison import compare_models, comparison_rows
-from host.export.formats import export_records, site_of
 from host.store.filters import ALL_TIME
 from host.store.intervals import IntervalStore
+from tests.host.export.nodes import host
 from tests.support.bundles import SEAWATER_MODEL, variant
 from tests.support.commands import run_json
 from tests.support.fleet import deliver, messages_of, sql
@@ -88,8 +88,8 @@ def test_what_cannot_be_estimated_again_is_refused_or_left_out(season, tmp_path)
         store = IntervalStore(records, model=variant())
         assert len(list(store.intervals())) == 5
         assert "interval 0 of run 1 is damaged (sample:" in next(iter(store.damaged))
-        with pytest.raises(PolarpulseError, match="gives intervals, not particles"):
-            export_records(store, tmp_path / "a.fcs", ALL_TIME, None, site_of(node), None)
+    with pytest.raises(PolarpulseError, match="gives intervals, not particles"):
+        host("export", node, "--out", tmp_path / "a.fcs", "--model", SEAWATER_MODEL)
     sql(node, "DELETE FROM samples")
     with pytest.raises(PolarpulseError, match="has no sample"):
         again(node, variant())

@@ -90,3 +90,10 @@ def host(*arguments):
     with redirect_stdout(io.StringIO()) as output:
         app([*map(str, arguments), "--json"], standalone_mode=False)
     return json.loads(output.getvalue())
+
+
+def passes_cf(path):
+    from compliance_checker.runner import CheckSuite, ComplianceChecker
+
+    CheckSuite.load_all_available_checkers()
+    return ComplianceChecker.run_checker(str(path), ["cf:1.11"], 0, "strict") == (True, False)

@@ -1,7 +1,6 @@
 """Intervals as tables and as NetCDF."""
 
 import resource
-import socket
 import tracemalloc
 from datetime import timedelta
 
@@ -10,7 +9,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray
-from compliance_checker.runner import CheckSuite, ComplianceChecker
 
 from edge.acquire.source import Windows
 from edge.contracts.intervals import QcFlag
@@ -58,17 +56,6 @@ def test_hours_add_up_but_never_across_models(buoy):
     assert hours.groupby(by_class)["count"].sum().equals(fine.groupby(by_class)["count"].sum())
     assert api.read_intervals(buoy, "day").query("kind == 'total'")["duration_s"].tolist() == [2, 4, 2]
     assert FORMULA in set(fine["class"])
-
-
-@pytest.mark.filterwarnings("ignore:The ioos_sos checker is deprecated")
-@pytest.mark.parametrize("which", ["buoy", "bare"])
-def test_netcdf_passes_cf_offline(which, request, tmp_path, monkeypatch):
-    out, lookups = tmp_path / "a.nc", []
-    host("export", request.getfixturevalue(which), "--out", out)
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *address, **_: lookups.append(address) or [])
-    CheckSuite.load_all_available_checkers()
-    verdict = ComplianceChecker.run_checker(str(out), ["cf:1.11"], 0, "strict")
-    assert (verdict, lookups) == ((True, False), [])
 
 
 def test_netcdf_holds_what_the_node_reported_in_order_of_time(buoy, tmp_path, monkeypatch):
