@@ -5,13 +5,16 @@ import threading
 import time
 from contextlib import contextmanager
 
+import netCDF4
 import numpy as np
+import pandas as pd
 import pynmea2
 import pytest
 
 from edge.bench.doctor import Doctor
 from edge.contracts.documents import validate
 from edge.contracts.errors import PolarpulseError
+from edge.contracts.instrument import load_instrument
 from edge.contracts.readings import SensorSettings
 from edge.contracts.satellite import IntervalKey, SbdMetadata
 from edge.contracts.settings import NodeSettings
@@ -24,6 +27,7 @@ from edge.sensors.lines import LineParser
 from host.collect.iridium import collect_payloads
 from hw_sim.devices.sensors import FAULTS
 from hw_sim.testing import Sensors
+from tests.host.export.nodes import host
 from tests.support.fleet import deliver, messages_of
 from tests.support.simulated_water import intervals_of, new_node, run_node, seawater, water
 from tests.support.waiting import wait_for
@@ -122,6 +126,20 @@ def test_no_simulated_fault_moves_a_mean_and_each_leaves_out_what_it_should(line
         )
 
 
+@pytest.mark.parametrize(
+    ("instrument", "site", "name"),
+    [
+        ("aerosol", {}, "air_temperature"),
+        ("seawater", {"height_m": 2}, "air_temperature"),
+        ("seawater", {}, T),
+    ],
+)
+def test_a_bare_temperature_is_that_of_what_the_node_samples(instrument, site, name):
+    settings = NodeSettings(sensors=[{"port": "/p"}], site=site)
+    (sensor,) = reader.sensor_readers(settings, load_instrument(instrument))
+    assert sensor._parser.parse(b"temperature=9") == {name: 9}
+
+
 def test_positions_are_averaged_across_the_antimeridian_and_a_lone_wild_value_is_dropped():
     track = [{"latitude": -17.0, "longitude": each} for each in (179.97, 179.99, -179.99, -179.97, -179.95)]
     assert mean_of(track) == pytest.approx({"latitude": -17, "longitude": -179.99}, abs=1e-5)
@@ -213,6 +231,15 @@ def test_readings_go_ashore_by_both_links_and_dead_sensors_change_no_count(eager
 
     deliver(tmp_path / "store", messages_of(node))
     assert [one.readings for one in intervals_of(tmp_path / "store/north")] == [one.readings for one in found]
+    for name in ("fleet.csv", "fleet.nc"):
+        host("export", tmp_path / "store", "--out", tmp_path / name)
+    row = pd.read_csv(tmp_path / "fleet.csv").iloc[-1].rename(lambda name: name.removeprefix("precise_"))
+    assert row[list(last)].to_dict() == pytest.approx(last)
+    with netCDF4.Dataset(tmp_path / "fleet.nc") as dataset:
+        series = dataset.get_variables_by_attributes(
+            standard_name=last.__contains__, cell_methods="time: mean"
+        )
+        assert {one.standard_name: one[:].ravel()[-1] for one in series} == pytest.approx(last)
     tag, metadata = sbd.pack_metadata("north", SbdMetadata("seawater", "count"))
     (report,) = sbd.pack_reports("north", "abcd", [IntervalKey(1, 1)], found[-1], tag, None)
     (tmp_path / "mail.hex").write_text("\n".join(each.hex() for each in (*metadata, report)))
