@@ -16,7 +16,7 @@ from edge.contracts.settings import buoy_names
 from edge.links.iridium.sbd import name_tag
 from host.notify.notices import Notice, compose, format_time
 from host.notify.outbox import NoticeOutbox
-from host.notify.recipients import SEND_TIMEOUT_S, NotSent, Recipient
+from host.notify.recipients import NotSent, Recipient
 from host.notify.review import SETTLE_S, SILENT, Findings, review_node
 from host.store.folders import UNNAMED, last_listened, log
 from host.store.overview import has_lapsed
@@ -28,6 +28,8 @@ GATHER_S, LONGEST_GATHER_S = 1.0, 4.0
 BETWEEN_MESSAGES_S = 2.0
 FIRST_RETRY_S, LONGEST_RETRY_S = 1.0, 60.0
 SWEEP_S = 60.0
+# How long a stop waits for messages that are on their way.
+STOP_S = 10.0
 # After an outage of the broker, nodes take up to five minutes to return.
 RETURN_S = 600.0
 LOW_DISK_BYTES = 200_000_000
@@ -76,8 +78,9 @@ class Notifier(AbstractContextManager["Notifier"]):
         self._has_news.set()
         for sender in self._senders:
             sender.has_work.set()
+        deadline = time.monotonic() + STOP_S
         for thread in self._threads:
-            thread.join(SEND_TIMEOUT_S)
+            thread.join(max(deadline - time.monotonic(), 0))
         try:
             if self._once:
                 for name in ("", *buoy_names(self._store)):

@@ -12,7 +12,6 @@ from edge.contracts.errors import PolarpulseError
 from host.notify.notices import Message
 from host.store.folders import printable
 
-SEND_TIMEOUT_S = 60
 # A message that is taken after the wait for an answer has ended would be sent again.
 _ANSWER_TIMEOUT_S = 30.0
 _SHORTEST_SECRET = 4
@@ -41,7 +40,7 @@ class Recipient:
         # An SMS has no title, which would be put before the body and push its end out.
         title = message.title[: self.service.title_maxlen]
         with apprise.Apprise(self.service).notify(
-            message.body, title, message.severity, apprise.NotifyFormat.TEXT, timeout=SEND_TIMEOUT_S
+            message.body, title, message.severity, apprise.NotifyFormat.TEXT
         ) as result:
             if not result:
                 cause = next((entry.message for entry in result.logs()), "it did not answer")
@@ -62,7 +61,10 @@ def recipients_of(urls: Sequence[str]) -> list[Recipient]:
         return []
     import apprise
 
-    asset = apprise.AppriseAsset(app_id="polarpulse", app_desc="polarpulse")
+    # On the caller's thread, under the sockets' own timeouts: services that hang would fill Apprise's pool.
+    asset = apprise.AppriseAsset(
+        app_id="polarpulse", app_desc="polarpulse", async_mode=False, service_timeout=0
+    )
     recipients = []
     for number, url in enumerate(dict.fromkeys(map(str.strip, urls)), start=1):
         scheme = re.match(r"\w{1,20}://", url)

@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import shutil
+import threading
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -20,6 +21,7 @@ MAX_SET_ASIDE = 1000
 SET_ASIDE_BYTES = 100_000
 _MIN_FREE_BYTES = 500_000
 _MARK_EVERY_S = 1.0
+_LOG_LOCK = threading.Lock()
 
 Route = Literal["broker", "files"]
 
@@ -75,7 +77,7 @@ def is_full(store: Path, error: Exception) -> bool:
 
 def log(text: str) -> None:
     """The log may lie on the full disk too."""
-    with suppress(OSError):
+    with suppress(OSError), _LOG_LOCK:
         note(printable(text))
 
 

@@ -6,7 +6,7 @@ import random
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from functools import reduce
 from operator import xor
 from pathlib import Path
@@ -100,7 +100,7 @@ class Sensors(SerialDevice):
         if self._format == "named":
             position = f" latitude={fix.latitude:.6f} longitude={fix.longitude:.6f}" * has_fix
             return [f"temperature={temperature:.3f} salinity={salinity:.3f}{position}"]
-        now = datetime.now(UTC)
+        now = datetime.now(timezone.utc)
         place = f"{_angle(fix.latitude, 2, 'NS')},{_angle(fix.longitude, 3, 'EW')}"
         status, quality, mode = ("A", "1,08", "A") if has_fix else ("V", "0,00", "N")
         bodies = (

@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import sqlite3
 import subprocess
 import threading
@@ -260,6 +261,20 @@ def test_no_bad_folder_service_or_disk_holds_up_or_repeats_a_notice(known, store
             wait_for(lambda: down.holding("cleared"))
     assert [len(inbox.holding("cleared")) for inbox in (hook, down)] == [1, 1]
     assert capsys.readouterr().err.count("south: its notices must wait") == 1
+
+
+def test_services_that_hang_hold_up_no_other(known, store, hook, monkeypatch):
+    hook.url += "/new"
+    hook.messages.clear()
+    with socket.create_server(("127.0.0.1", 0), backlog=64) as mute:
+        urls = [f"json://127.0.0.1:{mute.getsockname()[1]}/{number}?rto=600" for number in range(40)]
+        with watching(store, [*urls, hook.url], monkeypatch):
+            mute.settimeout(120)
+            calls = [mute.accept()[0] for _ in urls]
+            wait_for(lambda: len(hook.holding(RAISED)) == 1)
+            mute.close()
+            for call in calls:
+                call.close()
 
 
 def test_a_backlog_too_long_for_a_text_message_is_cut_down_with_no_topic_lost():
