@@ -106,9 +106,12 @@ def read_intervals(
     timezone: str | None = None,
     per_volume: str = "mL",
     classes: str | Path | None = None,
+    sizes: bool | str | Path = False,
 ) -> pd.DataFrame:
     """Of a node or a store: a row per class and per "interval", "hour" or "day", as from `host export`."""
-    return _frame(_export(node, (start, end, run), {}, model, timezone, per_volume, classes).tables(per))
+    return _frame(
+        _export(node, (start, end, run), {}, model, timezone, per_volume, classes, sizes).tables(per)
+    )
 
 
 def open_dataset(
@@ -123,11 +126,12 @@ def open_dataset(
     timezone: str | None = None,
     per_volume: str = "mL",
     classes: str | Path | None = None,
+    sizes: bool | str | Path = False,
 ) -> "xarray.Dataset":
     """What `host export` writes to NetCDF, in memory, indexed by the names of nodes, classes and so on."""
     import xarray
 
-    export = _export(node, (start, end, run), site or {}, model, timezone, per_volume, classes)
+    export = _export(node, (start, end, run), site or {}, model, timezone, per_volume, classes, sizes)
     with TemporaryDirectory() as folder:
         export.write_netcdf(path := Path(folder, "intervals.nc"), per)
         dataset = xarray.load_dataset(path)
@@ -146,13 +150,15 @@ def _export(
     timezone: str | None,
     per_volume: str,
     classes: str | Path | None,
+    sizes: bool | str | Path,
 ) -> Export:
     zone, open_store = (
         zone_named(timezone),
         partial(IntervalStore, model=load_model(model) if model else None),
     )
-    request = Request(RecordFilter.of(*limits, zone), open_store=open_store, site=site)
-    return Export(node, request, zone, per_volume, Path(classes) if classes else None)
+    request = Request(RecordFilter.of(*limits, zone), open_store=open_store, site=site, sizes=bool(sizes))
+    sizes_from = None if isinstance(sizes, bool) else Path(sizes)
+    return Export(node, request, zone, per_volume, Path(classes) if classes else None, sizes_from)
 
 
 def _tabulate(

@@ -1,4 +1,4 @@
-"""The instrument file: channels, rate, units, trigger, optics, calibration and flow."""
+"""The instrument file: channels, rate, units, trigger, optics, calibration, flow and sizing."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,6 +9,7 @@ from edge.contracts.calibration import Calibration
 from edge.contracts.documents import StrictModel, read_toml
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.optics import Optics
+from edge.contracts.sizing import Sizing
 from edge.contracts.units import FLOWS
 
 MAX_CHANNELS = 64
@@ -105,6 +106,11 @@ class Instrument(StrictModel):
     optics: Optics = Field(default_factory=Optics)
     calibration: Calibration | None = None
     flow: Flow | None = None
+    sizing: Sizing | None = None
+
+    @model_serializer(mode="wrap")
+    def _leave_out_no_sizing(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in serialise(self).items() if key != "sizing" or value}
 
     @model_validator(mode="after")
     def _check_against_channels(self) -> "Instrument":

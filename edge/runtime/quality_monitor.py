@@ -29,7 +29,7 @@ class QualityMonitor:
         require_flow_for_alerts(settings, source.instrument, folder)
         self._settings, self._segmented, self._is_live = settings, source.segmented, source.live
         # A file replayed on a buoy is not held against the buoy's own signal, nor the reverse.
-        signal = (source.instrument.model_dump_json(exclude={"flow"}), source.live, source.origin)
+        signal = (source.instrument.model_dump_json(exclude={"flow", "sizing"}), source.live, source.origin)
         digest = hashlib.sha256(repr((*signal, settings.quality.serviced)).encode()).hexdigest()
         # The records hold these keys, so they never change.
         self._reference_key, self._outage_key, self._usual_key, self._rising_key = (

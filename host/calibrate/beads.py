@@ -28,7 +28,7 @@ _LABEL_SD = (0.015, 0.3, 0.004)
 _LABEL_STEPS = np.linspace(-2, 2, 9)
 _SIZES = 400
 # Leaving clipped beads out would make the rest look dimmer than they are.
-_MAX_SATURATED_FRACTION = 0.02
+MAX_SATURATED_FRACTION = 0.02
 # A pulse this many times brighter or dimmer than the median is a clump or debris.
 _OUTLIER_FACTOR = 10
 
@@ -149,7 +149,7 @@ def _single_beads(recordings: list[Recording], instrument: Instrument) -> Array:
         parts.append(signals.heights[signals.is_clean])
         saturated += int(np.count_nonzero(signals.particles.flags & int(Flag.SATURATED)))
     heights, folder = np.concatenate(parts), recordings[0].path.parent
-    if saturated > _MAX_SATURATED_FRACTION * (len(heights) + saturated):
+    if saturated > MAX_SATURATED_FRACTION * (len(heights) + saturated):
         raise PolarpulseError(
             f"{folder}: {saturated:,} beads are clipped beside {len(heights):,} clean ones; use smaller beads"
         )

@@ -1,4 +1,4 @@
-"""Writing a calibration or a flow into an instrument file, keeping its other settings and comments."""
+"""Writing what was calibrated into an instrument file, keeping its other settings and comments."""
 
 from itertools import takewhile
 from pathlib import Path
@@ -12,11 +12,12 @@ from edge.contracts.documents import read_text
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import replacing
 from edge.contracts.instrument import Flow, load_instrument
+from edge.contracts.sizing import Sizing
 from edge.contracts.units import FLOWS
 
 
 def require_replaceable(source: Path, out: Path) -> None:
-    """Another existing file may be replaced only if it is `source` apart from its calibration and flow."""
+    """Another existing file may be replaced only if it is `source` apart from what is calibrated."""
     if out.suffix.lower() != ".toml":
         raise PolarpulseError(f"{out}: an instrument file's name must end in .toml")
     if out.is_file() and not out.samefile(source):
@@ -29,15 +30,23 @@ def require_replaceable(source: Path, out: Path) -> None:
 
 
 def save_calibration(calibration: Calibration, source: Path, out: Path) -> None:
-    document = _document_to_update(source, out)
     table = calibration.model_dump(exclude_none=True)
     for arm in table["arms"]:
         for key in ("matrix", "correction"):
             arm[key] = tomlkit.item(arm[key]).multiline(True)
-    closing_comments = _closing_comments(document.get("calibration"))
-    document["calibration"] = table
+    _replace_table("calibration", table, source, out)
+
+
+def save_sizing(sizing: Sizing, source: Path, out: Path) -> None:
+    _replace_table("sizing", sizing.model_dump(), source, out)
+
+
+def _replace_table(name: str, table: dict[str, Any], source: Path, out: Path) -> None:
+    document = _document_to_update(source, out)
+    closing_comments = _closing_comments(document.get(name))
+    document[name] = table
     for comment in closing_comments:
-        _last_table(document["calibration"]).add(comment)
+        _last_table(document[name]).add(comment)
     _write(document, out)
 
 
@@ -83,4 +92,8 @@ def _parse(path: Path) -> tomlkit.TOMLDocument:
 
 
 def _without_calibration(path: Path) -> dict[str, Any]:
-    return {key: value for key, value in _parse(path).unwrap().items() if key not in ("calibration", "flow")}
+    return {
+        key: value
+        for key, value in _parse(path).unwrap().items()
+        if key not in ("calibration", "flow", "sizing")
+    }

@@ -28,13 +28,14 @@ class MieModel:
         if not (optics.wavelength_nm and optics.angles_deg) or optics.incident is None:
             missing = ", ".join(f"optics.{key}" for key, value in optics if value is None)
             raise PolarpulseError(f"{instrument.name}: for Mie theory, give its file {missing}")
-        assert calibration is not None
+        # Without a calibration there is `stokes`, but there are no `channels`.
+        arms = calibration.arms if calibration else ()
         self.wavelength_nm = optics.wavelength_nm
         self.medium_index = medium_index
         self.wavenumber = 2 * math.pi * medium_index / (optics.wavelength_nm / 1000)
         self.smallest_um = 2 * MIN_SIZE_PARAMETER / self.wavenumber
         self.largest_um = 2 * MAX_SIZE_PARAMETER / self.wavenumber
-        self.arms = [[instrument.channels.index(name) for name in arm.channels] for arm in calibration.arms]
+        self.arms = [[instrument.channels.index(name) for name in arm.channels] for arm in arms]
         self.angles_deg = [optics.angles_deg[arm[0]] for arm in self.arms]
         self._aperture_rad = math.radians(aperture_deg)
         # From the Mueller elements to the Stokes vector of the scattered light.
@@ -43,7 +44,7 @@ class MieModel:
         )
         # The ideal analysers, plus the errors that no correction removes (V leaking into linear ones).
         self._rows = np.zeros((len(self.arms), 4, len(instrument.channels)))
-        for rows, channels, arm in zip(self._rows, self.arms, calibration.arms, strict=True):
+        for rows, channels, arm in zip(self._rows, self.arms, arms, strict=True):
             rows[:, channels] = (np.array(arm.correction) @ np.array(arm.matrix)).T
 
     def require_diameters(self, diameters_um: Sequence[float], source: object) -> None:

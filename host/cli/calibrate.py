@@ -55,6 +55,9 @@ def calibrate(
     stream_radii: Annotated[
         float | None, typer.Option(min=0.01, help="For an unfocused flow: its half width, in beam radii.")
     ] = None,
+    sizes: Annotated[
+        bool, typer.Option("--sizes", help="Calibrate sizes instead: CAPTURES has a folder per size of bead.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure a unit's instrument matrix, and check it on beads. Without --out, nothing is changed.
@@ -69,7 +72,8 @@ def calibrate(
         from host.calibrate.flow import calibrate_flow
 
         optical = {"--match": match, "--medium-index": medium_index, "--aperture-deg": aperture_deg}
-        if given := [name for name, value in (optical | {"--plot": plot}).items() if value is not None]:
+        optical |= {"--plot": str(plot) if plot else None, "--sizes": sizes or None}
+        if given := [name for name, value in optical.items() if value is not None]:
             raise PolarpulseError(
                 f"--beads-per-ml measures only the flow, which has no use for {', '.join(given)}; "
                 "calibrate the optics in a run of their own"
@@ -87,6 +91,21 @@ def calibrate(
         raise PolarpulseError(
             "--focused, --unfocused and --stream-radii are for the flow; give --beads-per-ml too"
         )
+    if sizes:
+        from host.calibrate.instrument_file import save_sizing
+        from host.calibrate.sizing import calibrate_sizes, sizing_text
+
+        if match or plot or captures is None or not has_captures(captures):
+            raise PolarpulseError(
+                "--sizes needs CAPTURES with a folder per size of bead, as in polystyrene-2um, and has no "
+                "use for --match or --plot"
+            )
+        sizing = calibrate_sizes(captures, described, medium_index, aperture_deg)
+        if out:
+            save_sizing(sizing, source, out)
+        text = f"{sizing_text(sizing)}\n{_next_step(f'the sizing (origin {sizing.origin})', out)}"
+        report({"sizing": sizing.model_dump(), "out": out and str(out)}, text, as_json)
+        return
     if captures is None or not has_captures(captures):
         folders, instructions = guide(described, captures or Path("captures"))
         report({"record": folders}, instructions, as_json)

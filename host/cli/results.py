@@ -94,6 +94,13 @@ def export(
         Path | None,
         typer.Option(metavar="FILE", help="A classes.toml of taxa and factors. Default: the model's own."),
     ] = None,
+    sizes: Annotated[
+        bool, typer.Option("--sizes", help="Give size distributions: in a table, a row for each bin.")
+    ] = False,
+    sizes_from: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The same, by the [sizing] of this file, for every run."),
+    ] = None,
     waveforms: Annotated[
         bool,
         typer.Option("--waveforms", help="Write the raw waveforms kept in one run, by default the latest."),
@@ -122,9 +129,9 @@ def export(
     from host.store.intervals import IntervalStore
     from host.training.models import load_model
 
-    if waveforms and (per or classes or site or per_volume):
+    if waveforms and (per or classes or site or per_volume or sizes or sizes_from):
         raise PolarpulseError(
-            "--waveforms writes a row per sample; leave out --per, --per-volume, --classes and --site"
+            "--waveforms writes a row per sample; leave out --per, --sizes, --classes and such"
         )
     if sum(map(bool, (waveforms, model, gate))) > 1:
         raise PolarpulseError("--waveforms, --model and --gate each choose what is written; give one of them")
@@ -141,8 +148,11 @@ def export(
             with Records(folder) as records:
                 result: dict[str, Any] = {"waveforms": export_waveforms(records, out, wanted)}
         else:
-            request = Request(wanted, site=changes, open_store=relabelled if model or gate else IntervalStore)
-            result = Export(folder, request, zone, per_volume, classes).write(out, per.value if per else None)
+            open_store = relabelled if model or gate else IntervalStore
+            request = Request(wanted, site=changes, open_store=open_store, sizes=sizes)
+            result = Export(folder, request, zone, per_volume, classes, sizes_from).write(
+                out, per.value if per else None
+            )
     what, count = next(iter(result.items()))
     nodes = f" of {result['nodes']:,} nodes" if "nodes" in result else ""
     text = f"Wrote {count:,} {what[:-1] if count == 1 else what}{nodes} to {out}."

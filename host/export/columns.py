@@ -73,6 +73,16 @@ BIOMASS = {
     "carbon_pg": (1e-6, _with_limits("carbon_ug_per_ml", "carbon by a declared factor", "ug mL-1")),
     "mass_pg": (1e-6, _with_limits("mass_ug_per_ml", "mass by a declared factor", "ug mL-1")),
 }
+DIAMETERS = [
+    _column(
+        "optical_diameter_low_um", float, "lower edge of the bin of bead-equivalent optical diameter", "um"
+    ),
+    _column(
+        "optical_diameter_high_um", float, "upper edge of the bin of bead-equivalent optical diameter", "um"
+    ),
+    _column("size_is_calibrated", bool, "the bin is within the range that beads calibrate"),
+]
+SIZE_SHARES = _with_limits("share_of_class", "share of the class that lies in the bin", "1")
 PER_VOLUME = [*CONCENTRATIONS[:4], *(column for _, family in BIOMASS.values() for column in family)]
 
 # Read from an Interval.

@@ -21,7 +21,17 @@ from host.export import columns
 from host.export.arrays import is_text, places_in, to_floats, to_integers
 from host.export.columns import ExportColumn
 from host.export.interval_tables import UNKNOWN, per_volume
-from host.export.netcdf_layout import TIME_UNITS, Block, Layout, Survey, key_of_taxon, taxon_keys
+from host.export.netcdf_layout import (
+    TIME_UNITS,
+    Block,
+    Layout,
+    Survey,
+    key_of_taxon,
+    size_edges_um,
+    size_keys,
+    taxon_keys,
+)
+from host.export.size_tables import SUFFIX
 from host.export.spool import Spool
 from host.store.filters import iso
 from host.store.grid import Grid
@@ -32,6 +42,7 @@ _QUALITY = [*(f"qc_{test}" for test in columns.QARTOD_TESTS), "status_flag"]
 _IN_SEA_WATER = "number_concentration_of_biological_taxon_in_sea_water"
 _IN_AIR = "number_concentration_of_ambient_aerosol_particles_in_air"
 _ATTRIBUTION = ("institution", "project", "creator_name", "creator_email", "creator_url", "license")
+_YES_NO: dict[str, Any] = {"flag_values": np.array([0, 1], "i1"), "flag_meanings": "no yes"}
 _RESOLUTIONS = {"hour": "PT1H", "day": "P1D"}
 
 # A value for each row of a table.
@@ -44,7 +55,7 @@ class _Group:
 
     prefix: str
     subject: str
-    # A row's place along the dimension, or 0 if there is none. It is -1 if the row is of another group.
+    # A row's place along the dimensions, flattened; or 0. It is -1 if the row is of another group.
     places: _Reader
     dimension: tuple[str, ...] = ()
     labels: tuple[str, ...] = ()
@@ -94,6 +105,8 @@ class _Writer:
         self._variables: list[_Variable] = []
         for group in self._groups():
             self._define_group(group)
+            if len(survey.size_keys) and group.prefix != "taxon":
+                self._define_sizes(group)
         self._define_quality()
         for column in columns.CONDITIONS + columns.PROVENANCE + columns.READINGS:
             if column.name in spool.fields:
@@ -156,11 +169,43 @@ class _Writer:
                 units="s",
             )
         for main, *others in families:
-            limits = (f"{group.prefix}_{other.per(self._volume).name}" for other in others)
-            ancillary = " ".join([*limits, count, "lower_bound", *_QUALITY])
-            self._define_quantity(group, main, cell_methods="time: mean", ancillary_variables=ancillary)
-            for other in others:
-                self._define_quantity(group, other, coverage_content_type="qualityInformation")
+            self._define_family(group, main, others, count)
+
+    def _define_sizes(self, whole: _Group) -> None:
+        keys, kind = self._survey.size_keys, whole.prefix + SUFFIX
+        edges = [column.name for column in columns.DIAMETERS]
+        if "size_bin" not in self._dataset.dimensions:
+            self._dataset.createDimension("size_bin", len(keys))
+            low, high = size_edges_um(keys)
+            for column, values in zip(columns.DIAMETERS, (low, high, (low > 0) & (high > 0)), strict=True):
+                fill = np.nan if column.units else None
+                variable = self._dataset.createVariable(
+                    column.name, _TYPES[column.kind], "size_bin", fill_value=fill
+                )
+                variable.setncatts(
+                    {"long_name": column.description} | ({"units": column.units} if fill else _YES_NO)
+                )
+                variable[:] = values
+
+        def places(table: pa.Table) -> NDArray[np.int64]:
+            own = places_in(table["class"], self._survey.classes) if whole.dimension else 0
+            return np.where(
+                _of_kind(kind)(table), -1, own * len(keys) + np.searchsorted(keys, size_keys(table))
+            )
+
+        dimensions, labels = (*whole.dimension, "size_bin"), (*whole.labels, *edges)
+        group = _Group(kind, f"{whole.subject}, by optical diameter", places, dimensions, labels)
+        for main, *limits in [columns.SIZE_SHARES] + [columns.CONCENTRATIONS[:3]] * self._survey.has_flow:
+            self._define_family(group, main, limits)
+
+    def _define_family(
+        self, group: _Group, main: ExportColumn, others: list[ExportColumn], *more: str
+    ) -> None:
+        limits = (f"{group.prefix}_{other.per(self._volume).name}" for other in others)
+        ancillary = " ".join([*limits, *more, "lower_bound", *_QUALITY])
+        self._define_quantity(group, main, cell_methods="time: mean", ancillary_variables=ancillary)
+        for other in others:
+            self._define_quantity(group, other, coverage_content_type="qualityInformation")
 
     def _define_quantity(self, group: _Group, column: ExportColumn, **attributes: Any) -> None:
         modifier = {"concentration_per_ml": "", "detection_limit_per_ml": " detection_minimum"}
@@ -206,7 +251,7 @@ class _Writer:
             return
         attributes: dict[str, Any] = {"long_name": column.description, "units": column.units}
         if column.kind is bool:
-            attributes |= {"flag_values": np.array([0, 1], "i1"), "flag_meanings": "no yes", "blank": 0}
+            attributes |= _YES_NO | {"blank": 0}
         if column.standard_name:
             attributes |= {"standard_name": column.standard_name, "cell_methods": "time: mean"}
             attributes["coverage_content_type"] = "physicalMeasurement"
@@ -308,7 +353,7 @@ class _Writer:
             slab = np.full((*variable.shape[: len(group.dimension)], *block.shape), blank, variable.dtype)
             # A reader gives either a row's one value, or its values all along the dimension.
             index: Any = (places[group.places][rows] if group.dimension and values.ndim == 1 else ..., *cells)
-            slab[index] = np.where(np.isnan(values), blank, values)
+            slab.reshape(-1, *block.shape)[index] = np.where(np.isnan(values), blank, values)
             variable[(..., *block.box)] = slab
 
 
@@ -358,6 +403,7 @@ def _global_attributes(spool: Spool, survey: Survey, grid: Grid | None) -> dict[
         "unreadable_nodes": _listed(spool.unreadable),
         "model_ids": _listed(name for text in models for name in text.split("|")) or "none",
         "calibration_ids": survey.listed("calibration_id"),
+        "size_calibrations": "; ".join(survey.texts["size_calibration"]),
         "time_coverage_start": iso(utc_from_microseconds(survey.first_us)),
         "time_coverage_end": iso(utc_from_microseconds(survey.last_us)),
         "time_coverage_duration": f"PT{(survey.last_us - survey.first_us) / 1e6:.0f}S",

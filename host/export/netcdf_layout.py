@@ -57,7 +57,7 @@ class Survey:
         # For each station, by the keys of _AXES. One that declares no position has the median of its fixes.
         self.places: list[dict[str, float]] = []
         taxa: dict[tuple[str, ...], None] = {}
-        starts, ends = [], []
+        starts, ends, bins = [], [], set[int]()
         for station in spool.stations:
             fixes = []
             for table in spool.pieces(station):
@@ -70,12 +70,18 @@ class Survey:
                     )
                 self.has_flow |= any(totals[name].null_count < len(totals) for name in _OF_A_FLOW)
                 taxa |= dict.fromkeys(map(taxon_of_key, filter(None, taxon_keys(table).unique().to_pylist())))
+                if "size_calibration" in spool.fields:
+                    bins.update(np.unique(size_keys(table)).tolist())
+                    self.texts["size_calibration"] |= dict.fromkeys(
+                        totals["size_calibration"].drop_null().to_pylist()
+                    )
                 if "precise_latitude" in spool.fields:
                     fixes.append([to_floats(totals[f"precise_{axis}"]) for axis in ("latitude", "longitude")])
             declared = {axis: getattr(station.site, key) for axis, (key, _) in _AXES.items()}
             self.places.append(
                 _central(fixes) | {axis: at for axis, at in declared.items() if at is not None}
             )
+        self.size_keys = np.array(sorted(bins - {0}), np.int64)
         self.starts_us = np.unique(np.concatenate(starts))
         self.first_us, self.last_us = int(self.starts_us[0]), max(ends)
         # Class, name and LSID. A class appears twice if two models take it for different taxa.
@@ -106,6 +112,17 @@ def taxon_of_key(key: str) -> tuple[str, ...]:
 
 def key_of_taxon(taxon: Sequence[str]) -> str:
     return _SEPARATOR.join(taxon)
+
+
+def size_keys(table: pa.Table) -> NDArray[np.int64]:
+    """For each row, its bin's edges in nanometres as one number, which sorts by size. 0 if it is no bin."""
+    low, high = (np.nan_to_num(1000 * to_floats(table[one.name])).round() for one in columns.DIAMETERS[:2])
+    return np.asarray(low.astype(np.int64) << 32 | high.astype(np.int64))
+
+
+def size_edges_um(keys: NDArray[np.int64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    low, high = np.divmod(keys, 1 << 32)
+    return low / 1000, np.where(high, high / 1000, np.nan)
 
 
 def _central(fixes: list[list[NDArray[np.float64]]]) -> dict[str, float]:

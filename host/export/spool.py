@@ -21,6 +21,7 @@ from host.export import interval_tables
 from host.export.arrays import repeated
 from host.export.files import batched
 from host.export.interval_tables import interval_table, optional_columns, site_columns
+from host.export.size_tables import with_size_rows
 from host.store.filters import ALL_TIME, RecordFilter
 from host.store.folders import printable
 from host.store.grid import Grid
@@ -44,6 +45,7 @@ class Request:
     # Keys of `[site]` to replace.
     site: Mapping[str, Any] = field(default_factory=dict)
     declared: Declared = field(default_factory=Declared)
+    sizes: bool = False
     # One value for each step, whatever its set-ups, and nothing that spans no time.
     as_time_series: bool = False
 
@@ -57,6 +59,9 @@ class Station:
     # A node heard only by satellite has an empty database here, whose UUID is not its own.
     uuid: str | None = None
     intervals: int = 0
+    # Those that have particles but no size distribution, and those that have one.
+    unsized: int = 0
+    sized: int = 0
     classes: dict[str, None] = field(default_factory=dict)
     channels: dict[str, None] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -193,13 +198,17 @@ def _station(node: Path, request: Request) -> Station:
 def _pieces(node: Path, station: Station, request: Request, is_in_store: bool) -> Iterator[bytes]:
     """Fills in the station as it goes."""
     with Records(node) as records:
-        is_long = records.rows("SELECT max(id) > ? FROM intervals", _WORTH_CACHING)[0][0]
+        is_long = (
+            records.rows("SELECT max(id) > ? FROM intervals", _WORTH_CACHING)[0][0] and not request.sizes
+        )
         store = request.open_store(records, cached=bool(is_in_store and request.grid and is_long))
         station.uuid = records.uuid() if store.runs(request.wanted) else None
         figures = _figures(store, station, request)
         for batch in batched(figures, interval_tables.INTERVALS_PER_BATCH):
             station.intervals += len(batch)
             for one in batch:
+                station.sized += bool(one.sizes)
+                station.unsized += bool(one.interval.total.count and not one.sizes)
                 station.classes |= dict.fromkeys(one.interval.classes)
                 station.channels |= dict.fromkeys(one.interval.channels)
             yield _packed(batch, station, request, is_in_store)
@@ -210,7 +219,7 @@ def _pieces(node: Path, station: Station, request: Request, is_in_store: bool) -
 
 
 def _figures(store: IntervalStore, station: Station, request: Request) -> Iterator[Figures]:
-    series, segmented = Series(store, request.wanted, request.declared), set()
+    series, segmented = Series(store, request.wanted, request.declared, request.sizes), set()
     for parts in series.steps(request.grid) if request.grid else ([one] for one in series.intervals()):
         if not request.as_time_series:
             yield from parts
@@ -231,6 +240,8 @@ def _packed(batch: list[Figures], station: Station, request: Request, is_in_stor
     table = interval_table(batch, tuple(station.channels), request.grid)
     for name, column in (optional_columns(batch, table) | site_columns(station.site, len(table))).items():
         table = table.append_column(name, column)
+    if request.sizes:
+        table = with_size_rows(batch, table)
     if is_in_store:
         table = table.add_column(0, "node", repeated(station.name, len(table)))
     sink = pa.BufferOutputStream()

@@ -79,3 +79,7 @@ def taxa_of_data(folder: Path, classes: Collection[str] | None) -> dict[str, Tax
         return taxa
     note_unused(path, [*taxa, *factors], classes)
     return {name: taxa[name] for name in classes if name in taxa}
+
+
+def factors_of_data(folder: Path) -> dict[str, Factors]:
+    return read_classes(path)[1] if (path := folder / TAXA_FILE).exists() else {}

@@ -7,6 +7,8 @@ from heapq import merge
 from itertools import groupby
 from typing import NamedTuple, TypeVar
 
+from edge.contracts.errors import PolarpulseError
+from edge.contracts.instrument import Instrument
 from edge.contracts.intervals import Interval
 from edge.contracts.settings import TOTAL
 from edge.contracts.taxa import Factors, Taxon
@@ -16,9 +18,15 @@ from edge.records.means import mean_interval
 from host.store.filters import RecordFilter
 from host.store.grid import Grid, Step
 from host.store.intervals import IntervalStore
+from host.store.sizes import Heights, Sizes, estimate_sizes, is_alike, mean_sizes
 
 T = TypeVar("T")
-_Total = tuple[StoredInterval, IntervalSums]
+
+
+class _Total(NamedTuple):
+    row: StoredInterval
+    sums: IntervalSums
+    heights: Heights | None
 
 
 class Figures(NamedTuple):
@@ -29,6 +37,7 @@ class Figures(NamedTuple):
     # On a grid: the step; and if it had several set-ups, the intervals of which this is the mean.
     step: Step | None = None
     parts: Sequence[Interval] = ()
+    sizes: Sizes | None = None
 
     def live_s(self, kind: str, name: str) -> float:
         """The time that the figures of a class, of unknown particles or of the total rest on."""
@@ -44,18 +53,23 @@ class Declared:
 
     taxa: Mapping[str, Taxon] = field(default_factory=dict)
     factors: Mapping[str, Factors] = field(default_factory=dict)
+    # An instrument whose `[sizing]` stands for that of every run.
+    sized: Instrument | None = None
 
 
 class Series:
-    def __init__(self, store: IntervalStore, wanted: RecordFilter, declared: Declared) -> None:
+    def __init__(
+        self, store: IntervalStore, wanted: RecordFilter, declared: Declared, sizes: bool = False
+    ) -> None:
         self._store, self._wanted, self._declared = store, wanted, declared
+        self._has_sizes = sizes
         self._aggregator, manifests = store.aggregator, store.aggregator.manifests
         self._taxa = store.sbd.taxa | {model_id: one.taxa for model_id, one in manifests.items()}
         self._factors = {model_id: one.factors for model_id, one in manifests.items()}
 
     def intervals(self) -> Iterator[Figures]:
         """In the order recorded."""
-        totals = filter(None, (self._aggregator.add([row]) for row in self._store.rows(self._wanted)))
+        totals = filter(None, (self._added([row]) for row in self._store.rows(self._wanted)))
         reports = map(self._described, self._store.reports(self._wanted))
         return merge(map(self._estimated, totals), reports, key=lambda one: one.interval.start_utc)
 
@@ -83,19 +97,38 @@ class Series:
 
         totals: dict[Step, list[_Total]] = defaultdict(list)
         for (own, _), rows in groupby(self._store.rows(self._wanted, HOUR_US, grid), key):
-            if total := aggregator.add(rows):
-                setup = total[0].model, aggregator.setup(total[0])
-                for at, (row, sums) in enumerate(totals[own]):
+            # Sizes need each row's own threshold and flags.
+            for new in filter(None, map(self._added, ([row] for row in rows) if self._has_sizes else [rows])):
+                setup = new.row.model, aggregator.setup(new.row)
+                for at, (row, sums, heights) in enumerate(totals[own]):
                     if (row.model, aggregator.setup(row)) == setup:
-                        sums += total[1]
-                        totals[own][at] = joined([row, total[0]]), sums
+                        sums += new.sums
+                        if heights and new.heights:
+                            heights.add(new.heights)
+                        totals[own][at] = _Total(joined([row, new.row]), sums, heights)
                         break
                 else:
-                    totals[own].append(total)
+                    totals[own].append(new)
         return totals
 
+    def _added(self, rows: Iterable[StoredInterval]) -> _Total | None:
+        if not (total := self._aggregator.add(rows)):
+            return None
+        row, sums = total
+        if (given := self._declared.sized) and not is_alike(given, sums.instrument):
+            raise PolarpulseError(
+                f"{self._store.records.node}: run {row.run} has other optics, trigger channels or unit than "
+                f"'{given.name}', whose beads cannot size it; leave that run out with --start, --end or --run"
+            )
+        sizing = self._has_sizes and (given or sums.instrument).sizing
+        return _Total(row, sums, Heights(sizing, sums, row.faults) if sizing else None)
+
     def _estimated(self, total: _Total) -> Figures:
-        return self._described(estimate_interval(*total, self._aggregator.runs[total[0].run]))
+        row, sums, heights = total
+        interval = estimate_interval(row, sums, self._aggregator.runs[row.run])
+        return self._described(interval)._replace(
+            sizes=estimate_sizes(heights, sums, interval) if heights else None
+        )
 
     def _described(self, interval: Interval) -> Figures:
         model_id, declared = interval.model_id or "", self._declared
@@ -118,9 +151,9 @@ def mean_figures(parts: Sequence[Figures]) -> Figures:
                 found[name] = first
         return found
 
-    return Figures(
-        mean, agreed(lambda one: one.taxa), agreed(lambda one: one.factors), parts[0].step, intervals
-    )
+    taxa, factors = agreed(lambda one: one.taxa), agreed(lambda one: one.factors)
+    sizes = mean_sizes([(one.interval, one.sizes) for one in parts])
+    return Figures(mean, taxa, factors, parts[0].step, intervals, sizes)
 
 
 def _grouped(items: Iterable[T], key: Callable[[T], object]) -> Iterable[list[T]]:

@@ -12,9 +12,9 @@ from edge.contracts.field_model import FieldModel
 from edge.contracts.instrument import Instrument
 from edge.contracts.manifest import INPUT_CODES_PER_UNIT, Encoding, Framing, Manifest
 from edge.contracts.particles import RESERVED_LABELS, UNCLASSIFIABLE, UNKNOWN, Flag
-from edge.contracts.taxa import Taxon
+from edge.contracts.taxa import Factors, Taxon
 from host.readers.folder import DataFolder, read_data_folder
-from host.readers.taxa import taxa_of_data
+from host.readers.taxa import factors_of_data, taxa_of_data
 from host.training.blanks import find_background_pulses, read_blank
 from host.training.encoding import fit_encoding, fit_framing, fit_rejection
 from host.training.mixtures import require_no_mixture
@@ -92,12 +92,14 @@ class Dataset:
     counts: dict[str, dict[str, int]]
     blank: dict[str, Any] | None = None
     taxa: dict[str, Taxon] = field(default_factory=dict)
+    factors: dict[str, Factors] = field(default_factory=dict)
 
     def provenance(self) -> dict[str, Any]:
         """What was learnt from and what was held out. Paths are relative, so DATA may move."""
         folder, split = self.folder, self.split
         tested = (folder.recordings[index].path for index in split.test_recordings)
-        return {
+        factors = {name: one.model_dump() for name, one in self.factors.items() if name in folder.classes}
+        return ({"factors": factors} if factors else {}) | {
             "recordings": len(folder.recordings),
             "pulses": self.counts,
             "blank": self.blank,
@@ -138,7 +140,8 @@ class Dataset:
             format_version=2 if has_field else self.encoding.framing.format_version,
             field=FieldModel() if has_field else None,
             name=self.folder.instrument.name,
-            instrument=self.folder.instrument,
+            # No model needs it, and older nodes would refuse the bundle.
+            instrument=self.folder.instrument.model_copy(update={"sizing": None}),
             encoding=self.encoding,
             classes=self.folder.classes[: len(self.folder.classes) - has_field],
             taxa=self.taxa,
@@ -150,10 +153,12 @@ class Dataset:
 
 def load_dataset(folder: DataFolder, framing: Framing) -> Dataset:
     """The pulses and their split depend on DATA alone, so every network and seed meets the same test."""
-    taxa = taxa_of_data(folder.path, folder.classes)
+    declared = taxa_of_data(folder.path, folder.classes), factors_of_data(folder.path)
     selection = select_pulses(folder, framing, np.random.default_rng(0))
     split = split_pulses(folder, selection.pulses, selection.overlapping)
-    return Dataset(folder, fit_encoding(framing, split.train), split, selection.counts, selection.blank, taxa)
+    return Dataset(
+        folder, fit_encoding(framing, split.train), split, selection.counts, selection.blank, *declared
+    )
 
 
 class EncodedPulses(NamedTuple):

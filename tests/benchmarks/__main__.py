@@ -18,7 +18,7 @@ SPEED = (
 )
 OTHERS = (
     *("trigger", "photometer", "shapes", "accuracy", "calibration", "quantification", "concentrations"),
-    *("natural_water", "sample"),
+    *("natural_water", "sample", "sizes"),
     *("faults", "swaps", "power_cuts", "soak", "mixtures", "schedule", "taos", "defocus"),
     *("notifications", "sensors"),
 )

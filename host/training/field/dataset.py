@@ -14,7 +14,7 @@ from edge.quantify.unmixing import Array
 from host.readers.bottles import SampledRecording
 from host.readers.field import FieldFolder, read_field_folder
 from host.readers.folder import DataFolder, joined_with
-from host.readers.taxa import taxa_of_data
+from host.readers.taxa import factors_of_data, taxa_of_data
 from host.training.dataset import LEAST_PULSES, Dataset, load_dataset
 from host.training.encoding import cut_alike, fit_encoding, fit_framing
 from host.training.field.label_proportions import ENOUGH_PULSES, completed, find_populations
@@ -90,10 +90,11 @@ def load_field_dataset(cultures: DataFolder, path: Path, bins: int | None) -> Fi
     counts = {name: none | {"found": used[at], "used": used[at]} for at, name in enumerate(classes)}
     counts[classes[-1]] |= {"found": found - sum(used[:-1])}
     taxa = (pure.taxa if pure else {}) | {name: field.taxa[name] for name in species if name in field.taxa}
+    factors = factors_of_data(field.path) | factors_of_data(cultures.path)
     for name, own in pure.counts.items() if pure else ():
         counts[name] = own | {"coincident": 0, "used": own["used"] + own["coincident"]}
     dataset = Dataset(
-        folder, fit_encoding(framing, split.train), split, counts, pure.blank if pure else None, taxa
+        folder, fit_encoding(framing, split.train), split, counts, pure.blank if pure else None, taxa, factors
     )
     return FieldDataset(dataset, field, background, undetermined)
 

@@ -29,6 +29,9 @@ def test_a_class_is_found_however_its_accents_are_spelt(tmp_path):
     [
         ('a = "Cryptomonas"', r"'a' is not a table; write \[CLASS\]"),
         ('[a]\nname = "x"\naphiaid = 1', "did you mean 'aphia_id'"),
+        ("[a]\nbiovolume = 1", "did you mean 'biovolume_um3'"),
+        ("[a]\ncarbon_pg = 0", "greater than 0"),
+        ('[a]\nname = "x"\nuncertainty = 0.1', "has an uncertainty, but no biovolume_um3"),
         ("[a]\naphia_id = 1", r"a\.name' is missing"),
         ('[a]\nname = "x"\naphia_id = 0', "greater than 0"),
         ('[a]\nname = "x"\naphia_id = 7\n[b]\nname = "y"\naphia_id = 7', "7 is both 'x' and 'y'"),

@@ -205,3 +205,13 @@ def test_encoded_arrays_are_in_natural_units(tmp_path):
     assert pulses.shape.max(axis=1) == pytest.approx(1)
     assert np.median(np.exp2(pulses.summary[:, 2:4]), axis=0) == pytest.approx([2 / 3, 1 / 3], abs=0.01)
     assert np.count_nonzero(pulses.part == "test") == 24
+
+
+def test_the_manifest_carries_the_factors_of_its_classes(tmp_path):
+    write_data(tmp_path, write_windows, {"round": 40, "skewed": 40})
+    (tmp_path / "classes.toml").write_text("[round]\nmass_pg = 3\n[gone]\nmass_pg = 4")
+    manifest = dataset_of(tmp_path).manifest()
+    assert ({name: one.mass_pg for name, one in manifest.factors.items()}, manifest.taxa) == (
+        {"round": 3},
+        {},
+    )
