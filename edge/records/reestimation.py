@@ -28,6 +28,8 @@ from edge.records.reader import Records, Run
 REACH_S = 1800
 # These judge the labels, and so the model that made them.
 OF_THE_MODEL = int(QcFlag.MISFIT | QcFlag.UNKNOWN_RISE)
+# Twice the sample's, which are of the pulse alone.
+_MOST_BINS = 64
 _MOST_REMEMBERED = 50_000
 # A dashboard asks for the same intervals again and again, each time through a new aggregator.
 _remembered: dict[object, bytes] = {}
@@ -79,6 +81,12 @@ class ModelLabeller:
     def __init__(self, classifier: Classifier) -> None:
         self._classifier = classifier
         self.model_id, self.manifest = classifier.bundle.model_id, classifier.bundle.manifest
+        is_kernels = self.manifest.training.get("architecture") == "kernels"
+        if is_kernels or self.manifest.encoding.framing.bins > _MOST_BINS:
+            raise PolarpulseError(
+                f"{classifier.bundle.source}: reads finer detail of a pulse than a node's sample keeps; "
+                "to estimate the past again, train a model with --arch compact"
+            )
 
     def require_fit(self, instrument: Instrument) -> None:
         self._classifier.bundle.require_fit(instrument)

@@ -8,8 +8,10 @@ from edge.contracts.bundle import INT8_MODEL
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import TriggerSettings
 from edge.contracts.manifest import Framing
+from edge.pulses.classifier import Classifier
 from edge.pulses.network import Network
 from edge.pulses.scan import InMemory, scan
+from edge.records.reestimation import ModelLabeller
 from host.cli.train import describe_selection
 from host.readers.folder import Recording, read_data_folder
 from host.training import train
@@ -71,6 +73,11 @@ def test_the_report_says_what_was_tried_what_it_cost_and_why_one_won(rippled):
     assert chosen["macs"] == pytest.approx(describe_model(rippled)["macs"], rel=0.02)
     assert selection["pulses"] == 100 - rippled.manifest.results["pulses"]
     assert "The cheaper ones have a worse Brier score, beyond chance." in describe_selection(selection)
+
+
+def test_a_nodes_sample_is_too_coarse_for_kernels(rippled):
+    with pytest.raises(PolarpulseError, match="finer detail"):
+        ModelLabeller(Classifier(rippled))
 
 
 def test_dilated_kernels_become_single_operators(rippled):
