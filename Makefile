@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip
 INSTALLED := $(VENV)/.installed
 CYTHON := $(wildcard cython_ext/*.p[xy][dx] hw_sim/devices/*.p[xy][dx] hw_sim/devices/native/*)
 
@@ -10,7 +11,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml setup.py $(CYTHON)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(PIP) install --quiet --editable ".[dev]"
 	touch $@
 
 demo: install
@@ -20,8 +21,9 @@ demo: install
 quick: install
 	$(BIN)/python -m pytest -q -p tests.quick --numprocesses auto --maxprocesses 4 --dist loadfile
 
+# Sorted by their number of tests, the files that train would come last, and one worker would wait for another.
 test: install
-	$(BIN)/python -m pytest -q -rfEs --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest -q -rfEs --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .
