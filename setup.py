@@ -14,6 +14,8 @@ POSIX_ONLY = {"ring", "pipe_pump"}
 LINUX_ONLY = {"spi_poll", "resample"}
 # The simulated devices, in hw_sim/devices.
 LINUX_64_ONLY = {"state", "preload"}
+# Cython's code for memoryviews is most of each module, so it is generated and compiled once.
+SHARED = "cython_ext._cyutility"
 
 # No fused multiply-add: x86-64 and Arm must round alike for their labels to agree.
 FLAGS = [] if sys.platform == "win32" else ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno"]
@@ -36,15 +38,20 @@ def builds_here(module: str) -> bool:
     return module not in POSIX_ONLY or sys.platform != "win32"
 
 
-extensions = [
-    Extension(
-        ".".join(source.with_suffix("").parts),
-        [source.as_posix()],
-        extra_compile_args=FLAGS + OWN_FLAGS.get(source.stem, []),
-        extra_link_args=LINK_FLAGS.get(source.stem, []),
+def extension(module: str, source: str) -> Extension:
+    name = module.rpartition(".")[2]
+    return Extension(
+        module,
+        [source],
+        extra_compile_args=FLAGS + OWN_FLAGS.get(name, []),
+        extra_link_args=LINK_FLAGS.get(name, []),
         define_macros=[("Py_LIMITED_API", "0x030B0000")] if LIMITED_API else [],
         py_limited_api=LIMITED_API,
     )
+
+
+extensions = [extension(SHARED, "build/cython/_cyutility.c")] + [
+    extension(".".join(source.with_suffix("").parts), source.as_posix())
     for folder in ("cython_ext", "hw_sim/devices")
     for source in sorted(Path(folder).glob("*.pyx"))
     if builds_here(source.stem)
@@ -59,6 +66,7 @@ setup(
     ext_modules=cythonize(
         extensions,
         build_dir="build/cython",
+        shared_utility_qualified_name=SHARED,
         compiler_directives={
             "language_level": 3,
             "boundscheck": False,
