@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -23,6 +24,24 @@ os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/
 # The tests already run side by side, and the libraries' idle threads would spin.
 for _library in ("OMP_NUM", "OPENBLAS_NUM", "TF_NUM_INTRAOP", "TF_NUM_INTEROP"):
     os.environ.setdefault(f"{_library}_THREADS", "1")
+
+# Each is mostly one long test, which must not be left to run alone at the end.
+_RUN_FIRST = ("test_real_input.py", "test_demo.py")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make many objects and little garbage. Sweeping them would take a quarter of the time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in _RUN_FIRST)
 
 
 @pytest.fixture(scope="session")
