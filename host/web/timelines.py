@@ -62,7 +62,7 @@ def stamp(origin: str, model: Bundle | None) -> str:
 def reestimated(model: Bundle) -> str:
     return (
         f"Re-estimated from the sample of pulses by model {model.model_id} ({model.manifest.name}). "
-        "Alerts, the dashboard's latest total and model, and a report's example pulses are as recorded."
+        "Alerts, example pulses, and the dashboard's latest total, warnings and model are as recorded."
     )
 
 
