@@ -149,16 +149,27 @@ def logged_changes(records: Records) -> list[Change]:
             row["subject"],
             row["route"],
             row["rollback"],
-            [(key, old, new) for key, old, new in json.loads(row["differences"])],
+            _unpacked(row["differences"]),
             f"{row['boot_id']} {row['monotonic_ns']}",
         )
         for row in records.change_rows()
     ]
 
 
+def _unpacked(text: str) -> list[Difference]:
+    """One damaged entry must not cost a report, or the notices of its node."""
+    try:
+        return [(key, old, new) for key, old, new in json.loads(text)]
+    except (TypeError, ValueError):
+        return [("values", "damaged", "damaged")]
+
+
 def read_changes(records: Records) -> list[Change]:
     """The log, and before it what the runs and intervals of an older version show."""
     logged = logged_changes(records)
+    first = records.interval_rows_after(0, 1)
+    if logged and not (first and utc_from_microseconds(first[0]["start_us"]) < logged[0].time_utc):
+        return logged
     earlier = [
         one
         for one in sorted([*_model_swaps(records), *_setup_changes(records)], key=lambda one: one.time_utc)
@@ -169,7 +180,7 @@ def read_changes(records: Records) -> list[Change]:
 
 
 def _model_swaps(records: Records) -> Iterator[Change]:
-    labels = {model: model_label(name, model) for model, name in records.rows("SELECT id, name FROM models")}
+    labels = {model: model_label(name, model) for model, name in records.model_names().items()}
     for number, before, after in records.rows(_MODEL_SWAPS):
         for row in records.interval_rows_after(number - 1, 1):
             swap = "model", labels.get(before), labels.get(after)

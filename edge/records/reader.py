@@ -170,6 +170,9 @@ class Records(AbstractContextManager["Records"]):
             for row in self.rows("SELECT id, origin, classes FROM models")
         }
 
+    def model_names(self) -> dict[str, str]:
+        return dict(map(tuple, self.rows("SELECT id, name FROM models")))
+
     def manifests(self, only: str | None = None) -> dict[str, Manifest]:
         rows = self.rows("SELECT id, manifest FROM models WHERE id = coalesce(?, id)", only)
         return {row["id"]: validate(Manifest, json.loads(row["manifest"]), self._path) for row in rows}

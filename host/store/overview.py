@@ -65,6 +65,7 @@ class Overview:
     state: State | None = None
     heard_utc: datetime | None = None
     model_id: str | None = None
+    model_name: str | None = None
     storage_days: float | None = None
     latest: Interval | None = None
     alerts: list[AlertEntry] = field(default_factory=list)
@@ -107,13 +108,14 @@ def buoy_folders(folder: Path) -> dict[str, Path]:
 def read_overview(name: str, folder: Path, is_copy: bool = False) -> Overview:
     """A folder that cannot be read says why, and hides no other buoy."""
     overview = Overview(name, folder, is_ashore(folder))
+    names: dict[str, str] = {}
     try:
         overview.site = read_settings(folder).site.name
         with Records(folder) as records:
             overview.latest, overview.alerts = latest_interval(records), alert_history(records).active
             if rows := records.latest_interval_rows():
                 overview.sampled_utc = utc_from_microseconds(rows[0]["end_us"])
-            timing = _timing_settings(records)
+            timing, names = _timing_settings(records), records.model_names()
         if is_copy:
             # Whether the node runs, and what room it has, is not in its records.
             overview.state, overview.heard_utc = State.COPY, overview.sampled_utc
@@ -126,6 +128,7 @@ def read_overview(name: str, folder: Path, is_copy: bool = False) -> Overview:
     except (ArithmeticError, ValueError) as error:
         overview.problem = f"its latest interval makes no sense ({error})"
     overview.model_id = overview.model_id or (overview.latest.model_id if overview.latest else None)
+    overview.model_name = names.get(overview.model_id or "")
     return overview
 
 

@@ -12,6 +12,7 @@ from edge.console import progress
 from edge.contracts.bundle import Bundle
 from edge.contracts.intervals import WARNINGS, Interval, Qartod, QcFlag
 from edge.contracts.settings import Site, read_settings
+from edge.records.changes import read_changes
 from edge.records.clock import utc_from_microseconds
 from edge.records.reader import AlertEntry, Records
 from host.export.columns import QARTOD_TESTS
@@ -69,6 +70,7 @@ def write_node_report(
             *report.quality(),
             *report.examples(),
             *report.health(),
+            *report.changes(),
             *report.provenance(site),
         ]
         save(page(f"{site.name or node.resolve().name} (origin: {info.origin})", parts))
@@ -233,13 +235,31 @@ class _NodeReport:
             yield element("h2", "Health")
             yield figures(self._timeline.health())
 
+    def changes(self) -> Iterator[str]:
+        start, end = self._info.wanted.start, self._info.wanted.end
+        rows = [
+            [
+                _when(one.time_utc) + "\nclock not synchronised" * (one.clock == "unsynchronised"),
+                "\n".join([one.summary, *one.lines]),
+            ]
+            for one in read_changes(self._info.records)
+            if not (start and one.time_utc < start) and not (end and one.time_utc >= end)
+        ]
+        if rows:
+            yield element("h2", "Changes")
+            yield _latest_rows(["when (UTC)", "what, and from which value to which"], rows, "")
+
     def provenance(self, site: Site) -> Iterator[str]:
+        names = self._info.records.model_names()
+
         def setup(one: Interval) -> list[str]:
             flow = one.flow
             return [
                 one.instrument,
                 one.origin,
-                f"{one.model_id} ({one.model_origin})" if one.model_id else "none",
+                f"{one.model_id} ({one.model_origin})\n{names.get(one.model_id, '')}".strip()
+                if one.model_id
+                else "none",
                 one.calibration_id or "none",
                 f"{flow.ml_per_min:g} mL/min ± {flow.uncertainty:.0%} ({flow.source})" if flow else "unknown",
             ]

@@ -26,7 +26,9 @@ from edge.contracts.bundle import Bundle
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import write_atomically
 from edge.contracts.intervals import WARNINGS, format_estimate, format_number
+from edge.contracts.readings import describe_readings
 from edge.contracts.settings import is_ashore
+from edge.records.changes import logged_changes
 from edge.records.reader import Records
 from host.store.alerts import alert_history
 from host.store.filters import RecordFilter
@@ -213,7 +215,7 @@ def _buoy_page(buoy: Overview, model: Bundle | None) -> str:
     with Records(buoy.folder) as records:
         store = IntervalStore(records, cached=True, model=model)
         history = store.history(wanted, RANGES.get(view.get("last", "")))
-        alerts = alert_history(records).changes
+        alerts, changes = alert_history(records).changes, logged_changes(records)
     steps, timeline = without_stubs(history.intervals, bool(history.step)), None
     if steps:
         origin = ", ".join(sorted({one.origin for one in steps}))
@@ -227,6 +229,8 @@ def _buoy_page(buoy: Overview, model: Bundle | None) -> str:
         damaged=len(store.damaged),
         timeline=timeline,
         alerts=alerts,
+        changes=changes,
+        readings=describe_readings(buoy.latest.readings if buoy.latest else {}),
         ranges=RANGES,
         units={each: QUANTITIES[each][1] for each in offered},
         quantity=view["show"] if view.get("show") in offered else offered[0],

@@ -114,6 +114,8 @@ def test_a_damaged_database_fails_no_update_and_a_wrong_clock_is_corrected(node)
     assert "(clock not synchronised)" in CliRunner().invoke(edge_app, ["changes", str(node)]).stdout
     sql(node, "INSERT INTO clock_fixes VALUES (1, 'b', 9e9, 1e18)")
     assert {(one.clock, one.time_utc.timestamp()) for one in changes_of(node)} == {("corrected", 1e9 + 5)}
+    sql(node, "UPDATE changes SET differences = '[[1'")
+    assert log_of(node)[-1][-1] == "values: damaged -> damaged"
     (node / "records.sqlite").write_bytes(b"damaged" * 1000)
     assert install_model(node, SUMMER).standing.id == SUMMER.model_id
 

@@ -52,6 +52,8 @@ def test_the_page_stands_alone_and_keeps_names_as_text(page_file):
     for words in (
         FIRST.model_id,
         SECOND.model_id,
+        f"({FIRST.model_id}) -&gt; {SECOND.manifest.name} ({SECOND.model_id})",
+        "model changed by a command on its folder",
         "Alert since",
         "cable (lcp)",
         "no classes. (2 of 8 intervals)",

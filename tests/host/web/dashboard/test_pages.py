@@ -52,7 +52,8 @@ def test_a_buoy_shows_its_figures_its_alert_and_that_it_is_simulated(node):
     for words in (
         "Simulated data. None of this was measured.",
         "Alert since",
-        last.model_id[:12],
+        f"seawater {last.model_id[:12]}",
+        "model changed by a command on its folder model: none -> seawater",
     ):
         assert words in text
     assert format_estimate(last.total.rate_per_s) in text_of(node, "/buoy/north?show=rate&scale=log&last=1h")
