@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -167,27 +168,39 @@ def _key_and_value(option: str) -> tuple[str, str]:
 
 
 def write_report(
-    node: NodeArgument,
+    node: StoreArgument,
     out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page, which needs no other file.")],
     start: StartOption = None,
     end: EndOption = None,
     run: RunOption = None,
+    timezone: ZoneOption = None,
     model: ModelOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show a node's concentrations, flags, pulses and health on one web page. The node may be running.
+    """Show a node's concentrations, flags, pulses and health on one web page, or a store's side by side.
 
     Example: host report buoy --out june.html --start 2026-06-01 --end 2026-07-01
     """
-    from host.deploy.mirror import node_folder
+    from host.deploy.mirror import node_folders
     from host.store.filters import RecordFilter
+    from host.store.grid import zone_named
     from host.training.models import load_model
-    from host.web.node_report import write_node_report
 
-    wanted = RecordFilter.of(start, end, run)
-    info = write_node_report(node_folder(node), wanted, out, load_model(model) if model else None)
-    result = {"intervals": info.count, "origin": info.origin, "out": str(out)}
-    report(result, f"Wrote {out} (origin: {info.origin}).", as_json)
+    zone, bundle, nodes = zone_named(timezone), load_model(model) if model else None, node_folders(node)
+    wanted = RecordFilter.of(start, end, run, zone)
+    if len(nodes) > 1:
+        from host.export.spool import Request
+        from host.store.intervals import IntervalStore
+        from host.web.fleet_report import write_fleet_report
+
+        request = Request(wanted, open_store=partial(IntervalStore, model=bundle))
+        result = write_fleet_report(Path(node), nodes, request, zone, out, bundle)
+    else:
+        from host.web.node_report import write_node_report
+
+        info = write_node_report(nodes[0], wanted, out, bundle)
+        result = {"intervals": info.count, "origin": info.origin}
+    report(result | {"out": str(out)}, f"Wrote {out} (origin: {result['origin']}).", as_json)
 
 
 def charts(

@@ -21,18 +21,10 @@ from host.export import columns
 from host.export.arrays import is_text, places_in, to_floats, to_integers
 from host.export.columns import ExportColumn
 from host.export.interval_tables import UNKNOWN, per_volume
-from host.export.netcdf_layout import (
-    TIME_UNITS,
-    Block,
-    Layout,
-    Survey,
-    key_of_taxon,
-    size_edges_um,
-    size_keys,
-    taxon_keys,
-)
+from host.export.netcdf_layout import TIME_UNITS, Block, Layout
 from host.export.size_tables import SUFFIX
 from host.export.spool import Spool
+from host.export.survey import Survey, key_of_taxon, size_edges_um, size_keys, taxon_keys
 from host.store.filters import iso
 from host.store.grid import Grid
 

@@ -18,9 +18,13 @@ from pathlib import Path
 import psutil
 
 from edge.console import format_table
-from tests.host.export.nodes import FIRST, SECOND
+from edge.contracts.readings import QUANTITIES
+from edge.quantify.interval_sums import IntervalSums
+from edge.quantify.readings import ReadingMeans
+from tests.host.export.nodes import FIRST, SECOND, host, passes_cf
+from tests.host.export.sized import Rig
 from tests.host.web.dashboard.seasons import BEGAN, editing, restart_at
-from tests.support.simulated_water import new_node, run_node, water
+from tests.support.simulated_water import new_node, run_node, seawater, water
 
 DAYS = 182
 
@@ -64,9 +68,35 @@ def measured(*arguments):
         with suppress(psutil.Error):
             most = max(most, sum(one.memory_info().rss for one in (command, *command.children(True))))
         time.sleep(0.2)
-    assert json.load(command.stdout)["intervals"]
+    assert json.load(command.stdout)["nodes"]
     cpu_s = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - sum(before[:2])
     return [f"{time.perf_counter() - began:.1f}", f"{cpu_s:.1f}", f"{most / 1e6:.0f}"]
+
+
+def check_shapes(folder):
+    """Each shape of file, with every kind of variable, through the IOOS compliance checker."""
+    rig = Rig(folder, seawater())
+    (classes := folder / "classes.toml").write_text("[dunaliella]\nbiovolume_um3 = 480\ncarbon_pg = 70")
+    for at, (model, height) in enumerate(((FIRST, "depth_m"), (SECOND, "depth_m"), (None, "height_m"))):
+        settings = f"[intervals]\nlength_s = {2 + at}\n[site]\nlatitude = 54\nlongitude = {at}\n{height} = 2"
+        node = new_node(folder / "small" / f"node-{at}", model, settings)
+        run_node(node, [water(6, rate_per_s=40).samples], rig.instrument)
+        with editing(node) as database:
+            for row in database.execute("SELECT id, statistics FROM intervals").fetchall():
+                sums = IntervalSums(rig.instrument, model and model.manifest, row["statistics"])
+                means = ReadingMeans()
+                means.add({name: (one.lowest + one.highest) / 2 for name, one in QUANTITIES.items()})
+                means.enter(sums)
+                database.execute("UPDATE intervals SET statistics = ? WHERE id = ?", (sums.pack(), row["id"]))
+    for source, per, volume in (
+        ("", "day", "L"),
+        ("", "interval", "m3"),
+        ("node-0", "hour", "cm3"),
+        ("node-2", "interval", "mL"),
+    ):
+        options = "--per", per, "--per-volume", volume, "--sizes", "--classes", classes
+        host("export", folder / "small" / source, "--out", folder / "shape.nc", *options)
+        assert passes_cf(folder / "shape.nc"), (source, per)
 
 
 def main(nodes=200, per_hour=1, kept=None):
@@ -75,10 +105,12 @@ def main(nodes=200, per_hour=1, kept=None):
         if not (folder / "store").exists():
             make_store(folder, int(nodes), int(per_hour))
         rows = [["", "wall s", "CPU s", "MB"]]
-        for out in (folder / "days.nc", folder / "days.csv"):
-            options = "--per", "day", "--timezone", "Europe/Berlin", "--out", out
-            rows.append([out.name, *measured("export", folder / "store", *options)])
+        for command, name in (("export", "days.nc"), ("export", "days.csv"), ("report", "days.html")):
+            options = ["--timezone", "Europe/Berlin", "--out", folder / name]
+            options += ["--per", "day"] * (command == "export")
+            rows.append([name, *measured(command, folder / "store", *options)])
         print(f"{nodes} nodes, {DAYS} days, {per_hour} intervals an hour\n{format_table(rows)}")
+        check_shapes(Path(scratch))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,10 @@ from edge.records.clock import utc_in_microseconds
 from host import api
 from host.export import interval_tables, netcdf_layout, spool
 from host.store.grid import Grid, zone_named
+from host.web import fleet_report
+from host.web.headlines import round_figure
 from tests.host.export.nodes import FIRST, SECOND, host, passes_cf, prolong, set_start
+from tests.host.web.pages import charts, drawn_texts, firsts
 from tests.support.fleet import deliver, messages_of, sql
 
 # Berlin's clocks go back on the 25th.
@@ -212,3 +215,24 @@ def test_local_days_tile_the_year(zone, year, odd_hours):
     assert all(one.end_us == later.start_us for one, later in pairwise(days))
     assert len({grid.date_at(one.start_us) for one in days}) == len(days)
     assert [hours for start, end in days if (hours := (end - start) / 3.6e9) != 24] == odd_hours
+
+
+def test_a_stores_report_sets_its_nodes_side_by_side(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(fleet_report, "_MOST_CELLS", 300)
+    result = host("report", store, "--out", tmp_path / "a.html")
+    assert (result["nodes"], result["origin"]) == (4, "simulated")
+    page, hours = (
+        (tmp_path / "a.html").read_text(encoding="utf-8"),
+        api.read_intervals(store / "north", "hour"),
+    )
+    mean = hours.query("kind == 'total'")["concentration_per_ml"].mean()
+    assert (firsts(page, "north")[0], firsts(page, "east")[0]) == (round_figure(mean), "failed")
+    assert "north: alert since" in page
+    assert "North &lt;i&gt;buoy" in page
+    assert [one["unit"] for one in charts(page) if one["title"] == "All particles"] == ["per mL", "per s"]
+    assert {"north", "east", "south"} < set(drawn_texts(page)[0])
+    monkeypatch.setattr(fleet_report, "_MOST_DAYS_BY_HOUR", 1)
+    host("report", store, "--out", tmp_path / "a.html", "--timezone", "Europe/Berlin", "--end", "2026-10-27")
+    page = (tmp_path / "a.html").read_text(encoding="utf-8")
+    assert "2026-10-24 to 2026-10-26 · days in Europe/Berlin" in page
+    assert "No intervals in this time: south" in page
