@@ -2,6 +2,7 @@
 
 import zlib
 from functools import lru_cache
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -133,18 +134,18 @@ class IntervalSums:
         packer = zlib.compressobj(wbits=10, memLevel=4, strategy=zlib.Z_RLE)
         return packer.compress(np.append(-LAYOUT_VERSION, self._vector).tobytes()) + packer.flush()
 
-    def add_packed(self, packed: bytes) -> None:
+    def add_packed(self, packed: bytes, codec: ModuleType = zlib) -> None:
         """Of any layout up to this one. A ValueError says what is wrong with them, and adds nothing."""
-        inflater = zlib.decompressobj()
+        inflater = codec.decompressobj()
         try:
             data = inflater.decompress(packed, 2 * self._vector.nbytes)
-        except zlib.error:
+        except codec.error:
             raise ValueError("is not zlib data") from None
         if not inflater.eof:
             raise ValueError(f"is cut short, or unpacks to more than {2 * self._vector.nbytes:,} bytes")
         sums, version = np.frombuffer(data, "<f8", len(data) // 8), 1.0
-        if len(sums) and sums[0] < 0:
-            sums, version = sums[1:], -sums[0]
+        if len(sums) and (first := sums.item(0)) < 0:
+            sums, version = sums[1:], -first
         if version > LAYOUT_VERSION:
             raise ValueError(f"has layout {version:g}, not {LAYOUT_VERSION}; upgrade polarpulse")
         layout = _layout(int(version), *self._sizes)

@@ -5,11 +5,13 @@ It needs neither particles nor bundle. The satellite link, `edge status` and `ho
 
 import heapq
 import json
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, reduce
 from itertools import groupby
 from operator import or_
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -72,16 +74,17 @@ def setup_of(one: Interval) -> object:
 
 def joined(rows: Sequence[StoredInterval]) -> StoredInterval:
     """The first row, with the span and the warnings of all. Its `statistics` stay its own."""
-    dead = {index for text in {row.dead_channels for row in rows} for index in json.loads(text)}
+    each = dict(zip(StoredInterval._fields, zip(*rows, strict=True), strict=True))
+    dead = {index for text in set(each["dead_channels"]) for index in json.loads(text)}
     return rows[0]._replace(
-        closed=all(row.closed for row in rows),
-        faults=reduce(or_, (row.faults for row in rows)),
-        tested=reduce(or_, (row.tested for row in rows)),
+        closed=all(each["closed"]),
+        faults=reduce(or_, each["faults"]),
+        tested=reduce(or_, each["tested"]),
         dead_channels=json.dumps(sorted(dead)),
-        clock=min({row.clock for row in rows}, key=CLOCKS_WORST_FIRST.index),
-        start_us=min(row.start_us for row in rows),
-        end_us=max(row.end_us for row in rows),
-        parts=sum(row.parts for row in rows),
+        clock=min(set(each["clock"]), key=CLOCKS_WORST_FIRST.index),
+        start_us=min(each["start_us"]),
+        end_us=max(each["end_us"]),
+        parts=sum(each["parts"]),
         last_id=rows[-1].id,
     )
 
@@ -99,6 +102,8 @@ class Aggregator:
     runs: Mapping[int, Run]
     manifests: Mapping[str, Manifest]
     on_damaged: Callable[[DamagedInterval], None] | None = None
+    # A host has a faster one, which a node need not install.
+    codec: ModuleType = zlib
 
     def setup(self, row: StoredInterval) -> object:
         """Rows can be added up if this is equal."""
@@ -143,7 +148,7 @@ class Aggregator:
         for row in rows:
             sums = sums or IntervalSums(self.runs[row.run].instrument, self.manifests.get(row.model or ""))
             try:
-                sums.add_packed(row.statistics)
+                sums.add_packed(row.statistics, self.codec)
                 intact.append(row)
             except ValueError as reason:
                 name = f"{self.records.node}: interval {row.number} of run {row.run}"

@@ -28,8 +28,8 @@ from host.store.grid import Grid
 from host.store.intervals import IntervalStore
 from host.store.series import Declared, Figures, Series, mean_figures
 
-# A process takes a second to start and about 100 MB.
-_MOST_PROCESSES, _BYTES_PER_PROCESS = 3, 20_000_000
+# A process takes a second to start and 130 MB. With two, an export of any store stays under 500 MB.
+_MOST_PROCESSES, _BYTES_PER_PROCESS = 2, 20_000_000
 # From so many intervals on, a store's nodes are read through the dashboard's hourly sums.
 _WORTH_CACHING = 30_000
 _COMPRESSED = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)

@@ -10,6 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from zlib_ng import zlib_ng
+
 from edge.console import note
 from edge.contracts.bundle import Bundle
 from edge.contracts.errors import PolarpulseError
@@ -81,7 +83,7 @@ class IntervalStore:
         self.aggregator = (
             Reestimator.of(records, self.labeller, self._on_damaged)
             if self.labeller
-            else Aggregator(records, records.runs(), records.manifests(), self._on_damaged)
+            else Aggregator(records, records.runs(), records.manifests(), self._on_damaged, zlib_ng)
         )
 
     def _on_damaged(self, error: DamagedInterval) -> None:
@@ -136,7 +138,8 @@ class IntervalStore:
             rows = self._cached_rows(wanted, step_us, grid)
         else:
             rows = (StoredInterval(*row) for row in self.records.interval_rows(*wanted.range_us, wanted.run))
-        covered = self.sbd.covered
+        if not (covered := self.sbd.covered) and wanted == ALL_TIME:
+            return rows
         return (
             row
             for row in rows
