@@ -111,7 +111,7 @@ def run(
         catch_up_log(node)
     if summary.unknown > summary.particles / 2 and not _has_background(node, summary.model_id):
         note(
-            "most particles are unknown to the model; unless this is natural water, check that the signal "
+            "most particles are unknown to the model; unless this is a field sample, check that the signal "
             "has the units it was trained on"
         )
     name = f"Run {summary.run}" if summary.run else "No run"

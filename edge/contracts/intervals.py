@@ -52,8 +52,8 @@ class QcFlag(IntFlag):
 WARNINGS = {
     "samples_lost": "over a tenth of the time was lost or blind; rates allow for it",
     "saturation": "the signal reaches the converter's rails; lower the gain or shade the detectors",
-    "merged_pulses": "pulses run into each other, so the figures are lower bounds; this is a bloom, a plume "
-    "or strong interference",
+    "merged_pulses": "pulses run into each other, so the figures are lower bounds; the sample is too dense, "
+    "or there is strong interference",
     "dead_channel": "a channel does not respond, so labels are wrong; check its detector and cable",
     "dead_sensor": "no channel responds; check the detectors' power and the converter",
     "fouling": "pulses have dimmed and the background has risen; clean the windows",
@@ -61,7 +61,7 @@ WARNINGS = {
     "stray_light": "the background has risen; look for daylight, or early fouling",
     "noise": "the noise has more than doubled, so dim particles are missed; look for interference",
     "misfit": "the particles fit no mixture that the model knows, and untrained ones may pass for a class; "
-    "lower limits and alerts need a model that was trained on such water and flow, with --field",
+    "lower limits and alerts need a model that was trained on such samples and flow, with --field",
     "interference": "the signal holds a tone or swings both ways, so particles may be missed or invented; "
     "look for a pump, a charger or a ground loop",
     "glitches": "there are spikes or echoes that no particle makes; check the cables and the converter's "
@@ -76,8 +76,8 @@ WARNINGS = {
     "analyser",
     "pulse_shape": "pulses have changed shape, so labels are wrong; check the amplifiers and the focus",
     "dim_missed": "dim particles no longer reach the threshold, so the figures are lower bounds",
-    "unknown_rise": "more particles than usual fit no class, which is a new bloom or a fault; look at the "
-    "kept waveforms",
+    "unknown_rise": "more particles than usual fit no class, which is a new population or a fault; look at "
+    "the kept waveforms",
 }
 
 

@@ -232,7 +232,7 @@ def require_own_node(node: Path) -> None:
     require_node(node)
     if is_ashore(node):
         raise PolarpulseError(
-            f"{node}: holds what a buoy sent ashore, and is not the node itself; `host dashboard` shows it, "
+            f"{node}: holds what a node sent ashore, and is not the node itself; `host dashboard` shows it, "
             "and updates go to its ssh:// or mqtts:// address"
         )
 

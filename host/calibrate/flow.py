@@ -128,7 +128,7 @@ def measure_flow(source: Source, beads_per_ml: float) -> tuple[Flow, int]:
     if debris > _MAX_DEBRIS[trial.focused]:
         raise PolarpulseError(
             f"{source.name}: at least {debris:.0%} of the pulses are unlike the rest, so they are not all "
-            "beads of one kind; flush the cell and dilute the standard in filtered water"
+            "beads of one kind; flush the cell and dilute the standard in a filtered medium"
             + ", or give --unfocused if beads pass beside the beam"
             * trial.focused
         )

@@ -205,7 +205,8 @@ def _curve(
             f"{2 ** np.diff(residuals)[at]:.2g} times the light that Mie theory does; check their names, "
             "--medium-index, --aperture-deg and [optics], and that laser and gain stayed the same"
         )
-    return logs, mie + np.interp(logs, at_beads, residuals)
+    # A sphere sees less of the beam's brightest part by the square of its diameter.
+    return logs, mie + np.interp(np.exp(2 * logs), np.exp(2 * at_beads), residuals)
 
 
 def _edges(logs: Array, curve: Array, measured: list[_Measured]) -> tuple[list[float], list[float]]:

@@ -135,7 +135,7 @@ def _describe(done: "FlashResult", next_step: str) -> str:
             "The payload would have the wheels, the owner's public keys, and": [*done.files],
             "Its secrets would be": [*done.secrets],
         }
-    for heading, items in (sections | {"The buoy would still lack": [*done.lacks]}).items():
+    for heading, items in (sections | {"The node would still lack": [*done.lacks]}).items():
         if any(items):
             lines += ["", f"{heading}:", *(f"  {item}" for item in items)]
     return "\n".join(lines)

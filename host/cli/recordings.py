@@ -175,7 +175,7 @@ def _cautions(result: "Quantification") -> list[str]:
         "No isolated particle was found, so nothing is known of the shares; check the trigger with "
         "`host detect`.": result["particles"] == result["coincident"],
         "The pulses fit no mixture of the known classes. The sample holds something else, or the instrument "
-        "has changed: go by the limits, not the shares. Train with --field on such water.": (
+        "has changed: go by the limits, not the shares. Train with --field on such samples.": (
             result["misfit"]
         ),
         "This model has no correction, so the shares are those of its labels; `host quantise` fits one.": (

@@ -34,7 +34,7 @@ _LEFT_OUT = {
     "surplus": "beyond the memory limit",
 }
 _LIMITS = {
-    "counting": ("(c)", "Counting bounds it. More water lowers it: go by longer intervals, hours or days."),
+    "counting": ("(c)", "Counting bounds it. More sample lowers it: go by longer intervals, hours or days."),
     "background": (
         "(b)",
         "The background's drift bounds it. More field recordings lower it, if they are long and from other "
@@ -249,7 +249,7 @@ def _describe_field(field: dict[str, Any]) -> list[str]:
         )
     if len(field["samples"]) < _ADVISED_SAMPLES:
         lines.append(
-            f"{len(field['samples'])} field recordings show little of how the water varies; add more from "
+            f"{len(field['samples'])} field recordings show little of how the site varies; add more from "
             f"other weeks, tides and weather, for {_ADVISED_SAMPLES} or more."
         )
     lines += [

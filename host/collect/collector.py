@@ -86,7 +86,7 @@ def split_sources(
             raise PolarpulseError(f"{path}: is neither an mqtts:// address, nor a file or folder of payloads")
     if (store / SETTINGS_FILE).exists():
         raise PolarpulseError(
-            f"{store}: is a node's folder; a store is a folder of its own, with one for each buoy"
+            f"{store}: is a node's folder; a store is a folder of its own, with one for each node"
         )
     return brokers[0][0] if brokers else None, paths
 

@@ -112,7 +112,7 @@ def node_tables(store: IntervalStore, wanted: RecordFilter = ALL_TIME) -> Iterat
     records = store.records
     if is_ashore(records.node):
         raise PolarpulseError(
-            f"{records.node}: particles stay on the buoy, and only intervals come ashore; export "
+            f"{records.node}: particles stay on the node, and only intervals come ashore; export "
             "those, or --waveforms"
         )
     runs, models = store.runs(wanted), records.models()

@@ -55,7 +55,7 @@ def from_folder(node: Path, name: str | None, credentials: Path | None) -> NodeT
 
 def from_bench(bench: SshAddress, name: str | None, credentials: Path | None) -> NodeTemplate:
     if name is None:
-        raise PolarpulseError(f"{bench.text}: give --name, so that the buoy is not taken for this node")
+        raise PolarpulseError(f"{bench.text}: give --name, so that the new node is not taken for this one")
     with SshSession(bench) as session:
         files = session.configuration()
         return _template(files, session.model(), name, files.parsed()[0].name, credentials)
@@ -110,7 +110,7 @@ def readiness_warnings(
         yield "A model: particles are counted but not labelled until `host deploy-model` sends one."
     elif node.model.manifest.origin == "simulated":
         effect = (
-            "its labels at sea are unproven" if settings.model.allow_simulated else "it labels nothing at sea"
+            "its real labels are unproven" if settings.model.allow_simulated else "it labels no real signal"
         )
         yield f"A model trained on measured pulses: this one was trained on simulation, so {effect}."
     if node.instrument.calibration is None:

@@ -131,9 +131,10 @@ def estimate_sizes(heights: Heights, sums: IntervalSums, interval: Interval) -> 
     counts = np.array([*rows.values()])
     share, low, high = _shares(counts, _response(heights.sizing, sums.instrument.flow, level))
     labelled = sum(one.count for one in abundances[:-1])
-    # A particle that hides another may be sized wrongly too.
     doubt = np.array([[_mislabelled(one, labelled)] for one in abundances])
-    doubt += 1 - usable + 2 * interval.health.hidden_share
+    # Two particles in one pulse are lost to their own bins, and may be found in the next.
+    nearby = share + np.pad(share[:, :-1], ((0, 0), (1, 0)))
+    doubt = doubt + 1 - usable + 2 * interval.health.hidden_share * nearby
     bounds = np.stack([share, (low - doubt).clip(0, share), (high + doubt).clip(share, 1)], axis=1)
     return Sizes(heights.sizing, {key: bounds[at] for at, key in enumerate(rows) if counts[at].any()})
 

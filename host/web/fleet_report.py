@@ -159,9 +159,9 @@ class _FleetReport:
         yield element("p", f"{span} · {grid.period}s in {grid.zone if grid.period == 'day' else UTC}")
         if self._model:
             yield element("aside", reestimated(self._model))
-        for station in spool.stations:
-            yield from map(alarm, _active_alerts(spool.source / station.name, wanted))
-            yield from (element("aside", text) for text in station.notes)
+        for name in sorted([*(station.name for station in spool.stations), *spool.empty]):
+            yield from map(alarm, _active_alerts(spool.source / name, wanted))
+        yield from (element("aside", text) for station in spool.stations for text in station.notes)
         for name, reason in spool.unreadable.items():
             yield alarm(f"{name} is left out: {reason}")
         if spool.empty:
@@ -270,8 +270,11 @@ def _stretches(cells: _Cells, colours: Sequence[str]) -> Iterator[tuple[int, int
 
 def _active_alerts(node: Path, wanted: RecordFilter) -> list[str]:
     """At the end of the range."""
-    with Records(node) as records:
-        changes, active = alert_history(records)
+    try:
+        with Records(node) as records:
+            changes, active = alert_history(records)
+    except PolarpulseError as error:
+        return [f"{node.name}: its alerts cannot be read: {error}"]
     if wanted.end:
         latest = {entry.name: entry for entry in changes if entry.time_utc < wanted.end}
         active = [entry for entry in latest.values() if entry.raised]

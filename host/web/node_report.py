@@ -254,6 +254,7 @@ class _NodeReport:
 
         def setup(one: Interval) -> list[str]:
             flow = one.flow
+            diluted = f", diluted {flow.dilution:g} times" if flow and flow.dilution != 1 else ""
             return [
                 one.instrument,
                 one.origin,
@@ -261,7 +262,9 @@ class _NodeReport:
                 if one.model_id
                 else "none",
                 one.calibration_id or "none",
-                f"{flow.ml_per_min:g} mL/min ± {flow.uncertainty:.0%} ({flow.source})" if flow else "unknown",
+                f"{flow.ml_per_min:g} mL/min ± {flow.uncertainty:.0%} ({flow.source}){diluted}"
+                if flow
+                else "unknown",
             ]
 
         rows = [[_when(next(alike).start_utc), *same] for same, alike in groupby(self._intervals, setup)]

@@ -20,7 +20,7 @@ from tests.support.simulated_water import new_node, run_node, seawater
 
 _AIR = load_instrument("aerosol").model_copy(update={"flow": Flow(focused=True, ml_per_min=100)})
 _FOCUSED = seawater().model_copy(update={"flow": Flow(focused=True, ml_per_min=0.3, uncertainty=0)})
-WATER_UM = (1.5, 2, 3, 4.5, 7, 10, 15)
+WATER_UM = (1.4, 2, 3.3, 5, 6.5, 10, 14)
 # Instrument, hardware, the calibration's beads, and the beads to measure.
 RIGS = {
     "water, walls": (seawater(), {}, (2, 10), WATER_UM),
@@ -67,7 +67,7 @@ def main():
     ]
     for seed, (name, (instrument, hardware, beads, sizes)) in enumerate(RIGS.items()):
         with tempfile.TemporaryDirectory() as folder:
-            rig = Rig(Path(folder), instrument, hardware, beads, seed)
+            rig = Rig(Path(folder), instrument, hardware, beads, 10 + seed)
             print(f"{name}: edges at {rig.instrument.sizing.edges_um} um")
             low, high = sizes[1], sizes[-2]
             cases = {
@@ -77,7 +77,7 @@ def main():
             }
             for case, runs in cases.items():
                 results = [
-                    trial(rig, kinds, 100 * seed + at, **more) for at, (kinds, more) in enumerate(runs)
+                    trial(rig, kinds, 2000 + 100 * seed + at, **more) for at, (kinds, more) in enumerate(runs)
                 ]
                 misplaced, held = [each[0] for each in results], [one for each in results for one in each[1]]
                 low_by, high_by = np.median([each[2] for each in results], axis=0)

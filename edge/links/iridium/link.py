@@ -113,7 +113,7 @@ class IridiumSender:
         if charged := len(payload) * (not session.never_left) + session.received_bytes:
             state.spent.append((state.clock_s, charged))
         if session.received_bytes:
-            note(f"{self._settings.port}: a message came for the buoy, which takes none by Iridium")
+            note(f"{self._settings.port}: a message came for the node, which takes none by Iridium")
         if session.delivered:
             waiting.pop(0)
             state.failures, state.retry_at_s, state.sent_at_s = 0, 0, state.clock_s

@@ -20,7 +20,9 @@ from edge.records.clock import utc_from_microseconds
 from edge.records.reader import Records
 from edge.records.schema import create_database
 
-_HEADING = b"# As the buoy last reported it. `host collect` rewrites this file.\n"
+_HEADING = b"# As the node last reported it. `host collect` rewrites this file.\n"
+# Its end, which every version has written alike.
+_MARK = _HEADING[_HEADING.index(b"last") :]
 _SQLITE_BUSY = 5
 
 
@@ -40,7 +42,7 @@ def buoy_folder(store: Path, name: str) -> Path:
     database, settings = folder / DATABASE_FILE, folder / SETTINGS_FILE
     if is_ashore(folder) and database.exists():
         return folder
-    if settings.exists() and not is_ashore(folder) and not settings.read_bytes().startswith(_HEADING):
+    if settings.exists() and not is_ashore(folder) and _MARK not in settings.read_bytes():
         raise PolarpulseError(f"{folder}: is a node's own folder; collect into another store")
     if not database.exists():
         create_database(database, ashore=True)

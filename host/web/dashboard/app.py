@@ -122,7 +122,7 @@ def create_app(
     own_names = {"localhost", listen.lower(), socket.gethostname().lower()}
 
     def folder_of(name: str) -> Path:
-        return buoy_folders(folder).get(name) or abort(404, f"No buoy here is called {name}.")
+        return buoy_folders(folder).get(name) or abort(404, f"No node here is called {name}.")
 
     def overview_of(name: str) -> Overview:
         return read_overview(name, folder_of(name), bool(copied_from))
@@ -173,19 +173,23 @@ def create_app(
         buoys.sort(key=lambda one: (one.state is not State.STALLED, not one.alerts, not one.needs_attention))
         return render_template("fleet.html", buoys=buoys, store=folder, lapsed=lapsed_routes(folder, buoys))
 
+    # Links to /buoy/ keep working.
     @app.get("/buoy/<name>")
+    @app.get("/node/<name>")
     def buoy(name: str) -> str:
         return _buoy_page(overview_of(name), model)
 
     @app.get("/buoy/<name>/pulses")
+    @app.get("/node/<name>/pulses")
     def pulses(name: str) -> str:
         if (overview := overview_of(name)).is_ashore:
-            abort(404, "Particles stay on the buoy. To see pulses, open the node's own folder.")
+            abort(404, "Particles stay on the node. To see pulses, open the node's own folder.")
         with Records(overview.folder) as records:
             live = read_pulses(records)
         return render_template("pulses.html", buoy=overview, pulses=live, recent_s=RECENT_S)
 
     @app.get("/buoy/<name>/explore")
+    @app.get("/node/<name>/explore")
     def explore(name: str) -> ResponseReturnValue:
         # Its state is not shown, and would hold up each gate.
         buoy = Overview(name, folder_of(name), is_ashore(folder_of(name)))

@@ -223,7 +223,7 @@ def test_a_store_stands_for_its_only_buoy_and_exports_intervals(buoy, store, tmp
     assert host("export", store, "--out", tmp_path / "all.nc")["intervals"] == 8
     deliver(store, messages_of(buoy, "south"))
     with pytest.raises(PolarpulseError, match=r"2 nodes, and this needs one; name it, as in .*north"):
-        host("report", store, "--out", tmp_path / "all.html")
+        host("export", store, "--out", tmp_path / "all.fcs")
 
 
 def test_a_buoys_folder_ashore_is_not_taken_for_the_node(buoy, store):

@@ -207,7 +207,7 @@ def test_an_iridium_only_buoy_exports_and_reports_as_its_node_does(voyage, store
     assert "Alert since 2026-06-01 03:30:00: &lt;b&gt;bloom" in page
     assert "summaries by satellite" in page
     assert f"{counted(voyage.node):,}" in page
-    with pytest.raises(PolarpulseError, match="particles stay on the buoy"):
+    with pytest.raises(PolarpulseError, match="particles stay on the node"):
         api.read_particles(buoy)
 
 

@@ -169,6 +169,10 @@ def test_a_node_that_cannot_be_read_or_has_a_wild_clock_hides_no_other(store, tm
     assert "Left out east: " in capsys.readouterr().err
     data = xarray.load_dataset(tmp_path / "a.nc")
     assert (data["date"].values.tolist(), data.unreadable_nodes) == (["1970-01-01", *DATES], "east")
+    sql(own / "west", "DROP TABLE alerts")
+    host("report", own, "--out", tmp_path / "a.html", "--end", "2026-01-01")
+    page = (tmp_path / "a.html").read_text(encoding="utf-8")
+    assert ("east is left out" in page, "west: its alerts cannot be read" in page) == (True, True)
     for name in ("north", "south", "west"):
         (own / name / "node.toml").write_text("[")
     with pytest.raises(api.PolarpulseError, match="none of its nodes"):

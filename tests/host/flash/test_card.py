@@ -140,7 +140,7 @@ def test_what_a_buoy_lacks_follows_its_settings(laptop, card, model):
         return "\n".join(laptop.flash("--card", card, "--dry-run", *words)["lacks"])
 
     bare = lacks()
-    for words in ("A source", "labels nothing at sea", "A calibration", "A position", "A link", "A clock"):
+    for words in ("A source", "labels no real signal", "A calibration", "A position", "A link", "A clock"):
         assert words in bare
     laptop.add_settings('latitude = 60\nlongitude = 5\n[[links]]\nto = "mqtts://broker.invalid"')
     (laptop.node / "secrets.toml").unlink()

@@ -145,7 +145,7 @@ def test_vega_is_bundled_once_even_without_a_cache_to_keep_it_in(cache, monkeypa
 def test_one_damaged_buoy_hides_no_other(node, tmp_path):
     store = tmp_path / "store"
     store.mkdir()
-    assert "No buoy has been heard yet" in text_of(store, "/")
+    assert "No node has been heard yet" in text_of(store, "/")
     deliver(store, messages_of(node))
     shutil.copytree(store / "north", store / "south")
     (store / "south/records.sqlite").write_bytes(b"\xff" * 10_000)
@@ -153,7 +153,7 @@ def test_one_damaged_buoy_hides_no_other(node, tmp_path):
     assert "not a database" in south
     assert "total above 10 per s" in north
     assert "not a database" in text_of(store, "/buoy/south", 500)
-    assert "Particles stay on the buoy" in text_of(store, "/buoy/north/pulses", 404)
+    assert "Particles stay on the node" in text_of(store, "/buoy/north/pulses", 404)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -184,7 +184,7 @@ def test_pulses_are_those_of_the_records(node):
 @pytest.mark.parametrize(
     ("address", "status", "words"),
     [
-        ("/buoy/south", 404, "No buoy here is called south"),
+        ("/buoy/south", 404, "No node here is called south"),
         ("/buoy/..", 404, ""),
         ("/pages.py", 404, ""),
         ("/buoy/north?start=<b>noon", 400, "'<b>noon' is not a time"),
