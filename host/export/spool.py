@@ -6,11 +6,13 @@ A store's nodes are estimated in several processes. One that cannot be read is l
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
 
 import pyarrow as pa
+from threadpoolctl import threadpool_limits
 
 from edge.console import note, progress
 from edge.contracts.documents import validate
@@ -28,7 +30,7 @@ from host.store.grid import Grid
 from host.store.intervals import IntervalStore
 from host.store.series import Declared, Figures, Series, mean_figures
 
-# A process takes a second to start and 130 MB. With two, an export of any store stays under 500 MB.
+# A process takes a second to start and 130 MB. With two, an export by day stays under 500 MB.
 _MOST_PROCESSES, _BYTES_PER_PROCESS = 2, 20_000_000
 # From so many intervals on, a store's nodes are read through the dashboard's hourly sums.
 _WORTH_CACHING = 30_000
@@ -135,7 +137,8 @@ class Spool:
 @contextmanager
 def spooled(source: Path, nodes: Sequence[Path], request: Request, beside: Path | None) -> Iterator[Spool]:
     """`source` is the only node, or the store of all. The spool lies in the folder `beside`, with no name."""
-    with TemporaryFile(dir=beside) as file:
+    # The matrices are so small that more threads only spin.
+    with TemporaryFile(dir=beside) as file, threadpool_limits(1, "blas"):
         spool, is_store = Spool(file, source, len(nodes) > 1), source != nodes[0]
         if spool.is_fleet:
             _add_fleet(spool, nodes, request)
@@ -147,8 +150,6 @@ def spooled(source: Path, nodes: Sequence[Path], request: Request, beside: Path 
 
 
 def _add_fleet(spool: Spool, nodes: Sequence[Path], request: Request) -> None:
-    from joblib import Parallel, cpu_count, delayed, parallel_config
-
     if own := sorted({"name", "latitude", "longitude"}.intersection(request.site)):
         raise PolarpulseError(
             f"{spool.source}: each node has a {own[0]} of its own, in [site] in its node.toml"
@@ -157,13 +158,9 @@ def _add_fleet(spool: Spool, nodes: Sequence[Path], request: Request) -> None:
         raise PolarpulseError(f"{spool.source}: each node numbers its own runs; name one, as in {nodes[0]}")
     validate(Site, request.site, "site")
     size = sum(file.stat().st_size for node in nodes for file in node.glob("*.sqlite"))
-    processes = min(cpu_count(), _MOST_PROCESSES, len(nodes), 1 + size // _BYTES_PER_PROCESS)
-    with (
-        progress("Estimating nodes", len(nodes)) as advance,
-        parallel_config("loky", inner_max_num_threads=1, idle_worker_timeout=1),
-    ):
-        tasks = (delayed(_whole_station)(node, request) for node in nodes)
-        results = Parallel(processes, return_as="generator", batch_size=1)(tasks)
+    processes = min(len(nodes), 1 + size // _BYTES_PER_PROCESS)
+    with progress("Estimating nodes", len(nodes)) as advance, _mapping(processes) as mapped:
+        results = mapped(partial(_whole_station, request=request), nodes)
         for node, result in zip(nodes, results, strict=True):
             if isinstance(result, str):
                 spool.unreadable[node.name] = result
@@ -175,6 +172,21 @@ def _add_fleet(spool: Spool, nodes: Sequence[Path], request: Request) -> None:
         raise PolarpulseError(spool.why_empty)
     if spool.empty and spool.stations:
         note(f"Left out, as they have no intervals to give: {', '.join(spool.empty)}.")
+
+
+@contextmanager
+def _mapping(processes: int) -> Iterator[Callable[..., Iterator[Any]]]:
+    """Unlike the standard library's, loky's workers need no guard in the script that calls the API."""
+    from loky import ProcessPoolExecutor, cpu_count
+
+    if (processes := min(processes, cpu_count(), _MOST_PROCESSES)) == 1:
+        yield map
+        return
+    workers = ProcessPoolExecutor(processes, env={"OPENBLAS_NUM_THREADS": "1"})
+    try:
+        yield workers.map
+    finally:
+        workers.shutdown(kill_workers=True)
 
 
 def _whole_station(node: Path, request: Request) -> tuple[Station, list[bytes]] | str:
