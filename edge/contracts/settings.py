@@ -145,6 +145,12 @@ class Site(StrictModel):
             raise ValueError("give depth_m or height_m, not both")
         return self
 
+    def is_in_air(self, instrument_name: str) -> bool:
+        """A height or a depth decides. With neither, the instrument's name is all there is to go by."""
+        if self.height_m is None and self.depth_m is None:
+            return "aerosol" in instrument_name.lower()
+        return self.height_m is not None
+
 
 class NodeSettings(StrictModel):
     # What the node is called ashore. It is also a host name and a part of topics and paths.

@@ -29,8 +29,7 @@ _MOST_WAITING = 40_000
 
 
 def sensor_readers(settings: NodeSettings, instrument: Instrument) -> list["SensorReader"]:
-    site = settings.site
-    in_air = site.height_m is not None or (site.depth_m is None and "aerosol" in instrument.name.lower())
+    in_air = settings.site.is_in_air(instrument.name)
     # Each cycle opens the port anew, so a sensor that is dead must be found so within one.
     longest_s = 0.9 * settings.schedule.sample_s if settings.schedule else math.inf
     return [

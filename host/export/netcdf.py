@@ -110,7 +110,6 @@ class _Writer:
 
     def _groups(self) -> Iterable[_Group]:
         survey, classes = self._survey, self._survey.classes
-        heights, depths, nodes = len(survey.along("height")), len(survey.along("depth")), len(survey.places)
         if classes:
             label = self._layout.label("class_name", "particle_class", classes, long_name="name of the class")
 
@@ -120,10 +119,11 @@ class _Writer:
             yield _Group("class", "each class", places, ("particle_class",), (label,))
             if survey.taxa:
                 # The standard name says sea water, which only a depth or a marine register vouches for.
-                is_marine = depths == nodes or all(lsid for *_, lsid in survey.taxa)
-                yield self._taxon_group(_IN_SEA_WATER if is_marine and not heights else None)
+                has_depths = len(survey.along("depth")) == len(survey.places)
+                is_marine = has_depths or all(lsid for *_, lsid in survey.taxa)
+                yield self._taxon_group(_IN_SEA_WATER if is_marine and not any(survey.in_air) else None)
             yield _Group(UNKNOWN, "particles of no known class", _of_kind(UNKNOWN))
-        yield _Group(TOTAL, "all particles", _of_kind(TOTAL), standard_name=_IN_AIR * (heights == nodes))
+        yield _Group(TOTAL, "all particles", _of_kind(TOTAL), standard_name=_IN_AIR * all(survey.in_air))
 
     def _taxon_group(self, standard_name: str | None) -> _Group:
         label, keys = self._layout.label, [*map(key_of_taxon, self._survey.taxa)]

@@ -34,10 +34,12 @@ class Survey:
         self.has_flow = False
         # For each station, by the keys of _PLACE. One that declares no position has the median of its fixes.
         self.places: list[dict[str, float]] = []
+        # Also for each station.
+        self.in_air: list[bool] = []
         taxa: dict[tuple[str, ...], None] = {}
         starts, ends, bins = [], [], set[int]()
         for station in spool.stations:
-            fixes = []
+            fixes, instruments = [], set[str]()
             for table in spool.pieces(station):
                 totals = totals_of(table)
                 starts.append(to_integers(totals["start_utc"]))
@@ -46,6 +48,7 @@ class Survey:
                     self.texts[name] |= dict.fromkeys(
                         text or "" for text in totals[name].unique().to_pylist()
                     )
+                instruments.update(totals["instrument"].drop_null().unique().to_pylist())
                 self.has_flow |= any(totals[name].null_count < len(totals) for name in _OF_A_FLOW)
                 taxa |= dict.fromkeys(map(taxon_of_key, filter(None, taxon_keys(table).unique().to_pylist())))
                 if "size_calibration" in spool.fields:
@@ -55,6 +58,7 @@ class Survey:
                     )
                 if "precise_latitude" in spool.fields:
                     fixes.append([to_floats(totals[f"precise_{axis}"]) for axis in ("latitude", "longitude")])
+            self.in_air.append(station.site.is_in_air("|".join(instruments)))
             declared = {axis: getattr(station.site, key) for axis, key in _PLACE.items()}
             self.places.append(
                 _central(fixes) | {axis: at for axis, at in declared.items() if at is not None}

@@ -18,6 +18,7 @@ from host import api
 from host.export import interval_tables
 from tests.host.export.nodes import BEGAN, CLASSES, FIRST, FORMULA, MARKUP, SECOND, host, make_bare, prolong
 from tests.support.commands import refusal
+from tests.support.fleet import sql
 from tests.support.signals import seawater_counts
 from tests.support.simulated_water import Replay, intervals_of, new_node, seawater
 
@@ -141,6 +142,17 @@ def test_only_sea_water_is_called_sea_water(own_buoy):
     data = api.open_dataset(own_buoy, "day")
     assert "standard_name" not in data["taxon_concentration_per_ml"].attrs
     assert data["total_concentration_per_ml"].standard_name.endswith("aerosol_particles_in_air")
+
+
+@pytest.mark.parametrize(("site", "in_air"), [("", True), ("depth_m = 1", False)])
+def test_an_aerosol_instrument_is_in_air_unless_it_has_a_depth(own_buoy, site, in_air):
+    (own_buoy / "node.toml").write_text(f"[site]\n{site}")
+    sql(own_buoy, "UPDATE runs SET instrument = json_set(instrument, '$.name', 'aerosol-17')")
+    classes = own_buoy / "classes.toml"
+    classes.write_text('[dunaliella]\nname = "Dunaliella salina"\naphia_id = 178972')
+    data = api.open_dataset(own_buoy, "day", classes=classes)
+    assert ("standard_name" in data["total_concentration_per_ml"].attrs) == in_air
+    assert ("standard_name" in data["taxon_concentration_per_ml"].attrs) != in_air
 
 
 def test_a_range_takes_the_intervals_whose_middles_it_holds(buoy):
