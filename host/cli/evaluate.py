@@ -15,7 +15,7 @@ DataArgument = Annotated[
 
 FieldOption = Annotated[
     Path | None,
-    typer.Option(metavar="DIR", help="A site's water: recordings, a node or a store, with any counts.csv."),
+    typer.Option(metavar="DIR", help="A site's recordings, node or store, with any counts.csv."),
 ]
 
 _SKIPPED_SHOWN = 10

@@ -85,7 +85,7 @@ def _require_own_medium(data: DataFolder, name: str, taken: float, culture: Scor
         raise PolarpulseError(
             f"{data.path / name}: {taken:.0%} of its pulses are like the blank's"
             + ", which also holds particles that this folder lacks" * is_foreign
-            + f", so the rest may not stand for the class. If {BLANK}/ holds this class, as natural water "
+            + f", so the rest may not stand for the class. If {BLANK}/ holds this class, as a natural sample "
             f"may, use filtered medium, or keep the class whole with an empty file named {PURE_FILE} in its "
             "folder. Otherwise record a denser sample"
         )

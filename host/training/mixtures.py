@@ -93,7 +93,7 @@ def require_no_mixture(data: DataFolder, pulses: PulseSet) -> None:
         raise PolarpulseError(
             f"{data.path}: a class folder is a mixture, and a model would give wrong shares: "
             f"{'; '.join(findings)}. Record each class alone, or put recordings of what it is mixed with, "
-            f"such as the same water before a bloom, in {BLANK}/ and in no class. If a folder does hold only "
+            f"such as the same site before a bloom, in {BLANK}/ and in no class. If a folder does hold only "
             f"its class, put an empty file named {PURE_FILE} in it"
         )
 

@@ -50,7 +50,7 @@ def train_folder(
     bins = bins_of(architecture)
     if like is not None and field is not None:
         raise PolarpulseError(
-            f"{like}: --like alters recordings, which field water must not be; give one of them"
+            f"{like}: --like alters recordings, and those of --field must stay as they are; give only one"
         )
     if like is not None:
         from host.training.domain_adaptation import match_instrument

@@ -59,7 +59,7 @@ def load_field_dataset(cultures: DataFolder, path: Path, bins: int | None) -> Fi
     if cut_alike(folder) is not folder:
         raise PolarpulseError(
             f"{cultures.path}: its segmented pulses are cut within the pulse, and a model would learn that "
-            "instead of what is in the water; cut them with background on both sides, or record streams"
+            "instead of what is in the sample; cut them with background on both sides, or record streams"
         )
     framing, first = fit_framing(folder, bins), len(cultures.recordings)
     pure = (
@@ -104,7 +104,7 @@ def _sample_field(
 ) -> tuple[PulseSet, int, Array]:
     """A random part of the pulses; how many pulses there were; and each recording's rate."""
     indices, parts, found, per_s = range(first, len(folder.recordings)), [], 0, []
-    with progress("Reading field water", len(indices)) as advance:
+    with progress("Reading field recordings", len(indices)) as advance:
         for index in indices:
             reservoir, counts = Reservoir(folder, framing.bins, rng), np.zeros(2, int)
 

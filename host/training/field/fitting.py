@@ -63,7 +63,7 @@ def with_field_model(bundle: Bundle, split: Split, data: FieldDataset) -> Bundle
     assert manifest.field
     classifier = Classifier(replace(bundle, manifest=manifest))
     sums = []
-    with progress("Counting field water", len(data.field.recordings)) as advance:
+    with progress("Counting field recordings", len(data.field.recordings)) as advance:
         for recording in data.field.recordings:
             sums.append(_count(recording, classifier))
             advance(1)
