@@ -155,7 +155,8 @@ def _shares(counts: Vector, response: _Response) -> tuple[Vector, Vector, Vector
     per_pulse = np.maximum(weights @ binning / size, weights.min()) / own / whole
     error = np.hypot(Z_INTERVAL * np.sqrt(seen), _PATH_ERROR * others)
     above = (error + Z_INTERVAL**2) * per_pulse
-    return drifted[0], drifted.min(axis=0) - error * per_pulse, drifted.max(axis=0) + above
+    # The iterations take an empty bin towards zero, but never there.
+    return drifted[0].round(12), drifted.min(axis=0) - error * per_pulse, drifted.max(axis=0) + above
 
 
 def _mislabelled(abundance: Abundance, labelled: int) -> float:
