@@ -24,6 +24,7 @@ from tests.support.fleet import deliver, messages_of, sql
 AUTUMN = datetime(2026, 10, 23, 22, tzinfo=UTC)
 DATES = ["2026-10-24", "2026-10-25", "2026-10-26", "2026-10-27", "2026-10-28"]
 BY_DAY = "--per", "day", "--timezone", "Europe/Berlin"
+PLACED = "--site", "latitude=54.2", "--site", "longitude=7.9"
 
 
 @pytest.fixture(scope="module")
@@ -48,11 +49,14 @@ def store(buoy, bare, tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("ignore:The ioos_sos checker is deprecated")
-@pytest.mark.parametrize("node", ["", "west"])
-def test_netcdf_passes_cf_offline(store, node, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("node", "options"),
+    [("", BY_DAY), ("west", ()), ("west", (*PLACED, "--site", "depth_m=2")), ("west", (*PLACED, *BY_DAY))],
+)
+def test_netcdf_passes_cf_offline(store, node, options, tmp_path, monkeypatch):
     """The checker is slow, so the other shapes of file are left to tests/benchmarks/fleet.py."""
     out, lookups = tmp_path / "a.nc", []
-    host("export", store / node, "--out", out, *(() if node else BY_DAY))
+    host("export", store / node, "--out", out, *options)
     monkeypatch.setattr(socket, "getaddrinfo", lambda *address, **_: lookups.append(address) or [])
     assert (passes_cf(out), lookups) == (True, [])
 
