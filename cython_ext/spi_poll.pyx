@@ -92,6 +92,8 @@ cdef class Poller:
     cdef int64_t _conversion_ns, _anchor_interval_ns, _next_anchor_ns
     # When the sample just read was taken; the last attempt's time; the conversion now waiting, or 0.
     cdef int64_t _stamp_ns, _attempt_ns, _pending_ns
+    # When the last pair of reads that emptied a chip's queue ended.
+    cdef int64_t _caught_up_ns
 
     def __cinit__(
         self, plan, Resampler resampler not None, double rate_hz, int spi_fd, *,
@@ -259,13 +261,20 @@ cdef class Poller:
         cdef int status = self._await_edge()
         if status != GOOD:
             return status
+        if self._pending_ns <= self._caught_up_ns:
+            # DRDY pulses between those two reads (SBAS890D, figure 8-21), and that is no new sample.
+            self._pending_ns = previous_ns
+            return NOT_NEW
         self._stamp_ns = self._pending_ns
-        if self._backlog or self._stamp_ns - previous_ns > 1.5 * self._period_ns:
+        cdef bint catches_up = self._backlog or self._stamp_ns - previous_ns > 1.5 * self._period_ns
+        if catches_up:
             status = self._transfer()
         start_ns = monotonic_ns()
         if status == GOOD:
             status = self._transfer()
         self._attempt_ns = monotonic_ns()
+        if catches_up:
+            self._caught_up_ns = self._attempt_ns
         self.read_ns = running_median(self.read_ns, self._attempt_ns - start_ns)
         # If the next conversion has ended meanwhile, the frame could be either.
         self._backlog = self._attempt_ns - self._stamp_ns >= self._period_ns

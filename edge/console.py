@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 import typer
 from typer.core import TyperCommand
 
+from edge import __version__
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.outputs import require_apart
 
@@ -69,10 +70,25 @@ class _App(typer.Typer):
         return super().command(*names, cls=_Command, **options)
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"polarpulse {__version__}")
+        raise typer.Exit
+
+
+def _common_options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass
+
+
 def new_app(summary: str) -> typer.Typer:
     # Plain help starts a fifth of a second sooner than Rich's, and brackets in it stay text.
     return _App(
         help=summary,
+        callback=_common_options,
         no_args_is_help=True,
         add_completion=False,
         rich_markup_mode=None,

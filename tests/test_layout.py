@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from typer.main import get_command
+from typer.testing import CliRunner
 
+from edge import __version__
 from edge.cli.main import app as edge_app
 from host.cli.main import app as host_app
 from hw_sim.cli.main import app as simulator_app
@@ -38,6 +40,12 @@ for command in app.registered_commands:
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("app", [host_app, edge_app, simulator_app])
+def test_every_program_gives_its_version(app):
+    result = CliRunner().invoke(app, ["--version"])
+    assert (result.exit_code, result.stdout) == (0, f"polarpulse {__version__}\n")
 
 
 def test_polarpulse_is_a_second_name_for_host():

@@ -45,6 +45,10 @@ class Notice:
     message: str
 
 
+# The kind of a notice that the source would do better if it were opened again.
+REOPEN = "reopen"
+
+
 @dataclass(frozen=True)
 class Windows:
     """Segmented pulses: pulse `i` is `samples[offsets[i]:offsets[i + 1]]`."""

@@ -13,15 +13,15 @@ from cython_ext.resample import Resampler
 from cython_ext.ring import Ring
 from cython_ext.spi_poll import Poller
 from edge.acquire.bus import AdcFault, Bus, open_spi, transfer_error
-from edge.acquire.chips import driver_for
+from edge.acquire.chips import bus_load, driver_for, rate_held_hz
 from edge.acquire.chips.driver import FrameStatus
 from edge.acquire.effective_instrument import amend
 from edge.acquire.gpio import open_lines
 from edge.acquire.live import ANCHOR_INTERVAL_S, LiveSource
 from edge.acquire.samples import declared_origin
-from edge.acquire.source import Source
+from edge.acquire.source import REOPEN, Source
 from edge.contracts.errors import PolarpulseError
-from edge.contracts.instrument import Instrument
+from edge.contracts.instrument import MIN_PULSE_SAMPLES, Instrument
 from edge.contracts.wiring import AdcSettings
 
 _RING_S = 4.0
@@ -32,11 +32,11 @@ _BRIDGED_PULSE_SHARE, _MAX_BRIDGED = 1 / 8, 4
 _TRIAL_READS = 200
 _OPENING_ATTEMPTS = 3
 _RETRY_DELAYS_S = (0.0, 0.02, 0.05, 0.1, 0.3, 1.0)
-# A chip with a queue must be read twice in a period to catch up, and is polled for new data between those.
-_FREE_RUNNING_READS = 2.5
+# So many late reads are enough to time a bus that is too slow to give a good one.
+_TIMING_READS = 32
 _CLOCK_TOLERANCE = 0.05
 _HEALTH_INTERVAL_NS = 1_000_000_000
-_SLOW_BELOW = 0.97
+_SLOW_BELOW, _REOPEN_BELOW = 0.97, 0.5
 _DAMAGED = (FrameStatus.CORRUPT, FrameStatus.BAD_STATUS, FrameStatus.SILENT)
 
 _CAUSES = {
@@ -53,7 +53,10 @@ _CAUSES = {
 
 
 def open_adc(settings: AdcSettings, instrument: Instrument, *, block_frames: int = 16_384) -> Source:
-    """Set the chip up and time a trial of the loop. Samples are int32 counts at the instrument's rate."""
+    """Set the chip up and time a trial of the loop. Samples are int32 counts.
+
+    They come at the instrument's rate, or at a lower one if the bus cannot hold that.
+    """
     with ExitStack() as cleanup:
         return _Adc(settings, instrument, block_frames, cleanup)
 
@@ -77,6 +80,7 @@ class _Adc(LiveSource):
         self._bus = Bus(spi, open_lines(settings.gpio, driver.outputs, driver.signals, cleanup))
         if settings.gpio.convst is not None and self._bus.line_fd("convst") < 0:
             raise driver.refusal("gpio.convst", "needs gpiod; install it, or tie CONVST to chip select")
+        self._asked, self._is_undersampled = instrument, False
         self._run_trial()
         self._poller, self._resampler = self._new_poller(self._ring)
         self._reinitialisations = 0
@@ -91,19 +95,9 @@ class _Adc(LiveSource):
                 f"{self.name}: cannot convert at {self._rate_hz:,.10g} samples/s; set the instrument's "
                 f"sample_rate_hz to one of {', '.join(f'{rate:.10g}' for rate in offered)}"
             )
-        self._require_rate(self._driver.plan.bus_s(self._settings.spi_hz), "at least")
         if cpu is not None and cpu >= (os.cpu_count() or 1):
             raise self._driver.refusal(
                 "cpu", f"is {cpu}, but this machine has {os.cpu_count()} cores, from 0"
-            )
-
-    def _require_rate(self, read_s: float, qualifier: str) -> None:
-        limit_hz = 1 / (read_s * (_FREE_RUNNING_READS if self._driver.plan.free_running else 1))
-        if self._rate_hz > limit_hz:
-            raise PolarpulseError(
-                f"{self.name}: cannot reach {self._rate_hz:,.0f} samples/s: a read takes {qualifier} "
-                f"{read_s * 1e6:.1f} us, which allows {limit_hz:,.0f} at most; lower the instrument's "
-                "sample_rate_hz, or use a hardware-clocked DAQ"
             )
 
     def _new_poller(self, ring: Ring) -> tuple[Poller, Resampler]:
@@ -132,17 +126,45 @@ class _Adc(LiveSource):
         return None if status is FrameStatus.GOOD else AdcFault(_CAUSES[status])
 
     def _run_trial(self) -> None:
-        """Run the real loop briefly, keeping nothing, to refuse a bad wire or rate before any record."""
-        for _ in range(_OPENING_ATTEMPTS):
+        """Run the real loop briefly, keeping nothing, to find a bad wire or a slow bus before any record."""
+        failures, read_s = 0, 0.0
+        while True:
             poller, _ = self._new_poller(Ring(1, self._ring.frame_bytes))
             fault = self._poll(poller, initialise=True, reads=_TRIAL_READS)
-            if fault is None or poller.counts[FrameStatus.LATE] > _TRIAL_READS:
-                self._require_rate(poller.read_ns / 1e9, "about")
+            if fault is None or poller.counts[FrameStatus.LATE] > _TIMING_READS:
+                held_hz = rate_held_hz(self._driver, poller.read_ns / 1e9, self._rate_hz)
+                if held_hz < self._rate_hz:
+                    read_s = poller.read_ns / 1e9
+                    self._step_down(held_hz)
+                    continue
             if fault is None and self._driver.plan.free_running:
                 fault = self._clock_fault(poller)
             if fault is None:
-                return
-        raise PolarpulseError(f"{self.name}: {fault}")
+                break
+            failures += 1
+            if failures == _OPENING_ATTEMPTS:
+                raise PolarpulseError(f"{self.name}: {fault}")
+        if read_s:
+            self._announce_step_down(read_s)
+
+    def _step_down(self, rate_hz: float) -> None:
+        trigger = self._asked.trigger.model_dump(exclude_unset=True)
+        width_s, least_s = self._asked.trigger.pulse_width_s, MIN_PULSE_SAMPLES / rate_hz
+        self._is_undersampled = width_s is not None and width_s < least_s
+        if self._is_undersampled:
+            # The trigger cannot look for anything shorter.
+            trigger["pulse_width_s"] = least_s
+        self.instrument = amend(self._asked, self.name, sample_rate_hz=rate_hz, trigger=trigger)
+        self._rate_hz = rate_hz
+
+    def _announce_step_down(self, read_s: float) -> None:
+        loss = f", under {MIN_PULSE_SAMPLES} to a pulse, so counts are lower bounds and labels are in doubt"
+        self._notify(
+            "adc_rate",
+            f"stepped down from {self._asked.sample_rate_hz:,.0f} to {self._rate_hz:,.0f} samples/s"
+            f"{loss if self._is_undersampled else ''}: a read takes {read_s * 1e6:.1f} us; check adc.spi_hz "
+            "and the CPU's clock, lower sample_rate_hz, or use a hardware-clocked DAQ",
+        )
 
     def _clock_fault(self, poller: Poller) -> AdcFault | None:
         if poller.intervals:
@@ -206,6 +228,10 @@ class _Adc(LiveSource):
                 f"{self._poller.read_ns / 1e3:.0f} us; times stay right, but detail is lost. Check for a "
                 "throttled clock or a busy CPU, or lower sample_rate_hz",
             )
+        # Most of the signal would be gaps for as long as the bus stays like this.
+        is_overloaded = bus_load(self._driver, self._poller.read_ns / 1e9, self._rate_hz) > 1
+        if is_overloaded and achieved_hz < _REOPEN_BELOW * self._rate_hz:
+            self._notify(REOPEN, "the bus has become too slow for this rate, so a node times it again")
         if damaged > self._damaged:
             self._notify(
                 "adc_corrupt",
@@ -222,6 +248,7 @@ class _Adc(LiveSource):
 
     def health(self) -> dict[str, Any]:
         poller, counts = self._poller, self._poller.counts
+        asked_hz = self._asked.sample_rate_hz
         elapsed_ns = poller.latest_ns - poller.origin_ns
         jitter_ns = math.sqrt(poller.squared_error_sum / poller.intervals) if poller.intervals else None
         return {
@@ -239,6 +266,8 @@ class _Adc(LiveSource):
             "frames_lost": self._ring.lost,
             "frames_overrun": self._ring.overrun,
             "kernel": platform.release(),
+            **({"stepped_down_from_hz": asked_hz} if self._rate_hz < asked_hz else {}),
+            **({"undersampled": True} if self._is_undersampled else {}),
         } | super().health()
 
     def close(self) -> None:

@@ -62,7 +62,9 @@ def check_timing(session: BenchSession, health: Mapping[str, Any]) -> Iterator[C
         f"{achieved_hz:,.0f} of {rate_hz:,.0f} samples/s, a read in {health['read_us']:.1f} us; "
         f"{lost_share:.1%} lost, {session.frames_bridged / session.frames_read:.1%} bridged"
     )
-    if achieved_hz < _LEAST_RATE_SHARE * rate_hz or lost_share > _MOST_LOST_SHARE:
+    if "adc_rate" in session.notices:
+        yield result_from_message("rate", session.notices["adc_rate"], _FREE_A_CORE, "warning")
+    elif achieved_hz < _LEAST_RATE_SHARE * rate_hz or lost_share > _MOST_LOST_SHARE:
         yield CheckResult("rate", "warning", found, _FREE_A_CORE)
     else:
         yield CheckResult("rate", "ok", found)

@@ -33,6 +33,8 @@ _MISLABELLING = {
 }
 # These show in the pulses, so they stand until there are enough pulses to say otherwise.
 _PERSISTENT = QcFlag.FOULING | QcFlag.LASER_DECAY | QcFlag.FLOW_CHANGE | QcFlag.DIM_MISSED
+# A pulse that falls between samples is missed, and the others have no shape.
+_UNDERSAMPLED = QcFlag.DIM_MISSED | QcFlag.PULSE_SHAPE
 # False pulses are worth a warning beyond this share and number.
 _MOST_FALSE_SHARE, _MOST_FALSE = 0.05, 5
 # Of the stated width, foot to foot. A Gaussian pulse measures 0.42 of it.
@@ -52,6 +54,8 @@ class Monitor:
     standing: QcFlag = field(default_factory=lambda: QcFlag(0))
     # For how long `unknown_rise` has stood alone.
     new_water_s: float = 0.0
+    # Whether the source is too slow for the pulses.
+    is_undersampled: bool = False
 
     def run_qc(self, sums: IntervalSums, seen: Observations, closed: bool) -> QcResult:
         """Also enters systematic errors in `sums`. A closed interval that passes updates the references."""
@@ -73,6 +77,7 @@ class Monitor:
             result = result.joined(levels)
         change = change.joined(untrained_flow).joined(_false_pulses(sums, seen, change))
         faults = change.faults | self.standing.when(len(seen.sample) < FEWEST_PULSES)
+        faults |= _UNDERSAMPLED.when(self.is_undersampled)
         result = result.joined(QcResult(faults, faults, change.unplugged))
         if usual and result.flags & _INVENTING:
             change = change._replace(

@@ -176,7 +176,7 @@ class NodeDaemon:
         summary = run.summary
         self._summary += summary
         self._signal_s += (summary.samples_read + summary.samples_lost) / source.instrument.sample_rate_hz
-        self._may_join = summary.ending is StopReason.RECONFIGURED
+        self._may_join = summary.ending is not StopReason.CYCLE_ENDED
         if summary.run:
             self._start_logging()
         return summary.ending

@@ -36,6 +36,7 @@ class QualityMonitor:
             f"{kind} {digest[:16]}" for kind in ("reference", "blackout", "pulses", "rising")
         )
         self.monitor, self.outages = Monitor(settings.quality), Outages(source.instrument)
+        self.monitor.is_undersampled = bool(source.live and source.health().get("undersampled"))
         self.rising = RisingPopulations(len(source.instrument.channels))
         # The model and the flow under which the monitor's usual pulses were learnt.
         self._setup: Sequence[object] = []

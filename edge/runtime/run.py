@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edge.acquire.live import LiveSource
-from edge.acquire.source import Anchor, Gap, Item, Notice, Source
+from edge.acquire.source import REOPEN, Anchor, Gap, Item, Notice, Source
 from edge.console import note
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.particles import UNKNOWN
@@ -218,6 +218,8 @@ class AcquisitionRun:
             self._anchor(event.frame, event.monotonic_ns)
         elif isinstance(event, Notice):
             self._log.announce(event.kind, event.message)
+            if event.kind == REOPEN and self._ending is StopReason.SOURCE_ENDED:
+                self.stop(StopReason.REOPENED)
         elif isinstance(event, IntervalEnd):
             self._take_readings()
         if closed := self._intervals.add(event):

@@ -19,6 +19,7 @@ class StopReason(str, Enum):
     TIME_UP = "time was up"
     CYCLE_ENDED = "cycle ended"
     RECONFIGURED = "settings changed"
+    REOPENED = "source was opened again"
     STOPPED = "stopped"
 
     def __str__(self) -> str:

@@ -104,6 +104,9 @@ def attach(
         str | None, typer.Option(help="Its label. Default: that in node.toml, else pinctrl-rp1.")
     ] = None,
     bufsiz: Annotated[int, typer.Option(help="The kernel's spidev.bufsiz, in bytes.")] = 4096,
+    bus: Annotated[
+        Literal["pi4", "pi5", "jetson"], typer.Option(help="Whose costs per SPI transfer and byte to apply.")
+    ] = "pi4",
     precomputed: Annotated[
         bool, typer.Option("--precomputed", help="For benchmarks: ready-made frames and no bus delay.")
     ] = False,
@@ -131,6 +134,7 @@ def attach(
             gpiochip=gpiochip,
             gpio_label=gpio_label,
             bufsiz=bufsiz,
+            bus=bus,
             precomputed=precomputed,
             virtual_time=virtual_time,
             seed=seed,

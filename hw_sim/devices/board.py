@@ -16,7 +16,7 @@ from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import load_instrument
 from edge.contracts.settings import INSTRUMENT_FILE, SETTINGS_FILE, read_settings
 from edge.contracts.sidecar import ORIGIN_VARIABLE
-from hw_sim.devices.computer import PI_5_LABEL, Computer
+from hw_sim.devices.computer import PI_5_LABEL, BusName, Computer
 from hw_sim.signal.light_states import Layers
 
 LIGHT_PATIENCE_NS = 10 * 10**9
@@ -41,6 +41,7 @@ class Board(AbstractContextManager["Board"]):
         gpiochip: int = 0,
         gpio_label: str | None = None,
         bufsiz: int = 4096,
+        bus: BusName = "pi4",
         precomputed: bool = False,
         virtual_time: bool = False,
         seed: int = 0,
@@ -67,7 +68,7 @@ class Board(AbstractContextManager["Board"]):
             )
         instrument = load_instrument(node / INSTRUMENT_FILE)
         label = gpio_label or adc.gpio.chip_label or (wet_end and wet_end.chip_label) or PI_5_LABEL
-        computer = Computer(gpiochip, label, bufsiz)
+        computer = Computer(gpiochip, label, bufsiz, bus)
         self._wet_end = SimulatedWetEnd(wet_end, computer.lines, seed, node / SETTINGS_FILE)
         wiring = native_wiring(adc, instrument.channels, computer.lines, node / SETTINGS_FILE)
         self._chip = adc.chip

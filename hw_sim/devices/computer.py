@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from edge.contracts.errors import PolarpulseError
 
@@ -13,9 +14,27 @@ _OTHER_LINES = 256
 _PI_CHIP_SELECT_LINES = [7, 8]
 # Every board has GPIO chips besides the header's, and a program must tell them apart.
 _SPARE_LABEL, _SPARE_LINES = "gpio-brcmstb@107d508500", 32
-# The cost of one call to spidev, derived from a C loop on a Pi 3B+ (nagimov/mcp3008hwspi).
-_CALL_OVERHEAD_NS = 8000
 _SIMULATED_DEVICE = re.compile(r"spidev|gpiochip")
+
+BusName = Literal["pi4", "pi5", "jetson"]
+
+
+class _BusCosts(NamedTuple):
+    call_overhead_ns: int = 8000
+    transfer_overhead_ns: int = 0
+    least_byte_ns: int = 0
+    cs_change_ns: int = 10_000
+
+
+_BUS_COSTS: dict[BusName, _BusCosts] = {
+    # Short transfers are polled. The call's cost is from a C loop on a Pi 3B+ (nagimov/mcp3008hwspi).
+    "pi4": _BusCosts(),
+    # An interrupt for each transfer, and a register read over PCIe for each byte (raspberrypi/linux#6649).
+    # Four bytes then take the 22 to 24 us of raspberrypi/linux#6854.
+    "pi5": _BusCosts(transfer_overhead_ns=9000, least_byte_ns=1600),
+    # The only figure that is published, 3,000 reads a second (Rubberazer/JETGPIO#33).
+    "jetson": _BusCosts(transfer_overhead_ns=320_000, cs_change_ns=0),
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +42,7 @@ class Computer:
     gpiochip: int
     gpio_label: str
     bufsiz: int
+    bus: BusName
 
     def __post_init__(self) -> None:
         if not 0 <= self.gpiochip <= 255:
@@ -49,7 +69,7 @@ class Computer:
         return {
             "bufsiz": self.bufsiz,
             "spi_core_hz": 500_000_000 if self.gpio_label == _PI_4_LABEL else 200_000_000,
-            "call_overhead_ns": _CALL_OVERHEAD_NS,
+            **_BUS_COSTS[self.bus]._asdict(),
             "gpiochip_numbers": self._gpiochips,
             "gpiochip_lines": [self.lines, _SPARE_LINES],
             "chip_select_lines": _PI_CHIP_SELECT_LINES if self.gpio_label in _PI_LINES else [-1, -1],

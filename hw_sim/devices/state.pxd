@@ -110,6 +110,9 @@ cdef struct Host:
     int64_t bufsiz
     int64_t spi_core_hz
     int64_t call_overhead_ns
+    int64_t transfer_overhead_ns
+    int64_t least_byte_ns  # however fast SCLK is
+    int64_t cs_change_ns
     int gpiochip_numbers[GPIOCHIPS]
     int gpiochip_lines[GPIOCHIPS]
     int chip_select_lines[2]  # held by the kernel; -1 for none

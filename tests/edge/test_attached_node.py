@@ -157,6 +157,35 @@ def test_widths_and_concentration_do_not_depend_on_the_bus(tmp_path, chip, fault
     outcome.assert_true()
 
 
+@pytest.mark.parametrize("chip", DRIVERS)
+def test_on_a_bus_ten_times_slower_every_chip_counts_rightly_or_gives_a_lower_bound(tmp_path, chip):
+    node = wired_node(tmp_path, chip)
+    with virtual_board(node, faults=["slow-bus=10"], **BEADS | {"rate_per_s": 23}) as board:
+        done = board.run(command("edge", "run", node, "--seconds", 1.5))
+    assert done.returncode == 0, done.stderr
+    status = edge_json("status", node, "--events", 100)
+    assert "stepped down from" in str(status["events"])
+    assert status["samples_lost"] <= 1
+    interval = status["interval"]
+    rate = interval["total"]["rate_per_s"]
+    assert 23 / 3 < rate["low"] < 23
+    if chip.startswith("ad76"):
+        assert status["particles"] == pytest.approx(23 * 1.5, abs=2)
+        assert rate["high"] > 23
+    else:
+        assert (rate["high"], "dim_missed" in interval["warnings"]) == (None, True)
+
+
+def test_a_bus_that_slows_during_a_run_gets_a_new_run_at_a_lower_rate(tmp_path):
+    node = wired_node(tmp_path, "ad7606c")
+    with virtual_board(node, faults=["slow-bus=20@0.15"], **BEADS) as board:
+        done = board.run(command("edge", "run", node, "--seconds", 2))
+    assert done.returncode == 0, done.stderr
+    with Records(node) as records:
+        assert [run.instrument.sample_rate_hz for run in records.runs().values()] == [25_000, 2500]
+    assert edge_json("status", node)["particles"] > 10
+
+
 @pytest.mark.parametrize("chip", ["ad7606c", "ads131m04"])
 def test_pulses_cut_by_many_gaps_leave_the_count_unbiased(tmp_path, chip):
     # The stalls drift through every phase of the evenly spaced beads.

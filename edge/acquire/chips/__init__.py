@@ -26,6 +26,11 @@ _GPIO_PULSE_S = 5e-6
 # A Pi 4 idles for one clock after each byte of a short transfer.
 _CLOCKS_PER_BYTE = 9
 _MAX_BUS_LOAD = 0.8
+# A chip with a queue must be read twice in a period to catch up, and is polled for new data between those.
+_FREE_RUNNING_READS = 2.5
+_LOWER_RATES_HZ = [
+    step * 10.0**power for power in range(4) for step in (10, 12.5, 16, 20, 25, 32, 40, 50, 64, 80)
+]
 # A stock kernel's worst wake-up is about this period. Faster, and data-ready edges are missed routinely.
 _MAX_EDGE_RATE_HZ = 4000.0
 _ROUND_RATES_HZ = [1000.0 * step for step in (0.5, 1, 2, 2.5, 4, 5, 8, 10, 12.5, 20, 25)]
@@ -62,6 +67,20 @@ def default_wiring(chip: str, instrument: Instrument) -> tuple[AdcSettings, floa
             f"{width_s:g} s pulse of instrument '{instrument.name}'; choose a faster chip, or {other_route}"
         )
     return settings, rate_hz
+
+
+def bus_load(driver: Driver, read_s: float, rate_hz: float) -> float:
+    """The share of the time that this rate needs, if one read takes so long."""
+    return rate_hz * read_s * (_FREE_RUNNING_READS if driver.plan.free_running else 1)
+
+
+def rate_held_hz(driver: Driver, read_s: float, wanted_hz: float) -> float:
+    """`wanted_hz` if such reads fit. Otherwise the highest rate that leaves a margin, or else the lowest."""
+    if bus_load(driver, read_s, wanted_hz) <= 1:
+        return wanted_hz
+    rates = driver.rates_hz() or _LOWER_RATES_HZ
+    held = (rate for rate in rates if bus_load(driver, read_s, rate) <= _MAX_BUS_LOAD)
+    return max(held, default=min(*rates, wanted_hz))
 
 
 def _default_rate_hz(driver: Driver, wanted_hz: float) -> float:

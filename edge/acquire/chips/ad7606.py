@@ -73,13 +73,8 @@ class Ad7606(_Ad7606Family):
         self._require_reset_line()
         self.range_index([(-5, 5), (-10, 10)])
         words = max(self.slots) + 1
-        if words > _INPUTS_PER_LINE and self.settings.gpio.convst is None:
-            raise self.refusal(
-                "gpio.convst", "is missing; V5 to V8 take several selections, so CONVST needs its own line"
-            )
-        transfers = (bytes(2),) * words if words > _INPUTS_PER_LINE else (bytes(2 * words),)
         layout = FrameLayout(2 * words, tuple(16 * slot for slot in self.slots), bits=16, signed=True)
-        return ReadPlan(transfers, layout, conversion_s=4.2e-6)
+        return ReadPlan((bytes(layout.length),), layout, conversion_s=4.2e-6)
 
     def initialise(self, bus: Bus, rate_hz: float) -> None:
         self._reset(bus)

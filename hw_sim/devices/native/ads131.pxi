@@ -208,8 +208,10 @@ cdef void ads_shift(int first, int64_t start_ns, int64_t end_ns) noexcept nogil:
         chip.queue_ns[0] = chip.queue_ns[1]
         chip.queued -= 1
         count_conversion_read(chip.sent_ns)
-        if not chip.queued:
-            set_ready_pin(True, start_ns)
+        set_ready_pin(True, start_ns)
+        # With a second sample queued, DRDY only pulses high (SBAS890D, figure 8-21).
+        if chip.queued and not fault_at(STUCK_DRDY, end_ns):
+            set_ready_pin(False, end_ns)
 
 
 cdef inline uint16_t ads_received(int word, int word_bytes) noexcept nogil:

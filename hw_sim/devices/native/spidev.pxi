@@ -2,7 +2,6 @@
 
 cdef enum:
     DMA_ALIGNMENT = 128  # on arm64
-    CS_CHANGE_NS = 10000
 
 
 cdef int spi_ioctl(uint32_t request, void* argument) noexcept nogil:
@@ -103,12 +102,13 @@ cdef int spi_message(const spi_ioc_transfer* transfers, int count) noexcept nogi
             time_ns += <int64_t>(timeout.value * SECOND)
             result = -ETIMEDOUT
             break
+        time_ns += bus_ns(board.host.transfer_overhead_ns, time_ns)
         time_ns = spi_transfer(&transfers[index], time_ns)
         # cs_change raises chip select between transfers, but keeps it low after the last.
         if (index == count - 1) != (transfers[index].cs_change != 0):
             spi_deselect(time_ns)
             if index < count - 1:
-                time_ns += bus_ns(CS_CHANGE_NS, time_ns)
+                time_ns += bus_ns(board.host.cs_change_ns, time_ns)
     time_ns += bus_ns(board.host.call_overhead_ns / 2.0, time_ns)
     leave()
     if not board.light.precomputed_step:
@@ -128,7 +128,8 @@ cdef int64_t spi_transfer(const spi_ioc_transfer* transfer, int64_t start_ns) no
     cdef const uint8_t* tx = <const uint8_t*><uintptr_t>transfer.tx_buf
     cdef uint8_t* rx = <uint8_t*><uintptr_t>transfer.rx_buf
     cdef double clock_hz = sclk_hz(transfer.speed_hz, start_ns)
-    cdef int64_t end_ns = start_ns + bus_ns(8e9 * transfer.len / clock_hz, start_ns)
+    cdef double byte_ns = max(8e9 / clock_hz, <double>board.host.least_byte_ns)
+    cdef int64_t end_ns = start_ns + bus_ns(byte_ns * transfer.len, start_ns)
     cdef bint wrong_mode = not model.spi_modes >> (board.spi_mode & 3) & 1
     run_until(start_ns)
     if not frame.selected:

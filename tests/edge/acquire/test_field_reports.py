@@ -70,10 +70,23 @@ def test_a_reader_too_slow_for_the_chip_accounts_for_every_conversion(tmp_path):
 
 
 @pytest.mark.parametrize(("chip", "rate_hz"), [("ad7606c", 100_000), ("ads131m04", 32_000)])
-def test_a_rate_beyond_the_route_is_refused(tmp_path, chip, rate_hz):
+def test_a_rate_beyond_the_route_is_stepped_down(tmp_path, chip, rate_hz):
     """The same report. The bits would fit on the bus; the calls do not."""
-    capture = acquire(make_node(tmp_path, chip, rate_hz=rate_hz, spi_hz=20_000_000))
-    capture.assert_refused(f"cannot reach {rate_hz:,} samples/s: a read takes about .* lower")
+    capture = acquire(make_node(tmp_path, chip, rate_hz=rate_hz, spi_hz=20_000_000), seconds=0.1)
+    assert_true_to_the_light(capture)
+    capture.assert_unbroken()
+    assert f"from {rate_hz:,} to {capture.instrument.sample_rate_hz:,.0f} " in capture.notices("adc_rate")
+    assert capture.health["stepped_down_from_hz"] == rate_hz
+
+
+@pytest.mark.parametrize(("bus", "read_us", "rate_hz"), [("pi5", 41, 16_000), ("jetson", 335, 2000)])
+def test_the_default_rate_gives_way_on_a_costlier_bus(tmp_path, bus, read_us, rate_hz):
+    """raspberrypi/linux#6649 and Rubberazer/JETGPIO#33."""
+    capture = acquire(make_node(tmp_path, "ad7606c"), bus=bus, seconds=0.1)
+    assert_true_to_the_light(capture)
+    capture.assert_unbroken()
+    assert capture.health["read_us"] == pytest.approx(read_us, abs=1)
+    assert capture.instrument.sample_rate_hz == rate_hz
 
 
 def test_no_message_nears_512_transfers():
@@ -119,7 +132,6 @@ def test_default_rates_allow_for_the_kernels_pause_between_transfers(tmp_path):
     clocking_us, pauses_us = 4 * 32 / 1.35, 3 * 10
     assert clocking_us + pauses_us < capture.health["read_us"]
     assert capture.error is None
-    acquire(make_node(tmp_path, "mcp3008", rate_hz=10_000)).assert_refused("takes at least 124.8 us")
 
 
 def test_halving_the_clock_in_mid_run_leaves_times_right(tmp_path):

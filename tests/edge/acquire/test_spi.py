@@ -19,7 +19,7 @@ FAMILIES = ["ad7606c", "ad7606", "ads131m04", "mcp3208"]
         *((chip, 4, {}) for chip in DRIVERS),
         ("ad7606c", 8, {"range_v": [0, 5]}),
         ("ad7606b", 2, {"range_v": [-2.5, 2.5], "inputs": {"c1": 2, "c0": 7}, "gpio": {"convst": 22}}),
-        ("ad7606", 8, {"range_v": [-10, 10]}),
+        ("ad7606", 8, {"range_v": [-10, 10], "gpio": {"convst": None}}),
         ("ads131m08", 8, NO_LINES | {"rate_hz": 2000}),
     ],
 )
@@ -96,6 +96,14 @@ def test_reads_that_always_end_too_late_are_a_fault(tmp_path):
     capture = acquire(node, then=["slow-bus=20@0.02"], seconds=30, setup=setup)
     assert_true_to_the_light(capture)
     assert "too late to be timed" in capture.error
+
+
+def test_the_pulse_of_drdy_while_catching_up_is_not_taken_for_a_sample(tmp_path):
+    stalls = [f"stall@{0.02 + 0.00403 * k:.5f}+0.0006" for k in range(30)]
+    capture = acquire(make_node(tmp_path, "ads131m04"), then=stalls, seconds=0.2)
+    assert_true_to_the_light(capture)
+    assert capture.bridged + capture.lost >= 30
+    assert np.diff(np.concatenate(capture.of(np.ndarray)), axis=0).any(axis=1).all()
 
 
 def test_durations_stay_right_when_the_chips_clock_slows(tmp_path):
