@@ -204,19 +204,21 @@ def describe_selection(selection: dict[str, Any]) -> list[str]:
         figures = f"{row['macs']:,}", f"{row['balanced_accuracy']:.1%}", f"{row['brier_score']:.4f}"
         rows.append([row["architecture"], row["framing"], row["bins"], *figures, "chosen" * row["chosen"]])
     chosen = next(row for row in tried if row["chosen"])
-    lines = [f"Compared on {selection['pulses']:,} pulses that each had not learnt, none from the test:"]
+    lines = [
+        f"Compared on {selection['pulses']:,} pulses, each held out from learning, and none from the test:"
+    ]
     lines += [format_table(rows)]
     if chosen is not tried[0]:
-        lines.append("The cheaper ones have a worse Brier score, beyond chance.")
+        lines.append("The cheaper ones have a worse Brier score than the best, beyond chance.")
     if chosen is not tried[-1]:
         lines.append("The costlier ones gain too little over it, or no more than chance explains.")
-    lines += [f"Not tried: {name}, as {why}." for name, why in selection["left_out"].items()]
+    for name, why in selection["left_out"].items():
+        others = "other forms of " * any(row["architecture"] == name for row in tried)
+        lines.append(f"Not tried: {others}{name}, as {why}.")
     most_per_s = float(f"{PI_MACS_PER_S / chosen['macs']:.1g}")
     lines.append(f"By an estimate, a core of a Pi 4 can run this network {most_per_s:,.0f} times a second.")
     if half := selection["half_the_pulses"]:
-        verdict = (
-            "more pulses should help" if half["more_would_help"] else "more of the same would gain little"
-        )
+        verdict = "more pulses should help" if half["more_would_help"] else "no sign that more would help"
         lines.append(
             f"From half the pulses, {half['architecture']} scores {half['balanced_accuracy']:.1%} instead of "
             f"{half['with_all']:.1%}: {verdict}."
@@ -260,6 +262,10 @@ def _describe_field(field: dict[str, Any]) -> list[str]:
 
 
 def _describe(result: dict[str, Any]) -> str:
+    import numpy as np
+
+    from host.training.metrics import balanced_limits
+
     counts = result["training"]["pulses"]
     reasons = [key for key in _LEFT_OUT if any(row[key] for row in counts.values())]
     rows: list[list[object]] = [["class", "found", *(_LEFT_OUT[key] for key in reasons), "used"]]
@@ -275,6 +281,8 @@ def _describe(result: dict[str, Any]) -> str:
         lines += [*describe_selection(selection), ""]
     lines.append(f"On {result['pulses']:,} held-out pulses (origin: {result['origin']}):")
     lines += [describe_scores(result), ""]
+    low, high = balanced_limits(np.array(result["confusion"]))
+    lines.append(f"With this many pulses, balanced accuracy has 95% limits of {low:.1%} and {high:.1%}.")
     lines.append(f"A node would label {result['rejected_share']:.1%} of these pulses unknown.")
     if shared := result["training"]["optimistic_classes"]:
         lines.append(

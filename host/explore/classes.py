@@ -41,8 +41,8 @@ class GatedClass(NamedTuple):
 
 
 def with_margins(waveforms: Rows) -> Iterator[Counts]:
-    """A segmented pulse shows its background in its first and last tenth. Zeros would pass for padding."""
-    return (1 + np.pad(counts, [(len(counts) // 8 + 1,) * 2, (0, 0)]) for counts in as_waveforms(waveforms))
+    """A segmented pulse shows its background in its first and last tenth."""
+    return (np.pad(counts, [(len(counts) // 8 + 1,) * 2, (0, 0)]) for counts in as_waveforms(waveforms))
 
 
 def require_new_folder(folder: Path) -> None:

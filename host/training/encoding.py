@@ -139,7 +139,9 @@ def _measure_windows(recording: Recording, most: int, unit: str) -> _Measured:
 
 def _ends(window: NDArray[Any]) -> Array:
     """For each channel: the levels of the first and last tenth, their noise, the range, and their slopes."""
-    window = window[: 1 + max(np.flatnonzero(window.any(axis=1)), default=0)].astype(float)
+    unpadded = window[: 1 + max(np.flatnonzero(window.any(axis=1)), default=0)]
+    # Last rows of zeros are background, not padding, if every channel has been at zero before.
+    window = (unpadded if unpadded.all(axis=0).any() else window).astype(float)
     edge = max(1, len(window) // 10)
     # From second differences, which a smooth pulse hardly has.
     noise = np.median(np.abs(np.diff(np.pad(window, [(1, 1), (0, 0)], "edge"), 2, axis=0)), axis=0) / 1.65

@@ -63,6 +63,20 @@ def balanced_mean(values: NDArray[Any], labels: NDArray[np.int16]) -> tuple[floa
     return float(np.mean([group.mean() for group in groups])), float(np.sqrt(variance) / len(groups))
 
 
+def balanced_limits(confusion: Counts) -> tuple[float, float]:
+    """95% limits of balanced accuracy, from Wilson's for each recall (MOVER; Zou and Donner, 2008).
+
+    A standard error would take a class with three pulses, all right, for certain.
+    """
+    from scipy.stats import binomtest
+
+    counts = zip(confusion.diagonal().tolist(), confusion.sum(axis=1).tolist(), strict=True)
+    tests = [binomtest(right, pulses) for right, pulses in counts if pulses]
+    recalls = np.array([[test.statistic] for test in tests])
+    below, above = np.linalg.norm([test.proportion_ci(method="wilson") for test in tests] - recalls, axis=0)
+    return float((recalls.sum() - below) / len(tests)), float((recalls.sum() + above) / len(tests))
+
+
 def balanced_weights(labels: NDArray[np.int16]) -> NDArray[np.float64]:
     """Weights that add up to one, and equally for each class that is present."""
     weights = 1 / np.bincount(labels)[labels]

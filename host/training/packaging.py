@@ -50,12 +50,14 @@ def package(
     def seal(results: dict[str, Any], members: dict[str, bytes]) -> Bundle:
         return unpack_bundle(pack_bundle(manifest.model_copy(update={"results": results}), members), source)
 
-    encoding, held_out = manifest.encoding, join([split.validation, split.test])
+    encoding = manifest.encoding
+    held_out = split.test if split.validation is split.test else join([split.validation, split.test])
     members = {FLOAT_MODEL: to_tflite(model, source), **pack_keras(model)}
     exact = Network(members[FLOAT_MODEL], source)
-    float_right = metrics.answers_of(exact, held_out, encoding) == held_out.label
+    float_answers = metrics.answers_of(exact, held_out, encoding)
+    float_right = float_answers == held_out.label
     if beat_chance:
-        _require_better_than_chance(float_right, held_out, manifest, source)
+        _require_better_than_chance(float_answers, held_out, manifest, source)
     results = {
         "pulses": len(split.test),
         "optimistic": bool(split.optimistic or manifest.training.get("may_have_seen_test")),
@@ -99,26 +101,25 @@ def require_little_cost(
 
 
 def _require_better_than_chance(
-    right: NDArray[np.bool_], pulses: PulseSet, manifest: Manifest, source: str
+    answers: NDArray[np.intp], pulses: PulseSet, manifest: Manifest, source: str
 ) -> None:
-    accuracy, error = metrics.balanced_mean(right, pulses.label)
-    if not _beats_chance(accuracy, error, manifest):
+    if not _beats_chance(metrics.confusion_of(pulses.label, answers, len(manifest.outputs))):
+        accuracy, _ = metrics.balanced_mean(answers == pulses.label, pulses.label)
         raise PolarpulseError(
             f"{source}: does no better than chance on DATA (balanced accuracy {accuracy:.0%}); train it on "
             f"the arrays of encode_data, with its outputs in the order {', '.join(manifest.outputs)}"
         )
 
 
-def _beats_chance(accuracy: float, error: float, manifest: Manifest) -> bool:
-    # Rounded, because one answer to everything scores exactly chance with no error.
-    return round(accuracy - CHANCE_SIGMAS * error - 1 / len(manifest.outputs), 9) > 0
+def _beats_chance(confusion: metrics.Counts) -> bool:
+    return metrics.balanced_limits(confusion)[0] > 1 / len(confusion)
 
 
 def _scores(network: Network, pulses: PulseSet, manifest: Manifest) -> dict[str, Any]:
     answers = metrics.answers_of(network, pulses, manifest.encoding)
     confusion = metrics.confusion_of(pulses.label, answers, len(manifest.outputs))
-    accuracy, error = metrics.balanced_mean(answers == pulses.label, pulses.label)
+    _, error = metrics.balanced_mean(answers == pulses.label, pulses.label)
     return metrics.scores_of(confusion, manifest.outputs) | {
         "balanced_accuracy_error": error,
-        "beats_chance": _beats_chance(accuracy, error, manifest),
+        "beats_chance": _beats_chance(confusion),
     }

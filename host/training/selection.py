@@ -1,6 +1,6 @@
 """Choosing the framing, resolution and network by cross-validation. The test pulses play no part.
 
-The cheapest candidate wins unless another beats it beyond chance, and by enough to matter. They are compared
+The cheapest candidate wins unless the best beats it beyond chance, and by enough to matter. They are compared
 pulse by pulse, on the Brier score of their calibrated probabilities, which is less noisy than accuracy.
 """
 
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from edge.contracts.errors import PolarpulseError
 from host.training import networks
 from host.training.batches import choose_recipe
 from host.training.candidates import (
@@ -54,12 +55,14 @@ class Search:
 
     def run(self, architecture: str) -> Trained:
         """Among everything, or among the framings and resolutions of `kernels`."""
-        dataset = self._dataset
+        dataset, reason = self._dataset, why_no_kernels(self._dataset)
+        if architecture == KERNELS and reason:
+            raise PolarpulseError(f"{dataset.folder.path}: is not for kernels, as {reason}; leave out --arch")
         framings = [dataset.encoding.framing] if dataset.has_background else fit_framings(dataset.folder)
         if architecture == AUTO:
             for framing in framings:
                 self._try(Candidate("compact", framing))
-        if architecture == AUTO and (reason := why_no_kernels(dataset)):
+        if reason:
             self._left_out[KERNELS] = reason
         else:
             # A stream's frames hold much the same, so one is enough.
@@ -70,10 +73,10 @@ class Search:
                     self._try(candidate, is_asked_for=architecture == KERNELS)
         if architecture == AUTO and choose_recipe(dataset.split.train.label).ample:
             framing = min(self._trials, key=self._brier_score).candidate.framing
-            architecture, coarse = self._winner().candidate.architecture, dataset.encoding.framing.bins
+            ahead, coarse = self._winner().candidate.architecture, dataset.encoding.framing.bins
             self._try(Candidate("wide", framing.model_copy(update={"bins": coarse})))
             # Shape matters, and there are more pulses than kernels can learn from.
-            if architecture == KERNELS:
+            if ahead == KERNELS:
                 self._try(Candidate("vgg", framing.model_copy(update={"bins": 64})))
         winner = self._winner()
         history = {"architecture": winner.candidate.architecture, "selection": self._report(winner)}

@@ -104,6 +104,7 @@ def quantise_bundle(bundle: Bundle, folder: DataFolder, *, seed: int = 0) -> Bun
     from host.training.conversion import unpack_keras
 
     training = dataset.provenance() | {
+        "architecture": manifest.training.get("architecture"),
         "quantised_from": {"model_id": bundle.model_id, "training": manifest.training},
         "data_origin": folder.origin,
         "may_have_seen_test": True,

@@ -21,11 +21,13 @@ from host.training.dataset import load_dataset
 from host.training.encoding import cut_alike, fit_framing, fit_framings
 from host.training.evaluation import evaluate
 from host.training.kernels import fit_readout, kernel_macs
+from host.training.metrics import balanced_limits
 from host.training.model_summary import describe_model
 from host.training.networks import Dimensions
 from host.training.pulses import join
 from host.training.selection import is_better
 from host.training.split import Folds
+from host.training.trainer import quantise_bundle
 from tests.host.training.made_up import instrument, pulses, write_data, write_stream, write_windows
 
 TWO = {"round": 60, "flat": 60}
@@ -72,7 +74,31 @@ def test_the_report_says_what_was_tried_what_it_cost_and_why_one_won(rippled):
     assert cheapest["balanced_accuracy"] < 0.8
     assert chosen["macs"] == pytest.approx(describe_model(rippled)["macs"], rel=0.02)
     assert selection["pulses"] == 100 - rippled.manifest.results["pulses"]
-    assert "The cheaper ones have a worse Brier score, beyond chance." in describe_selection(selection)
+    assert "The cheaper ones have a worse Brier score than the best" in "".join(describe_selection(selection))
+
+
+def test_the_report_does_not_call_a_network_untried_that_was_tried_in_another_form(rippled):
+    selection = rippled.manifest.training["selection"] | {"left_out": {"kernels": "so", "wide": "so"}}
+    lines = describe_selection(selection)
+    assert {"Not tried: other forms of kernels, as so.", "Not tried: wide, as so."} <= set(lines)
+
+
+def test_limits_of_balanced_accuracy_hold_for_a_class_of_three_pulses():
+    rng, totals, recalls = np.random.default_rng(0), np.array([3, 75]), np.array([0.7, 0.5])
+    rights = rng.binomial(totals, recalls, (100, 2))
+    limits = [balanced_limits(np.diag(each) + np.fliplr(np.diag(totals - each))) for each in rights]
+    assert np.mean([low < 0.6 < high for low, high in limits]) > 0.9
+    assert balanced_limits(np.array([[90, 10], [0, 0]])) == pytest.approx((0.826, 0.945), abs=1e-3)
+
+
+def test_kernels_are_quantised_again_with_a_correction_from_pulses_that_they_have_not_learnt(tmp_path):
+    data = write_data(tmp_path, write_tight, TWO)
+    bundle = train(data, instrument(), architecture="kernels")
+    again = quantise_bundle(bundle, read_data_folder(data, instrument()))
+    assert [each.pulses for each in bundle.manifest.correction.responses] == [51, 51]
+    assert [each.pulses for each in again.manifest.correction.responses] == [9, 9]
+    with pytest.raises(PolarpulseError, match="finer detail"):
+        ModelLabeller(Classifier(again))
 
 
 def test_a_nodes_sample_is_too_coarse_for_kernels(rippled):
@@ -133,6 +159,19 @@ def test_kernels_are_left_out_where_they_could_learn_how_a_class_was_recorded(tm
     assert "which recordings are segmented" in why_no_kernels(dataset_of(tmp_path))
     (tmp_path / "flat" / "stream.json").write_text('{"sample_rate_hz": 9000}')
     assert "sample rates" in why_no_kernels(dataset_of(tmp_path))
+    with pytest.raises(PolarpulseError, match="not for kernels"):
+        train(tmp_path, instrument(), architecture="kernels")
+
+
+@pytest.mark.parametrize(("background", "padding"), [(0, 0), (0, 50), (500, 50)])
+def test_neither_a_background_of_zero_nor_padding_is_taken_for_a_cut_pulse(tmp_path, background, padding):
+    def write(path, name, count, seed):
+        window = np.pad(background + np.pad(300 * np.hanning(40), 20), (0, padding))
+        np.save(path.with_suffix(".npy"), np.linspace(1, 2, count)[:, None, None] * window[:, None])
+
+    write_data(tmp_path, write, {"round": 60})
+    folder = read_data_folder(write_data(tmp_path, write_stream, {"flat": 30}), instrument())
+    assert cut_alike(folder) is folder
 
 
 def test_windows_with_no_background_may_have_a_fixed_baseline_but_not_for_an_offset_between_days(tmp_path):
