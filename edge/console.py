@@ -88,12 +88,18 @@ def new_app(summary: str) -> typer.Typer:
     # Plain help starts a fifth of a second sooner than Rich's, and brackets in it stay text.
     return _App(
         help=summary,
-        callback=_common_options,
         no_args_is_help=True,
         add_completion=False,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
     )
+
+
+def new_program(summary: str) -> typer.Typer:
+    """An app that is a whole program, and so takes --version."""
+    app = new_app(summary)
+    app.callback()(_common_options)
+    return app
 
 
 def run_app(app: typer.Typer, extra: str | None = None) -> None:

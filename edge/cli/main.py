@@ -12,7 +12,7 @@ from typing import Annotated, get_args
 import typer
 
 from edge.cli.options import InstrumentOption, NodeArgument, SecondsOption, SourceOption
-from edge.console import JsonFlag, new_app, note, report, run_app
+from edge.console import JsonFlag, new_program, note, report, run_app
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.wiring import Chip
 
@@ -20,7 +20,7 @@ DOCTOR_SECONDS = 3.0
 # A host that has vanished, or a network that hangs in its self-test, ends `serve` after this long.
 SERVE_TIMEOUT_S = 600
 
-app = new_app("Run a node: find, classify and record particles.")
+app = new_program("Run a node: find, classify and record particles.")
 
 
 @app.command()

@@ -1,6 +1,6 @@
 """The `host` command, also installed as `polarpulse`."""
 
-from edge.console import new_app, run_app
+from edge.console import new_program, run_app
 from host.cli import (
     calibrate,
     changes,
@@ -21,7 +21,7 @@ from host.cli import (
     train,
 )
 
-app = new_app("Train, check and deploy particle classifiers, and read what nodes have recorded.")
+app = new_program("Train, check and deploy particle classifiers, and read what nodes have recorded.")
 app.command("demo")(demo.demo)
 app.command("inspect")(inspect.inspect)
 app.command("detect")(recordings.detect)

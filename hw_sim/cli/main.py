@@ -14,7 +14,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from edge.console import JsonFlag, new_app, note, progress, report, run_app
+from edge.console import JsonFlag, new_program, note, progress, report, run_app
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import replacing, write_atomically
 from hw_sim.cli import options
@@ -23,7 +23,7 @@ from hw_sim.cli.record import record
 _BLOCK_S = 0.01
 _PIXELS_PER_PARTICLE = 3000
 
-app = new_app("Simulate the instrument, with ground truth.")
+app = new_program("Simulate the instrument, with ground truth.")
 app.command()(record)
 
 
