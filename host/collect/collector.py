@@ -80,6 +80,13 @@ def split_sources(
         raise PolarpulseError(
             "a store collects every node of one broker; give one address, with no node's name"
         )
+    for source in given or settings.sources:
+        # The rest of such a URL may be a password or a token.
+        if "://" in source and not is_mqtt(source):
+            raise PolarpulseError(
+                f"{source.partition(':')[0]}://: is neither an mqtts:// address, nor a file or folder of "
+                "payloads; a notification URL goes after --notify"
+            )
     paths = [Path(source) for source in sources if not is_mqtt(source)]
     for path in paths:
         if not path.exists():

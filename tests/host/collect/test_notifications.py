@@ -321,6 +321,12 @@ def test_a_mistake_is_named_without_the_password(tmp_path, line):
     assert PASSWORD not in str(refusal.value)
 
 
+def test_a_notification_url_given_as_a_source_is_refused_without_its_password(tmp_path):
+    message = str(host(tmp_path, "--once", "--from", f"json://lab:{PASSWORD}@127.0.0.1").exception)
+    assert "--notify" in message
+    assert PASSWORD not in message
+
+
 @needs("systemd-analyze")
 def test_systemd_takes_the_collectors_unit_which_holds_no_url(tmp_path):
     store, unit = tmp_path / 'the "100%" $fleet', tmp_path / "polarpulse-collect.service"
