@@ -18,6 +18,10 @@ FEWEST_PULSES = 12
 _PULSES_PER_SLICE = 256
 _LEAST_SHARE = 1e-3
 _FEWEST_FOR_A_PERIOD, _ALIKE = 100, 1.04
+# A channel is dark for a while if it is in so many of so many pulses in a row. Noise hides it in dim ones.
+_DARK, _IN_A_ROW = 38, 50
+# A short end shows a briefer fault, and a long one a slighter.
+_END_SHARES, _FEWEST_AT_AN_END = (0.1, 0.3), 100
 # A factor on the width. The recordings that a model is trained on differ by less.
 UNLIKE_TRAINING = 1.15
 
@@ -106,6 +110,18 @@ class PulseSample:
         _, particles, sampled = np.transpose(self.slices)
         weights = np.repeat(particles / np.maximum(sampled, 1), sampled)
         return float(np.average(self.widths()[0] < math.log(width_s), weights=weights))
+
+    def dark_for_a_while(self, least_shares: Vector) -> NDArray[np.bool_]:
+        """For each channel, given the logarithm of the share below which it is dark."""
+        is_dark = np.concatenate(self._features)[:, 2:] < least_shares
+        so_far = is_dark.cumsum(axis=0)
+        return np.asarray((so_far[_IN_A_ROW:] - so_far[:-_IN_A_ROW] >= _DARK).any(axis=0))
+
+    def ends(self) -> list[Profile]:
+        """Of the first pulses and of the last, which show a fault that went or came in the interval."""
+        features = np.concatenate(self._features)
+        counts = (count for share in _END_SHARES if (count := int(share * len(self))) >= _FEWEST_AT_AN_END)
+        return [_profile(end) for count in counts for end in (features[:count], features[-count:])]
 
     @property
     def profiles(self) -> dict[str, Profile]:

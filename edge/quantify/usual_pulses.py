@@ -122,7 +122,7 @@ class UsualPulses:
         # The mixture sets the channels' shares of all pulses together, so only a jump in those says anything.
         together = seen.sample.profiles[ALL_PARTICLES]
         self.centres[ALL_PARTICLES][2:] = together.centre[1:].tolist()
-        self.shape, self.variety = list(seen.probes[-1].usual_shape), _diversity(seen.sample)
+        self.shape, self.variety = list(seen.probes[-1].usual_shape), _diversity(together)
         threshold = sums.instrument.trigger.threshold_over(seen.noise)
         heights, names = sums["heights"], sums.manifest.classes if sums.manifest else ()
         for name, row in zip(
@@ -158,8 +158,9 @@ class UsualPulses:
             change = change._replace(false_pulses=(1 - 1 / rate) * float(sums["pulses"]))
         if mislabelled:
             reshaped = np.abs(np.subtract(seen.probes[-1].usual_shape, self.shape)).max()
-            if not faults and reshaped > _MOST_CHANGE_OF_SHAPE and self._is_same_water(seen.sample, rate):
-                faults = QcFlag.PULSE_SHAPE
+            if not faults and len(seen.sample) >= FEWEST_PULSES:
+                is_same = self._is_same_water(seen.sample.profiles[ALL_PARTICLES], rate)
+                faults = QcFlag.PULSE_SHAPE.when(is_same and reshaped > _MOST_CHANGE_OF_SHAPE)
             faults |= QcFlag.UNKNOWN_RISE
             # If it is a fault, it may also be why there are fewer pulses.
             missed = max(1 - rate, 0)
@@ -208,12 +209,16 @@ class UsualPulses:
         surely = found.unexplained - 1.5 * (shares.unknown_share - shares.unknown_share_low)
         return min(_SPOILT_PER_REJECTED * (found.unexplained - usual), 1) * (surely > usual + _UNKNOWN_RISE)
 
-    def _is_same_water(self, sample: PulseSample, rate: float) -> bool:
+    def _is_same_water(self, pulses: Profile, rate: float) -> bool:
         """A fault of the channels leaves the particles as many, as bright and as varied as they were."""
-        if len(sample) < FEWEST_PULSES:
-            return False
-        ratios = np.append(np.divide(_diversity(sample), self.variety), rate)
+        ratios = np.append(np.divide(_diversity(pulses), self.variety), rate)
         return bool(np.abs(np.log(ratios)).max() < math.log(_SAME_WATER))
+
+    def _fault_of_channels(self, pulses: Profile, rate: float) -> QcFlag:
+        if not self._is_same_water(pulses, rate):
+            return QcFlag(0)
+        known, _, *usual = self.centres[ALL_PARTICLES]
+        return _channel_fault(np.array(usual), pulses.centre[1:] - usual, pulses.error(known)[1:])
 
     def _is_intermittent(self, sums: IntervalSums, sample: PulseSample, per_s: float) -> bool:
         """Whether particles come at their usual rate, but between pauses too short to show singly."""
@@ -251,9 +256,11 @@ class UsualPulses:
             speed = math.exp(-overall[0] if is_real else -agreed[0])
 
         cause, labels_fail = QcFlag(0), found.misfit or not is_labelled
-        if found.misfit and self._is_same_water(sample, rate):
-            cause = _channel_fault(np.array(self.centres[ALL_PARTICLES][2:]), overall[1:], error[1:])
-        unplugged = np.flatnonzero(overall[1:] < math.log(_UNPLUGGED)).tolist()
+        # A misfit goes with the model that found it, so a fault in part of the interval must be named too.
+        for pulses in (sample.profiles[ALL_PARTICLES], *sample.ends()) if found.misfit else ():
+            cause = cause or self._fault_of_channels(pulses, rate)
+        was_dark = sample.dark_for_a_while(np.add(self.centres[ALL_PARTICLES][2:], math.log(_UNPLUGGED)))
+        unplugged = np.flatnonzero(was_dark | (overall[1:] < math.log(_UNPLUGGED))).tolist()
         if labels_fail and unplugged and cause != QcFlag.CHANNEL_ORDER:
             return PulseChange(faults | QcFlag.DEAD_CHANNEL, speed, unplugged=frozenset(unplugged))
         if is_widely_agreed and not is_open and rate < _SAME_WATER:
@@ -302,14 +309,10 @@ def _genuine(sample: PulseSample, found: Abundances) -> dict[str, Profile]:
     return {name: each for name, each in sample.profiles.items() if not name or int(name) not in mistaken}
 
 
-def _diversity(sample: PulseSample) -> list[float]:
-    """Of all pulses: the height's upper quartile, the ratio of its quartiles, and the shares' scatter."""
-    together = sample.profiles[ALL_PARTICLES]
-    return [
-        math.exp(together.upper_height),
-        math.exp(together.height_range),
-        float(together.scatter[1:].sum()) + 1e-9,
-    ]
+def _diversity(pulses: Profile) -> list[float]:
+    """The height's upper quartile, the ratio of its quartiles, and the shares' scatter."""
+    scatter = float(pulses.scatter[1:].sum()) + 1e-9
+    return [math.exp(pulses.upper_height), math.exp(pulses.height_range), scatter]
 
 
 def _share_below(dim_shares: list[float], threshold: float) -> float:

@@ -96,6 +96,22 @@ def test_a_fault_is_named_claims_nothing_false_and_moves_no_alert(tmp_path, scen
 
 
 @pytest.mark.parametrize(
+    ("scenario", "labelled", "warning"),
+    [
+        (fault("channel_gain", channel=2, gain=0, from_s=17), True, "dead_channel"),
+        (fault("unplugged_channel", channel=1, gain=0.01, from_s=13, to_s=15), False, "dead_channel"),
+        (fault("rotated_channels", from_s=17), True, "channel_order"),
+        (fault("rotated_channels", to_s=13), True, "channel_order"),
+    ],
+)
+def test_a_fault_of_a_channel_is_named_though_it_spoils_only_part_of_an_interval(
+    tmp_path, scenario, labelled, warning
+):
+    _, (_, faulty) = run(tmp_path, scenario, labelled=labelled)
+    assert warning in faulty.warnings
+
+
+@pytest.mark.parametrize(
     ("scenario", "warnings"),
     [
         (fault("rail", from_s=12.1, to_s=15.1), ("saturation", "dead_sensor")),
