@@ -144,7 +144,7 @@ def _describe(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "value_error":
         cause = str(problem["ctx"]["error"])
     else:
-        cause = f"{problem['msg'][0].lower()}{problem['msg'][1:]}"
+        cause = f"{problem['msg'][0].lower()}{problem['msg'][1:]}".replace("tuple", "list")
         # Python will not print a number of thousands of digits.
         with suppress(ValueError):
             cause += f", found {problem['input']!r:.60}"

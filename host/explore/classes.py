@@ -1,6 +1,7 @@
 """A class folder to train on, of kept pulses: segmented recordings with their sidecars."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from host.explore.measurements import evenly
 from host.explore.sample import read_sample
 from host.export.files import batched, write_tables
 from host.export.waveforms import segmented_table, sidecar_of
+from host.readers.bottles import SPOILING
 from host.store.filters import RecordFilter
 from host.store.intervals import IntervalStore
 
@@ -64,7 +66,7 @@ def write_class(pulses: Iterable[KeptPulse], folder: Path) -> int:
 
 def write_gated_class(store: IntervalStore, gate: Gate, wanted: RecordFilter, folder: Path) -> GatedClass:
     require_new_folder(folder)
-    sample = read_sample(store, wanted)
+    sample = read_sample(store, replace(wanted, without=SPOILING))
     if not (inside := sample.inside(gate)).any():
         raise PolarpulseError(f"gate '{gate.name}': holds none of the {len(sample):,} sampled pulses")
     stored = sample.stored(store.records, evenly(np.flatnonzero(inside), MOST_PULSES))

@@ -41,7 +41,8 @@ def features(columns: Columns, rows: NDArray[np.intp] | slice = slice(None)) -> 
 
 
 def evenly(rows: NDArray[np.intp], most: int) -> NDArray[np.intp]:
-    return rows if len(rows) <= most else rows[np.arange(most) * len(rows) // most]
+    """The middles of `most` equal parts."""
+    return rows if len(rows) <= most else rows[(2 * np.arange(most) + 1) * len(rows) // (2 * most)]
 
 
 class Projection(StrictModel):

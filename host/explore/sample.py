@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +30,7 @@ NO_LABEL = "no label"
 # Each costs some queries, so a longer range is read from evenly spaced ones.
 _MOST_INTERVALS = 4096
 _MOST_STEPS = 100
+_KIND = attrgetter("channels", "unit", "optics", "sample_rate_hz")
 _SAMPLED = (
     "SELECT i.id FROM (SELECT DISTINCT run, number FROM samples) CROSS JOIN intervals i USING (run, number)"
 )
@@ -197,6 +199,11 @@ def read_sample(store: IntervalStore, wanted: RecordFilter = ALL_TIME, most: int
     )
 
 
+def are_alike(one: Run, other: Run) -> bool:
+    """Whether their pulses can share a plot."""
+    return bool(_KIND(one.instrument) == _KIND(other.instrument))
+
+
 def _sampled_rows(
     store: IntervalStore, wanted: RecordFilter
 ) -> tuple[list[StoredInterval], NDArray[np.int64]]:
@@ -207,16 +214,13 @@ def _sampled_rows(
     def ids_in(row: StoredInterval) -> NDArray[np.int64]:
         return sampled[sampled.searchsorted(row.id) : sampled.searchsorted(max(row.id, row.last_id), "right")]
 
-    def kind(row: StoredInterval) -> object:
-        instrument = runs[row.run].instrument
-        return instrument.channels, instrument.unit, instrument.optics, instrument.sample_rate_hz
-
     rows = list(store.rows(wanted, HOUR_US))
     if len({row.middle_us // HOUR_US for row in rows}) < _MOST_STEPS // 4:
         rows = list(store.rows(wanted))
     if not (last := next((row for row in reversed(rows) if len(ids_in(row))), None)):
-        raise no_sample_error(records, " in that time" * bool(len(sampled)))
-    rows = [row for row in rows if row.end_us > row.start_us and kind(row) == kind(last)]
+        which = " in that time" + " that passed quality control" * bool(wanted.without)
+        raise no_sample_error(records, which * bool(len(sampled)))
+    rows = [row for row in rows if row.end_us > row.start_us and are_alike(runs[row.run], runs[last.run])]
     return rows, np.concatenate([ids_in(row) for row in rows])
 
 

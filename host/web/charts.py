@@ -14,11 +14,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
+from host.explore.sample import NO_LABEL
 from host.web.vega import Chart, Spec, mark, numbers, plot, signal, table, value_scale
 
 Rows = NDArray[Any] | slice
 
-NO_LABEL = "no label"
 UNKNOWN_COLOUR = "#59636e"
 # Tableau's, without its grey, which is for what has no class.
 _PALETTE = "1f77b4 ff7f0e 2ca02c d62728 9467bd 8c564b e377c2 bcbd22 17becf"

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import islice, starmap
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -19,13 +18,15 @@ from edge.contracts.particles import RESERVED_LABELS, UNCLASSIFIABLE, Flag, Part
 from edge.pulses.scan import scan
 from edge.records.clock import utc_in_microseconds
 from edge.records.reader import Run, StoredWaveform
+from host.explore.measurements import evenly
+from host.explore.sample import NO_LABEL, are_alike
 from host.export.particle_tables import TableMaker
 from host.export.waveforms import waveforms_in
 from host.readers.folder import DataFolder
 from host.readers.recordings import open_lab_recording
 from host.store.filters import RunClock
 from host.store.intervals import DatasetInfo
-from host.web.charts import NO_LABEL, polarisation_charts, pulse_chart
+from host.web.charts import polarisation_charts, pulse_chart
 from host.web.markup import element, figures
 
 MOST_PARTICLES = 5000
@@ -70,13 +71,12 @@ def node_examples(info: DatasetInfo, failed: Sequence[Interval]) -> Examples:
         is_usable = np.searchsorted(starts_us, utc_us, "right") == np.searchsorted(ends_us, utc_us, "right")
         return np.asarray(is_usable & clock.accepts(wanted, particles.position) & _is_clean(particles))
 
-    kind = attrgetter(*(f"instrument.{key}" for key in ("channels", "unit", "optics", "sample_rate_hz")))
     records, wanted, (*_, last) = info.records, info.wanted, info.runs.values()
-    runs = [run for run in info.runs.values() if kind(run) == kind(last)]
+    runs = [run for run in info.runs.values() if are_alike(run, last)]
     examples, stored = Examples(last.instrument), records.runs_with_particles()
     # Of a schedule's thousands of runs, only as many as there are blocks to read.
     with_rows = [run for run in runs if run.id in stored]
-    sampled = [with_rows[at] for at in _evenly(np.arange(len(with_rows)), _MOST_BLOCKS)]
+    sampled = [with_rows[at] for at in evenly(np.arange(len(with_rows)), _MOST_BLOCKS)]
     clocks = {run.id: RunClock(records, run) for run in (*sampled, *runs[-_MOST_RUNS:])}
     classes = {model_id: model.classes for model_id, model in records.models().items()}
 
@@ -88,7 +88,7 @@ def node_examples(info: DatasetInfo, failed: Sequence[Interval]) -> Examples:
     for run, block in chosen:
         for _, model_id, particles in records.blocks(range(block, block + 1)):
             rows = np.flatnonzero(is_eligible(clocks[run.id], particles))
-            rows = _evenly(rows, MOST_PARTICLES // len(chosen))
+            rows = evenly(rows, MOST_PARTICLES // len(chosen))
             examples.tables.append(
                 TableMaker(run.instrument, run.segmented, run.origin)(particles).take(rows)
             )
@@ -170,15 +170,10 @@ def _is_clean(particles: Particles) -> NDArray[np.bool_]:
     return np.asarray(particles.flags & _DISTORTED == 0)
 
 
-def _evenly(rows: NDArray[np.intp], most: int) -> NDArray[np.intp]:
-    """The middles of `most` equal parts."""
-    return rows if len(rows) <= most else rows[(2 * np.arange(most) + 1) * len(rows) // (2 * most)]
-
-
 def _by_height(signals: Sequence[NDArray[Any]], count: int) -> list[NDArray[Any]]:
     """From dim to bright. A single one is the median."""
     order = np.argsort([np.ptp(signal.astype(np.float64), axis=0).sum() for signal in signals])
-    return [signals[at] for at in _evenly(order, count)]
+    return [signals[at] for at in evenly(order, count)]
 
 
 def example_sections(examples: Examples, classes: Sequence[str], origin: str, picked: str) -> Iterator[str]:

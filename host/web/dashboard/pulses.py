@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from edge.contracts.particles import RESERVED_LABELS, Flag, concatenate, no_particles
 from edge.records.reader import Records, Run
-from host.web.charts import NO_LABEL, Axis, Grid, axis_of, labelled_chart, pulse_chart
+from host.explore.sample import NO_LABEL
+from host.web.charts import Axis, Grid, axis_of, labelled_chart, pulse_chart
 from host.web.vega import Chart
 
 WINDOW_S = 60

@@ -8,6 +8,7 @@ import pytest
 
 from edge.contracts.documents import validate
 from edge.contracts.errors import PolarpulseError
+from edge.contracts.intervals import QcFlag
 from edge.records.reader import Records
 from host import api
 from host.explore.classes import write_gated_class
@@ -99,6 +100,7 @@ def test_a_saved_gate_on_the_embedding_means_the_same_in_another_period(season, 
     [
         *(({"name": name}, "cannot name") for name in ("../up", "", "Unknown", "nul", "a.")),
         ({"polygons": []}, "needs"),
+        ({"polygons": SQUARE}, "should be a valid list"),
         ({"polygons": [SQUARE | {"log_x": True}]}, "above 0"),
         ({"polygons": [SQUARE | {"x": "embedding_1"}]}, "needs that embedding"),
         ({"polygons": [SQUARE | {"x": "colour"}]}, "'colour' is none of height, width_s"),
@@ -130,6 +132,15 @@ def test_a_gate_gives_a_class_folder_and_counts(season, sample, bloom, tmp_path)
     nothing = Gate(name="none", polygons=[SQUARE | {"points": [[7, 7], [7, 8], [8, 8]]}])
     with Records(season) as records, pytest.raises(PolarpulseError, match="holds none of the 1,200"):
         write_gated_class(IntervalStore(records), nothing, ALL_TIME, tmp_path / "none")
+
+
+def test_no_class_is_made_of_what_a_broken_instrument_saw(season, tmp_path):
+    node, gate = shutil.copytree(season, tmp_path / "north"), Gate(name="all", polygons=[SQUARE])
+    sql(node, "UPDATE intervals SET faults = ? WHERE id > 1", int(QcFlag.DEAD_CHANNEL))
+    with Records(node) as records:
+        assert write_gated_class(IntervalStore(records), gate, ALL_TIME, tmp_path / "a").pulses == 200
+        with pytest.raises(PolarpulseError, match="in that time that passed quality control"):
+            write_gated_class(IntervalStore(records), gate, SECOND_DAY, tmp_path / "b")
 
 
 def test_a_recording_is_sampled_whole(waters, tmp_path):
