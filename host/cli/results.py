@@ -155,7 +155,7 @@ def export(
                 out, per.value if per else None
             )
     what, count = next(iter(result.items()))
-    nodes = f" of {result['nodes']:,} nodes" if "nodes" in result else ""
+    nodes = f" of {result['nodes']:,} node{'s' * (result['nodes'] != 1)}" if "nodes" in result else ""
     text = f"Wrote {count:,} {what[:-1] if count == 1 else what}{nodes} to {out}."
     report(result | {"out": str(out)}, text, as_json)
 

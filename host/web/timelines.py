@@ -62,6 +62,7 @@ def stamp(origin: str, model: Bundle | None) -> str:
 def reestimated(model: Bundle) -> str:
     return (
         f"Re-estimated from the sample of pulses by model {model.model_id} ({model.manifest.name}). "
+        "The raw counts of classes are of sampled pulses. "
         "Alerts, example pulses, and the dashboard's latest total, warnings and model are as recorded."
     )
 

@@ -78,7 +78,7 @@ class Explorer:
             waveforms = self._waveforms(plots, records, rows)
         timeline, history = _history(plots, selected, gate, periods, colouring)
         weights = np.bincount(sample.label[rows], sample.weight[rows], len(sample.labels))
-        is_suggesting, (saved, unreadable) = colouring == "growth" or "suggest" in view, self._saved()
+        is_suggesting, (saved, unreadable) = colouring == "growth" or "suggest" in view, self._saved(plots)
         path = next((path for path, each in saved.items() if each == gate), None)
         return render_template(
             "explore.html",
@@ -127,12 +127,13 @@ class Explorer:
             for one in sample.waveforms(records, np.array([row]))
         ]
 
-    def _saved(self) -> tuple[dict[Path, Gate], list[str]]:
-        """The gates, and what is wrong with each other file."""
+    def _saved(self, plots: SamplePlots) -> tuple[dict[Path, Gate], list[str]]:
+        """The gates that fit this sample, and what is wrong with each other file."""
         gates, problems = {}, []
         for path in sorted(self.gates.glob("*.toml")):
             try:
-                gates[path] = read_gate(path)
+                (gate := read_gate(path)).require_fit(plots.sample.columns)
+                gates[path] = gate
             except PolarpulseError as error:
                 problems.append(str(error))
         return gates, problems

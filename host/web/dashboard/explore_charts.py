@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +51,7 @@ class SamplePlots:
         self.sample, self.origin, self.damaged = sample, origin, damaged
         named = label_colours([name for name in sample.labels if name not in label_colours(())])
         self.colours = {name: named[name] for name in sample.labels}
+        self._key = {name: named[name] for name in compress(sample.labels, np.bincount(sample.label))}
         self.span_us = int(sample.time_us.min()), int(sample.time_us.max()) + 1
         unit = sample.instrument.unit
         self.axis = lru_cache(None)(lambda name: axis_of(name, sample.columns[name], unit))
@@ -104,7 +106,7 @@ class SamplePlots:
             mark("line", name, **place, stroke=INK, strokeWidth=1.5) | {"clip": True} for name in outlines
         ]
         spec["marks"].append(mark("symbol", "stroke", **place, fill=INK, size=16))
-        key = {"label": self.colours, "density": _DENSITY, "growth": _GROWTH}[colouring]
+        key = {"label": self._key, "density": _DENSITY, "growth": _GROWTH}[colouring]
         return Chart(
             f"{plane.y} against {plane.x}", "", spec, {name: key[name] for name in key if name.strip()}
         )

@@ -84,6 +84,7 @@ def test_a_gate_selects_its_pulses_with_their_concentration_and_waveforms(bloom,
     assert heights[is_coloured].min() == pytest.approx(0.1, rel=0.5)
     assert (rgba[:, heights < 0.05, 3] > 0).any()
     assert len(data(plot, "polygon 0")) == 5
+    assert set(plot["key"]) == {sample.labels[at] for at in sample.label} < set(sample.labels)
     # The beam takes 0.005 mL a second.
     steps = data(history, "steps")[0]
     assert steps["low"][-1] < BLOOM_PER_S / 0.005 < steps["high"][-1]
@@ -207,13 +208,14 @@ def test_the_commands_take_a_recording_and_a_gate_whose_file_was_renamed(started
     np.save("a.npy", water(0.5, rate_hz=200_000, rate_per_s=60, evenly_spaced=True).samples)
     save_gate(Gate(**SAVED), Path("gates")).rename("gates/mine.toml")
     Path("gates/typed.toml").write_text('name = "typed"\n[[polygon]]')
+    save_gate(Gate(name="foreign", polygons=[SAVED["polygons"][0] | {"y": "height_red"}]), Path("gates"))
 
     def look(client):
         view = link(explore(client, name="a.npy"), "mine")
         return explore(client, name="a.npy", start="2020-01-01", **view)
 
     page = started(look, "a.npy", "--instrument", "seawater")
-    assert "typed.toml: " in page
+    assert ("typed.toml: " in page, "is none of height" in page, ">foreign<" in page) == (True, True, False)
     made, _ = (host(*shlex.split(html.unescape(one))) for one in re.findall("<code>host ([^<]*)", page))
     counted = pd.read_csv("mine.csv").query("`class` == 'big beads'")["count"].sum()
     assert made["pulses"] == counted == pulses_in(page) > 0
