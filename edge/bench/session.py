@@ -46,7 +46,7 @@ def opened_stream(node: Path, settings: NodeSettings, name: str | None) -> Itera
 
     def wait(seconds: float) -> None:
         until = time.monotonic() + seconds
-        if name is None:
+        if name is None or not seconds:
             time.sleep(seconds)
             return
         # What a DAQ sends before the sample is fresh must not pile up in its pipe.

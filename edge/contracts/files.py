@@ -20,6 +20,9 @@ _ABANDONED_S = 86_400
 # Enough of the name to keep its suffix, which some libraries go by, and within any file system's limit.
 _NAME_CHARACTERS = 50
 _PROC = Path("/proc")
+# From the root. A flashed board writes here, for the rest of a boot, what befell its records' partition.
+STORAGE_FAULT_FILE = "run/polarpulse-storage-fault"
+_STORAGE_FAULT = Path("/", STORAGE_FAULT_FILE)
 
 
 @contextmanager
@@ -49,7 +52,9 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def require_lasting(folder: Path) -> None:
-    """Raises if the folder lies under the overlay in memory that makes a board's card read-only."""
+    """Raises if the board's card has failed, or the folder lies under the overlay of a read-only root."""
+    if _STORAGE_FAULT.exists():
+        raise PolarpulseError(_STORAGE_FAULT.read_text(errors="replace"))
     try:
         arguments, mounts = (
             (_PROC / name).read_text(errors="replace") for name in ("cmdline", "self/mounts")

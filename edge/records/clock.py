@@ -27,7 +27,7 @@ def anchor_at(frame: int, monotonic_ns: int, *, live: bool) -> TimeAnchor:
     utc_ns = time.time_ns() - (time.monotonic_ns() - monotonic_ns)
     if not live:
         return TimeAnchor(frame, monotonic_ns, utc_ns, "replayed")
-    return TimeAnchor(frame, monotonic_ns, utc_ns, "synchronised" if _is_disciplined() else "unsynchronised")
+    return TimeAnchor(frame, monotonic_ns, utc_ns, "synchronised" if is_disciplined() else "unsynchronised")
 
 
 def stated_anchor(start: datetime) -> TimeAnchor:
@@ -47,7 +47,7 @@ def boot_id() -> str | None:
     return _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else None
 
 
-def _is_disciplined() -> bool:
+def is_disciplined() -> bool:
     """Whether NTP, chrony or GPS steers the kernel's clock. A zeroed `struct timex` only reads."""
     if sys.platform != "linux":
         return False

@@ -13,15 +13,18 @@ from typing import NamedTuple
 import numpy as np
 
 from edge.acquire.source import Source
+from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import NodeSettings
 from edge.contracts.wet_end import DARK_SETTLING_S, WetEndSettings
 from edge.pulses.levels import LevelMeter
-from edge.runtime.sources import open_source
+from edge.runtime.sources import no_samples_error, open_source
 from edge.wet_end.lines import WetEnd
 from edge.wet_end.switch_off import noting_use
 
-# How much longer than its own length a dark reading may take. A silent source is the caller's to judge.
-DARK_PATIENCE_S = 10.0
+# A DAQ's program may be slow to start. Nothing is switched on meanwhile.
+START_PATIENCE_S = 30.0
+# Laser and pumps go off when the source has given no samples for this long.
+SILENCE_S = 10.0
 _POLL_S = 0.1
 
 Wait = Callable[[float], None]
@@ -36,7 +39,7 @@ class DarkReading(NamedTuple):
 
 class Cycle(NamedTuple):
     source: Source
-    # None unless the laser is switched and the source gave samples.
+    # None unless the laser is switched and the source gave finite samples.
     dark: DarkReading | None
 
 
@@ -52,7 +55,7 @@ def wet_end_for(settings: NodeSettings, source: str | None) -> WetEndSettings | 
 def wet_end_on(node: Path, settings: NodeSettings, source: str | None, wait: Wait) -> Iterator[Cycle]:
     """Yield the source once the sample is fresh and the laser warm.
 
-    `wait` sleeps, and may raise to stop. No source is open meanwhile, so that it can drain a pipe.
+    `wait` sleeps, and may raise to stop. Unless it is given 0, no source is open, so it can drain a pipe.
     """
     wiring = wet_end_for(settings, source)
 
@@ -63,7 +66,8 @@ def wet_end_on(node: Path, settings: NodeSettings, source: str | None, wait: Wai
         if wiring is None:
             yield Cycle(first, None)
             return
-    # The source has been opened once, so one that cannot work costs no pumping.
+        # A source that cannot work costs no pumping.
+        _await_samples(first, wait)
     with ExitStack() as cleanup:
         cleanup.enter_context(noting_use(node, wiring))
         wet_end = WetEnd(wiring, settings.adc.gpio if settings.adc else None, cleanup)
@@ -85,10 +89,27 @@ def wet_end_on(node: Path, settings: NodeSettings, source: str | None, wait: Wai
         yield Cycle(sampled, dark)
 
 
+def _await_samples(source: Source, wait: Wait) -> None:
+    deadline = time.monotonic() + START_PATIENCE_S
+    for item in source.items(_POLL_S):
+        if isinstance(item, np.ndarray):
+            return
+        wait(0)
+        if time.monotonic() > deadline:
+            raise _silence_error(source, START_PATIENCE_S)
+    raise no_samples_error(source)
+
+
+def _silence_error(source: Source, seconds: float) -> PolarpulseError:
+    return PolarpulseError(
+        f"{source.name}: gave no samples in {seconds:g} s, so laser and pumps are off; check what feeds it"
+    )
+
+
 def _read_dark(source: Source, seconds: float) -> DarkReading | None:
     meter = LevelMeter(source.instrument, seconds)
     frames_left = math.ceil(seconds * source.instrument.sample_rate_hz)
-    deadline = time.monotonic() + seconds + DARK_PATIENCE_S
+    deadline = time.monotonic() + seconds + SILENCE_S
     for item in source.items(_POLL_S):
         if isinstance(item, np.ndarray):
             meter.add(item[:frames_left])
@@ -96,6 +117,8 @@ def _read_dark(source: Source, seconds: float) -> DarkReading | None:
         if frames_left <= 0 or time.monotonic() > deadline:
             break
     levels = meter.take().values()
-    if not levels or not all(math.isfinite(each.level + each.noise) for each in levels):
+    if not levels:
+        raise _silence_error(source, SILENCE_S)
+    if not all(math.isfinite(each.level + each.noise) for each in levels):
         return None
     return DarkReading(tuple(each.level for each in levels), tuple(each.noise for each in levels))

@@ -1,6 +1,7 @@
 """A live node's process: one run after another, as the schedule and new settings ask, until it is stopped."""
 
 import json
+import math
 import os
 import socket
 import time
@@ -10,16 +11,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from edge.console import note
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import require_lasting
 from edge.contracts.settings import NodeSettings, Schedule
 from edge.records.commit import Commit, Event
 from edge.records.writer import Writer
-from edge.runtime.cycle import wet_end_on
+from edge.runtime.cycle import SILENCE_S, wet_end_for, wet_end_on
 from edge.runtime.restart_reason import FAILED, STARTED, STOPPED, start_event
 from edge.runtime.run import POLL_S, AcquisitionRun, RunSummary, TimeLimit
-from edge.runtime.sources import StopReason, open_source
+from edge.runtime.sources import StopReason, no_samples_error, open_source
 from edge.updates.probation import describe_error
 from edge.updates.settings_supervisor import SettingsSupervisor
 from edge.wet_end.switch_off import IN_USE_FILE, switch_off
@@ -55,6 +58,10 @@ class Watchdog:
         self._between_s = int(os.environ.get("WATCHDOG_USEC", 60e6)) / 1e6 / 8
         self._due = 0.0
 
+    @property
+    def is_watching(self) -> bool:
+        return bool(self._address)
+
     def ready(self) -> None:
         self._send(b"READY=1")
 
@@ -84,7 +91,7 @@ class NodeDaemon:
         self._supervisor = SettingsSupervisor(folder, self._announce)
         self._watchdog = Watchdog()
         self._run: AcquisitionRun | None = None
-        self._is_stopping = self._is_logging = False
+        self._is_stopping = self._is_logging = self._has_drained = False
         self._may_join = True
         self._signal_s = 0.0
         self._summary = RunSummary()
@@ -111,6 +118,9 @@ class NodeDaemon:
                 0, self._writer.read(start_event, Event(STARTED, "with the disk out of reach"))
             )
             self._watchdog.ready()
+            # Nobody reads a service's standard error.
+            if self._watchdog.is_watching:
+                self._start_logging()
             if self._source is None and settings.adc:
                 self._start_logging()
             try:
@@ -144,11 +154,17 @@ class NodeDaemon:
                 return StopReason.STOPPED
             if ending in (StopReason.SOURCE_ENDED, StopReason.TIME_UP):
                 return ending
+            if ending is StopReason.SILENT:
+                self._announce(
+                    "wet end", f"no samples for {SILENCE_S:g} s; laser and pumps are off until some come"
+                )
             settings = self._supervisor.load()
 
     def _cycle(self, settings: NodeSettings, left_s: float | None) -> StopReason:
+        patience_s = SILENCE_S if wet_end_for(settings, self._source) else math.inf
+
         def wait(duration_s: float) -> None:
-            self._wait(settings, duration_s)
+            self._wait(settings, duration_s, patience_s)
 
         limit = None if left_s is None else TimeLimit(left_s)
         if settings.schedule:
@@ -156,7 +172,7 @@ class NodeDaemon:
             slot = next_slot(settings.schedule, lead_s, time.time(), self._may_join)
             if self._may_join and slot.rest_s:
                 note(f"resting for {slot.rest_s:.0f} s, until the schedule's next cycle")
-            wait(slot.rest_s)
+            self._wait(settings, slot.rest_s)
             if limit is None or slot.sample_s < limit.signal_s:
                 limit = TimeLimit(slot.sample_s, StopReason.CYCLE_ENDED)
         with wet_end_on(self._folder, settings, self._source, wait) as (source, dark):
@@ -165,10 +181,14 @@ class NodeDaemon:
                 raise _Interrupted(StopReason.STOPPED)
             try:
                 with run.recording(self._writer, dark and json.dumps(dark._asdict())):
+                    heard_s = time.monotonic()
                     for signal_s in run.acquire(limit):
                         if signal_s:
+                            heard_s = time.monotonic()
                             self._watchdog.feed()
                             self._start_logging()
+                        elif time.monotonic() - heard_s > patience_s and not self._is_stopping:
+                            run.stop(StopReason.SILENT)
                         if self._supervisor.poll(signal_s):
                             run.stop(StopReason.RECONFIGURED)
             finally:
@@ -181,9 +201,10 @@ class NodeDaemon:
             self._start_logging()
         return summary.ending
 
-    def _wait(self, settings: NodeSettings, duration_s: float) -> None:
+    def _wait(self, settings: NodeSettings, duration_s: float, patience_s: float = math.inf) -> None:
+        """A pipe that is silent for `patience_s` ends the wait."""
         until = time.monotonic() + duration_s
-        with closing(self._ticks(settings, until)) as ticks:
+        with closing(self._ticks(settings, until, patience_s)) as ticks:
             while True:
                 self._watchdog.feed()
                 if self._is_stopping:
@@ -194,18 +215,25 @@ class NodeDaemon:
                     return
                 next(ticks)
 
-    def _ticks(self, settings: NodeSettings, until: float) -> Generator[None, None, None]:
+    def _ticks(self, settings: NodeSettings, until: float, patience_s: float) -> Generator[None, None, None]:
         """Let time pass. A pipe is drained meanwhile, or its writer would stall and its samples go stale."""
         if self._source is None:
             while True:
                 time.sleep(max(min(POLL_S, until - time.monotonic()), 0))
                 yield
         with closing(open_source(self._folder, settings, self._source)) as pipe:
-            due = 0.0
-            for _ in pipe.items(POLL_S):
-                if (now := time.monotonic()) >= min(due, until):
+            due, heard_s = 0.0, time.monotonic()
+            for item in pipe.items(POLL_S):
+                now = time.monotonic()
+                if isinstance(item, np.ndarray):
+                    heard_s, self._has_drained = now, True
+                elif now - heard_s > patience_s:
+                    raise _Interrupted(StopReason.SILENT)
+                if now >= min(due, until):
                     due = now + POLL_S
                     yield
+        if not (self._has_drained or self._signal_s):
+            raise no_samples_error(pipe)
         raise _Interrupted(StopReason.SOURCE_ENDED)
 
     def _announce(self, kind: str, message: str) -> None:

@@ -14,7 +14,6 @@ import numpy as np
 from edge.acquire.live import LiveSource
 from edge.acquire.source import REOPEN, Anchor, Gap, Item, Notice, Source
 from edge.console import note
-from edge.contracts.errors import PolarpulseError
 from edge.contracts.particles import UNKNOWN
 from edge.contracts.readings import SENSOR_KEY, SENSOR_OK, SENSOR_WAITING
 from edge.contracts.settings import NodeSettings
@@ -29,7 +28,7 @@ from edge.records.clock import anchor_at, stated_anchor
 from edge.records.commit import AlertChange, Commit, Counters, Event, RunEntry
 from edge.records.writer import Writer
 from edge.runtime.quality_monitor import QualityMonitor
-from edge.runtime.sources import StopReason, first_frames
+from edge.runtime.sources import StopReason, first_frames, no_samples_error
 from edge.runtime.waveforms import WaveformKeeper
 from edge.sensors.reader import sensor_readers
 from edge.updates.model_supervisor import ModelSupervisor
@@ -138,7 +137,7 @@ class AcquisitionRun:
                     reading.enter_context(sensor)
                 yield
             if not self._front_end.position and self._ending is StopReason.SOURCE_ENDED:
-                raise PolarpulseError(f"{self._source.name}: ended before its first sample; check its writer")
+                raise no_samples_error(self._source)
         except BaseException as error:
             failure = f"failed: {error}"
             raise

@@ -20,6 +20,7 @@ class StopReason(str, Enum):
     CYCLE_ENDED = "cycle ended"
     RECONFIGURED = "settings changed"
     REOPENED = "source was opened again"
+    SILENT = "source fell silent"
     STOPPED = "stopped"
 
     def __str__(self) -> str:
@@ -45,6 +46,10 @@ def open_source(node: Path, settings: NodeSettings, source: str | None) -> Sourc
     # Found halfway through, a NaN would leave half a run in the records.
     require_finite(Path(source), instrument, sample_format=sample_format)
     return open_recording(Path(source), instrument, block_frames=block_frames, sample_format=sample_format)
+
+
+def no_samples_error(source: Source) -> PolarpulseError:
+    return PolarpulseError(f"{source.name}: ended before its first sample; check its writer")
 
 
 def first_frames(items: Iterator[Item | None], frames_left: int) -> Generator[Item | None, None, bool]:

@@ -64,6 +64,8 @@ def describe_status(status: dict[str, Any]) -> str:
         "waveforms": f"{status['sampled']:,} in the sample, {status['waveforms']:,} raw",
         "storage": _describe_storage(**status["storage"]),
     }
+    if status["interval"] and status["interval"]["clock"] == "unsynchronised":
+        lines["clock"] = "unsynchronised, so the times below may be far out"
     if status["damaged"]:
         lines["set aside"] = ", ".join(status["damaged"])
     if run := status["last_run"]:

@@ -33,6 +33,7 @@ from host.flash.target_system import (
     NODE,
     SERVICES,
     SOFTWARE,
+    SPARE,
     WIFI_UNIT,
     TargetSystem,
     run,
@@ -93,6 +94,10 @@ def set_up_card(system: TargetSystem, payload: Payload) -> str:
         if (payload.folder / SECRETS).exists():
             with _writable_boot(system):
                 shred(payload.folder / SECRETS)
+        if not (payload.folder / STATUS).exists():
+            _write_status(
+                system, payload, "The installation began and has not ended; the next boot carries on."
+            )
         protect_boot_partition(system)
         outcome = _install(system, payload, _read_secrets(kept))
     except Exception as error:
@@ -131,6 +136,8 @@ def _install(system: TargetSystem, payload: Payload, secrets: dict[str, bytes]) 
                 system.chown(system.root / DATA, ACCOUNT)
             system.flush(DATA)
             switch_to(system, environment)
+    (system.root / SPARE).mkdir(0o750, exist_ok=True)
+    system.chown(system.root / SPARE, ACCOUNT)
     system.set_units("enable", *SERVICES)
     system.flush()
     caveat = " The records share the root, as they could not be given a partition." if shared else ""

@@ -17,16 +17,25 @@ RECORDS_START = 8 * _GIB_SECTORS
 _MIN_RECORDS_SECTORS = 2 * _GIB_SECTORS
 # With nofail, a buoy whose records cannot be mounted still boots and can be logged in to. A file system that
 # meets an error would stay read-only for months; a panic reboots the board, which repairs it.
-_RECORDS_OPTIONS = "noatime,nodev,nosuid,errors=panic,nofail,x-systemd.device-timeout=60"
-_FSTAB_LINE = f"LABEL={LABEL} /{DATA} ext4 {_RECORDS_OPTIONS} 0 2\n"
+RECORDS_OPTIONS = "noatime,nodev,nosuid,errors=panic"
+_FSTAB_LINE = f"LABEL={LABEL} /{DATA} ext4 {RECORDS_OPTIONS},nofail,x-systemd.device-timeout=60 0 2\n"
 # A fault here must not end the boot in an emergency shell, yet the installer needs it mounted first.
 _BOOT_OPTIONS = ("ro", "nofail", "x-systemd.before=local-fs.target")
+
+
+def has_records_partition(system: TargetSystem) -> bool:
+    return _FSTAB_LINE in system.read("etc/fstab")
+
+
+def records_device() -> Path:
+    """By its place after the boot partition, as damage can take its label and an overlay hides the root's."""
+    return Path(run("findmnt", "-nro", "SOURCE", f"/{BOOT}").strip()[:-1] + "3")
 
 
 def mount_records_partition(system: TargetSystem) -> bool:
     """Mount the records' partition, making it if need be. False if they have to share the root."""
     data = system.root / DATA
-    if _FSTAB_LINE not in system.read("etc/fstab"):
+    if not has_records_partition(system):
         # Mounting would hide records that are on the root already.
         if not system.booted or (data.exists() and any(data.iterdir())):
             return False
@@ -38,7 +47,7 @@ def mount_records_partition(system: TargetSystem) -> bool:
         run("partx", "--update", disk)
         _grow_file_system(root)
         run("udevadm", "settle")
-        if not has_third or not format_if_blank(Path(f"{root[:-1]}3")):
+        if not has_third or not format_if_blank(records_device()):
             return False
         system.write("etc/fstab", system.read("etc/fstab").rstrip("\n") + "\n" + _FSTAB_LINE)
     data.mkdir(parents=True, exist_ok=True)

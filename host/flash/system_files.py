@@ -63,10 +63,32 @@ Environment=POLARPULSE_ORIGIN=measured
 SupplementaryGroups=audio plugdev
 RestrictAddressFamilies={_NETWORK}"""
 
+_STORAGE = "polarpulse-storage"
+_STORAGE_TASK = f"/{SOFTWARE}/current/bin/python -I -m host.flash.storage"
+# Not RequiresMountsFor: a service whose requirement has failed is never started again.
+_AFTER_STORAGE = f"Wants={_STORAGE}.service\nAfter={_STORAGE}.service"
+
+# With "+" a command runs as root.
+_STORAGE_UNIT = f"""\
+[Unit]
+Description=polarpulse records partition and its spare
+Wants={_STORAGE}.timer
+After={DATA.replace("/", "-")}.mount boot-firmware.mount
+StartLimitIntervalSec=0
+
+[Service]
+Type=oneshot
+User={ACCOUNT}
+UMask=0027
+ExecStart=-+{_STORAGE_TASK} mount
+ExecStart={_STORAGE_TASK} copy
+TimeoutStartSec=1h
+"""
+
 _NODE_UNIT = f"""\
 [Unit]
 Description=polarpulse node
-RequiresMountsFor=/{DATA}
+{_AFTER_STORAGE}
 # Never give up: nobody is there to start it again.
 StartLimitIntervalSec=0
 
@@ -83,7 +105,7 @@ OOMScoreAdjust=-500
 _LINK_UNIT = f"""\
 [Unit]
 Description=polarpulse links to shore
-RequiresMountsFor=/{DATA}
+{_AFTER_STORAGE}
 # Not network-online.target: a satellite modem must work when there is no network.
 After=network.target
 StartLimitIntervalSec=0
@@ -112,6 +134,8 @@ exec sudo -n -u {ACCOUNT} {_EDGE} "$@"
 
 _COMMON_FILES = {
     f"etc/systemd/system/{SERVICES[1]}": _LINK_UNIT,
+    f"etc/systemd/system/{_STORAGE}.service": _STORAGE_UNIT,
+    f"etc/systemd/system/{_STORAGE}.timer": "[Timer]\nOnUnitInactiveSec=6h\n",
     f"{SOFTWARE}/edge": _LAUNCHER,
     "usr/local/bin/edge": _WRAPPER,
     "etc/sudoers.d/polarpulse": (

@@ -16,6 +16,8 @@ from edge.contracts.files import replacing
 ACCOUNT = "polarpulse"
 DATA = "var/lib/polarpulse"
 NODE = f"{DATA}/node"
+# On the root. It takes the place of DATA if the records' partition fails.
+SPARE = f"{DATA}-spare"
 SOFTWARE = "opt/polarpulse"
 BOOT = "boot/firmware"
 SERVICES = ("polarpulse-node.service", "polarpulse-link.service")

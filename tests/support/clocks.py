@@ -19,7 +19,7 @@ class FastClock:
             monkeypatch.setattr(time, name, reading)
             monkeypatch.setattr(time, f"{name}_ns", lambda reading=reading: round(reading() * 1e6) * 1000)
         monkeypatch.setattr(time, "sleep", self.advance)
-        monkeypatch.setattr("edge.records.clock._is_disciplined", lambda: self.synchronised)
+        monkeypatch.setattr("edge.records.clock.is_disciplined", lambda: self.synchronised)
         for module in ("records.commit", "records.tables", "runtime.restart_reason"):
             monkeypatch.setattr(f"edge.{module}.boot_id", lambda: self.boot)
         monkeypatch.setattr("edge.runtime.daemon.POLL_S", 600)

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,9 +18,12 @@ from edge.contracts.settings import read_settings
 from edge.contracts.wet_end import WavePlate, WetEndSettings
 from edge.contracts.wiring import GpioSettings
 from edge.runtime import cycle
+from edge.runtime.daemon import NodeDaemon
+from edge.runtime.status import node_status
 from edge.wet_end import lines as wet_end
 from edge.wet_end import switch_off as wet_end_off
 from edge.wet_end.wave_plates import Motor, plate_angles_deg
+from tests.support.clocks import FastClock
 
 PLATE = {"step": 5, "home": 6, "steps_per_turn": 720, "home_deg": 30}
 
@@ -114,18 +118,27 @@ def levels(monkeypatch):
 
 @pytest.fixture
 def piped(node, monkeypatch):
-    """A node with a wet end, whose DAQ has yet to send anything."""
+    """A node with a wet end, whose DAQ never runs dry."""
     (node / "node.toml").write_text("[wet_end]\nlaser = 1\npumps = [2]\nflush_s = 0\ndark_s = 0.001\n")
-    read, write = os.pipe()
-    with os.fdopen(read) as stdin, os.fdopen(write, "wb"):
+    with Path("/dev/zero").open() as stdin:
         monkeypatch.setattr("sys.stdin", stdin)
-        monkeypatch.setattr(cycle, "DARK_PATIENCE_S", 0)
         yield node
+
+
+@pytest.fixture
+def daq(piped, monkeypatch):
+    """The writing end of the node's pipe, with nothing sent yet."""
+    read, write = os.pipe()
+    with os.fdopen(read) as stdin, os.fdopen(write, "wb", buffering=0) as writer:
+        monkeypatch.setattr("sys.stdin", stdin)
+        for name in ("cycle.START_PATIENCE_S", "cycle.SILENCE_S", "daemon.SILENCE_S"):
+            monkeypatch.setattr(f"edge.runtime.{name}", 0)
+        yield writer
 
 
 def test_a_stop_during_the_warm_up_switches_off_also_when_nothing_can_be_written(piped, levels):
     def wait(_seconds):
-        if levels[1]:
+        if levels.get(1):
             raise InterruptedError
 
     (piped / wet_end_off.IN_USE_FILE).mkdir()
@@ -134,11 +147,66 @@ def test_a_stop_during_the_warm_up_switches_off_also_when_nothing_can_be_written
     assert levels == {1: False, 2: False}
 
 
-def test_a_silent_source_gives_no_dark_reading(piped, levels):
+def test_a_silent_source_switches_nothing_on(piped, daq, levels):
+    with pytest.raises(PolarpulseError, match="gave no samples in 0 s"):
+        NodeDaemon(piped, "-").run()
+    assert levels == {}
+
+
+@pytest.mark.parametrize("schedule", ["", "[schedule]\nsample_s = 1e-6\nevery_s = 86400\n"])
+def test_a_daq_program_that_is_missing_is_logged_and_costs_no_pumping(
+    piped, daq, levels, monkeypatch, schedule
+):
+    monkeypatch.setenv("NOTIFY_SOCKET", str(piped / "systemd"))
+    monkeypatch.setattr(cycle, "START_PATIENCE_S", 300)
     with (piped / "node.toml").open("a") as settings:
-        settings.write("warm_up_s = 0\n")
-    with cycle.wet_end_on(piped, read_settings(piped), "-", lambda _seconds: None) as lit:
-        assert (lit.dark, levels) == (None, {1: True, 2: True})
+        settings.write(schedule)
+    daq.close()
+    with pytest.raises(PolarpulseError, match="ended before its first sample"):
+        NodeDaemon(piped, "-").run()
+    assert levels == {}
+    assert "ended before its first sample" in node_status(piped)["events"][0]["message"]
+
+
+def test_a_pipe_that_stalls_during_the_flush_stops_the_pump_and_never_lights_the_laser(
+    piped, daq, levels, monkeypatch
+):
+    (piped / "node.toml").write_text("[wet_end]\nlaser = 1\npumps = [2]\nflush_s = 3600\n")
+    monkeypatch.setattr(cycle, "START_PATIENCE_S", 300)
+    daq.write(bytes(8))
+    service, seen = NodeDaemon(piped, "-"), []
+    monkeypatch.setattr(
+        "edge.runtime.daemon.note", lambda text: (seen.append((text, dict(levels))), service.stop())
+    )
+    service.run()
+    assert seen == [("no samples for 0 s; laser and pumps are off until some come", {1: False, 2: False})]
+
+
+def test_a_source_that_stalls_in_the_dark_never_lights_the_laser(piped, daq, levels, monkeypatch):
+    monkeypatch.setattr(cycle, "START_PATIENCE_S", 300)
+    daq.write(bytes(8))
+    with (
+        pytest.raises(PolarpulseError, match="gave no samples"),
+        cycle.wet_end_on(piped, read_settings(piped), "-", lambda _seconds: None),
+    ):
+        pytest.fail("the laser is on")
+    assert levels == {1: False, 2: False}
+
+
+def test_laser_and_pump_are_off_while_a_source_is_silent_and_on_again_after(piped, levels, monkeypatch):
+    clock, lit = FastClock(monkeypatch), []
+    block = np.random.default_rng(0).normal(100, 4, (20_000, 4)).astype("<i2")
+
+    def blocks():
+        while True:
+            is_silent = 130 <= clock.uptime_s < 160
+            if is_silent:
+                lit.append(levels[1] or levels[2])
+            yield None if is_silent else block
+
+    assert clock.serve(piped, blocks, seconds=22).run == 2
+    assert (all(lit[:10]), any(lit[12:]), len(lit) >= 29) == (True, False, True)
+    assert "no samples for 10 s" in str(node_status(piped, 20)["events"])
 
 
 def test_a_replay_switches_nothing(piped, levels, water):

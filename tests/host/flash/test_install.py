@@ -161,7 +161,9 @@ def test_a_first_boot_that_is_cut_again_and_again_still_finishes(
 
     monkeypatch.setattr(os, "fsync", step)
     monkeypatch.setattr(TargetSystem, "flush", step)
+    statuses, status = set(), card / "polarpulse/status.txt"
     for cuts in itertools.count():
+        statuses.add(status.read_text() if status.exists() else "")
         steps_left[0] = cuts
         try:
             boot(board)
@@ -172,6 +174,7 @@ def test_a_first_boot_that_is_cut_again_and_again_still_finishes(
                 for path in board.root.glob("opt/polarpulse/env-*/bin/edge"):
                     path.write_bytes(b"")
     assert cuts > 30
+    assert any("the next boot carries on" in text for text in statuses)
     assert_installed(board)
     assert installed_model_id(board.root / NODE) == model.model_id
     assert (card / "cmdline.txt").read_bytes() == cmdline

@@ -77,3 +77,9 @@ def test_a_daq_feeds_the_services_main_process(tmp_path):
     environment = os.environ | dict([keys["Environment"].split("=")])
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as main:
         assert main.stdout.read() == f"{main.pid} - MEASURED\n"
+
+
+@pytest.mark.parametrize("name", SERVICES)
+def test_the_services_wait_for_the_records_partition_but_start_without_it(name):
+    assert "Wants=polarpulse-storage.service\nAfter=polarpulse-storage.service" in UNITS[name]
+    assert not re.search("(?m)^(Requires|BindsTo)", UNITS[name] + UNITS["polarpulse-storage.service"])

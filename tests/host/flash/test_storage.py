@@ -1,0 +1,135 @@
+"""The real e2fsck on a file. Mounts are only noted, and a folder stands for what would be mounted."""
+
+import os
+import shutil
+import time
+
+import pytest
+
+from edge.contracts import files
+from edge.contracts.errors import PolarpulseError
+from edge.links.context import read_health
+from edge.runtime.folder import create_node
+from edge.runtime.status import describe_status, node_status
+from edge.updates.install import install_model
+from edge.updates.version_store import installed_model_id
+from host.flash import partition, storage
+from host.flash.target_system import DATA, NODE, SPARE, TargetSystem
+from tests.host.flash.stock import tool
+from tests.support.bundles import variant
+from tests.support.clocks import FastClock
+from tests.support.programs import needs
+from tests.support.simulated_water import water
+
+pytestmark = needs("mkfs.ext4", "e2fsck", "debugfs", "findmnt")
+
+
+@pytest.fixture
+def board(tmp_path, monkeypatch):
+    board = TargetSystem(tmp_path / "root")
+    board.write("etc/fstab", partition._FSTAB_LINE)
+    create_node(board.root / NODE, "seawater")
+    board.write(f"{NODE}/secrets.toml", 'mqtt_password = "x"\n', 0o600)
+    monkeypatch.setattr(TargetSystem, "chown", lambda *_: None)
+    monkeypatch.setattr(files, "_STORAGE_FAULT", board.root / files.STORAGE_FAULT_FILE)
+    return board
+
+
+@pytest.fixture
+def device(tmp_path, board, monkeypatch):
+    device = tmp_path / "cardp3"
+    tool("mkfs.ext4", "-q", "-b", "1024", "-L", partition.LABEL, "-d", board.root / DATA, device, "20M")
+    monkeypatch.setattr(storage, "records_device", lambda: device)
+    return device
+
+
+@pytest.fixture
+def mounts(monkeypatch):
+    noted = []
+    monkeypatch.setattr(storage, "run", lambda *words: noted.append(words[-2]))
+    return noted
+
+
+def test_a_lost_superblock_is_repaired_and_the_shore_is_told(board, device, mounts):
+    with device.open("r+b") as card:
+        card.write(bytes(4096))
+    storage.mount_records(board)
+    assert mounts == [device]
+    assert tool("debugfs", "-R", "cat node/node.toml", device) == board.read(f"{NODE}/node.toml")
+    assert "has been repaired" in read_health(board.root / NODE, True).problem
+
+
+def test_beyond_repair_the_node_counts_in_the_spare_and_nothing_is_formatted(
+    board, device, mounts, monkeypatch
+):
+    install_model(board.root / NODE, variant())
+    storage.copy_setup(board)
+    device.write_bytes(ruin := b"records" * 300_000)
+    storage.mount_records(board)
+    assert (mounts, device.read_bytes()) == ([board.root / SPARE], ruin)
+
+    spare, clock = board.root / SPARE / "node", FastClock(monkeypatch)
+    assert installed_model_id(spare) == variant().model_id
+    assert (spare / "secrets.toml").stat().st_mode & 0o777 == 0o600
+    clock.synchronised = False
+    assert clock.serve(spare, lambda: [water(1, rate_per_s=20).samples]).particles > 5
+    status = describe_status(node_status(spare))
+    assert "counts in /var/lib/polarpulse-spare" in status
+    assert "unsynchronised, so the times below may be far out" in status
+    assert "e2fsck could not repair" in read_health(spare, True).problem
+
+
+def test_a_partition_that_is_sound_but_will_not_mount_gives_way_too(board, device, monkeypatch):
+    def mount(*words):
+        if device in words:
+            raise PolarpulseError("mount failed: can't read superblock")
+
+    monkeypatch.setattr(storage, "run", mount)
+    storage.mount_records(board)
+    assert "cannot be used (mount failed" in board.read(files.STORAGE_FAULT_FILE)
+
+
+def test_a_partition_that_is_mounted_or_was_never_made_is_left_alone(board, mounts):
+    shutil.rmtree(board.root / DATA)
+    (board.root / DATA).symlink_to("/proc")
+    storage.mount_records(board)
+    (board.root / DATA).unlink()
+    board.write("etc/fstab", "proc /proc proc defaults 0 0\n")
+    storage.mount_records(board)
+    assert (mounts, board.read(files.STORAGE_FAULT_FILE)) == ([], "")
+
+
+def test_the_spare_follows_the_setup_keeps_its_records_and_restores_a_lost_node(board):
+    storage.copy_setup(board)
+    assert not (board.root / SPARE / "node/records.sqlite").exists()
+    board.write(f"{SPARE}/node/records.sqlite", "counted during a fault")
+    board.write(f"{NODE}/node.toml", 'name = "north"\n')
+    (board.root / NODE / "secrets.toml").unlink()
+    storage.copy_setup(board)
+    shutil.rmtree(board.root / NODE)
+    storage.copy_setup(board)
+    assert sorted(path.name for path in (board.root / NODE).iterdir()) == ["instrument.toml", "node.toml"]
+    assert board.read(f"{NODE}/node.toml") == 'name = "north"\n'
+    assert board.read(f"{SPARE}/node/records.sqlite") == "counted during a fault"
+
+
+@pytest.mark.parametrize(
+    ("ahead_s", "rtc_s", "is_disciplined", "is_set"),
+    [
+        (9e6, "", False, True),
+        (9e6, 12, False, True),
+        (9e6, 2**33, False, False),
+        (9e6, "", True, False),
+        (-9, "", False, False),
+    ],
+)
+def test_a_clock_with_nothing_to_go_by_starts_after_the_last_record(
+    board, monkeypatch, ahead_s, rtc_s, is_disciplined, is_set
+):
+    written_s, set_to = round(time.time() + ahead_s), []
+    os.utime(board.root / NODE / "records.sqlite", (written_s, written_s))
+    board.write("sys/class/rtc/rtc0/since_epoch", str(rtc_s))
+    monkeypatch.setattr(storage, "is_disciplined", lambda: is_disciplined)
+    monkeypatch.setattr(time, "clock_settime", lambda _, seconds: set_to.append(seconds))
+    storage.advance_clock(board)
+    assert set_to == [written_s + 1] * is_set
