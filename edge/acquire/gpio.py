@@ -2,6 +2,8 @@
 
 import errno
 import importlib
+import re
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -133,18 +135,24 @@ def _open_rpi(wired: Wired, claimed: ExitStack) -> dict[str, Line]:
     """Levels only: RPi.GPIO's edge detection fails from kernel 6.6."""
     try:
         library = importlib.import_module("RPi.GPIO")
-        library.setwarnings(False)
+        # Only with warnings on does Jetson.GPIO look at the pinmux, and only if it may read /dev/mem.
+        library.setwarnings(True)
         library.setmode(library.BCM)
-        for number, rest in wired.values():
-            if rest is None:
-                library.setup(number, library.IN)
-            else:
-                library.setup(number, library.OUT, initial=int(rest))
-            claimed.callback(library.cleanup, number)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for number, rest in wired.values():
+                if rest is None:
+                    library.setup(number, library.IN)
+                else:
+                    library.setup(number, library.OUT, initial=int(rest))
+                claimed.callback(library.cleanup, number)
     # The three libraries with this API each raise types of their own, plain Exception among them.
     except Exception as error:
         raise _LibraryUnusable(
             f"the RPi.GPIO API fails ({' '.join(str(error).split())}); it needs rpi-lgpio on a Pi or "
             "Jetson.GPIO on a Jetson, and the 'gpio' group"
         ) from None
+    for warning in caught:
+        if found := re.search(r"User requested .* in pinmux", str(warning.message)):
+            raise _LibraryUnusable(f"{found[0]}; change that pin's pinmux with a device tree overlay")
     return {role: _rpi_line(library, number) for role, (number, _) in wired.items()}

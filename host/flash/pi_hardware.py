@@ -13,7 +13,9 @@ _UNDISCIPLINED = (
     "A disciplined clock while offline: an RTC keeps the time roughly right, but records are marked "
     "unsynchronised until NTP or GPS is reached."
 )
-_UART_NAMES = (HEADER_UART, "/dev/ttyS0", "/dev/ttyAMA0")
+# Each of these is the header's UART on one model only.
+UART_ON = {"/dev/ttyS0": "Pi 4", "/dev/ttyAMA0": "Pi 5"}
+_UART_NAMES = (HEADER_UART, *UART_ON)
 _UART_LINES = (14, 15)
 _I2C_LINES = (2, 3)
 

@@ -14,7 +14,7 @@ from edge.contracts.settings import NODE_NAME, NodeSettings, read_node_instrumen
 from edge.updates.configuration import FILES, Configuration, ConfigurationChange
 from edge.updates.version_store import installed_model_id, read_installed_model
 from host.deploy.ssh import SshAddress, SshSession
-from host.flash.pi_hardware import CLOCKS
+from host.flash.pi_hardware import CLOCKS, HEADER_UART, UART_ON
 from host.flash.provision import MODEL
 
 
@@ -123,6 +123,9 @@ def readiness_warnings(
         yield "A position for its exports: give latitude and longitude under [site] in node.toml."
     if not settings.links:
         yield "A link to shore: node.toml has no [[links]], so records leave only by SSH."
+    for port in (link.to.partition("://")[2] for link in settings.links):
+        if port in UART_ON:
+            yield f"The header's UART: {port} is that on a {UART_ON[port]} only; use {HEADER_UART}."
     if any(isinstance(link, MqttLink) for link in settings.links):
         if node.secrets is None:
             yield f"A password for the broker: there is no {SECRETS_FILE}."

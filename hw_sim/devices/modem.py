@@ -51,6 +51,7 @@ class Modem(SerialDevice):
         self.sequence = 0
         # Without these there is no service, and no answer.
         self.sees_sky, self.powered = True, True
+        self.firmware, self.has_network_time = "TA16005", True
         # How long the modem waits for the rest of a message.
         self.write_timeout_s = 60.0
         self._failure_rate, self._random = failure_rate, random.Random(seed)
@@ -90,13 +91,17 @@ class Modem(SerialDevice):
         if self._echoes:
             os.write(self._master, line + end)
         self.commands.append(command := line.decode("latin-1").upper())
-        if command in ("AT", "ATE0", "ATE1", "AT&K0", "AT&K3"):
+        if command in ("AT", "ATE0", "ATE1", "AT&D0", "AT&K0", "AT&K3"):
             self._echoes = {"ATE0": False, "ATE1": True}.get(command, self._echoes)
             self._flow_control = {"AT&K0": False, "AT&K3": True}.get(command, self._flow_control)
             self._reply("OK")
         elif self._flow_control and command.startswith("AT+SBD"):
             # Three wires carry no RTS, so with flow control on the answer never comes.
             pass
+        elif command == "AT+CGMR":
+            self._reply(f"Call Processor Version: {self.firmware}", "Modem DSP Version: 1.7 svn: 2358", "OK")
+        elif command == "AT-MSSTM":
+            self._reply(f"-MSSTM: {'5d7c1a20' if self.has_network_time else 'no network service'}", "OK")
         elif command == "AT+CSQ":
             self._reply(f"+CSQ:{0 if not self.sees_sky or self._takes_failure('no-signal') else 4}", "OK")
         elif found := re.fullmatch(r"AT\+SBDWB=(\d{1,4})", command):

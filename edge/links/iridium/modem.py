@@ -29,6 +29,7 @@ _NOT_BY_RETRYING = (12, 14, 15, 16)
 _NEVER_LEFT = (*_NOT_BY_RETRYING, 32, 35, 36)
 _WRITE_FAULTS = {"1": "did not all arrive", "2": "arrived damaged", "3": "has a size that it does not take"}
 _MAX_LINE_BYTES = 1000
+_FIRST_SOUND_FIRMWARE = 13001
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,11 @@ class SbdModem:
         # Noise on an idle line spoils the first command.
         self._command("AT", "OK|ERROR")
         self._command("AT&K0", "OK")
+        # Three wires carry no DTR either.
+        self._command("AT&D0", "OK|ERROR")
         if self._query("AT+CSQ", r"\+CSQ: ?(\d)", SIGNAL_S)[1] == "0":
             raise LineError(f"{self._line.port}: there is no signal; check that the antenna sees the sky")
+        self._require_network_time()
         if (reply := self._command(f"AT+SBDWB={len(payload)}", "READY|3")[0]) == "READY":
             self._line.write(payload + (sum(payload) & 0xFFFF).to_bytes(2, "big"))
             reply = self._await("the message", "[0-3]", COMMAND_S)[0]
@@ -75,6 +79,19 @@ class SbdModem:
                 f"{self._line.port}: the modem says the message {_WRITE_FAULTS[reply]}; check the cable"
             )
         self._await("the message", "OK", COMMAND_S)
+
+    def _require_network_time(self) -> None:
+        """Old firmware can lock up in a session begun without it (Iridium's bulletin of 7 May 2013)."""
+        version = self._command("AT+CGMR", r"Call Processor Version: *TA(\d+).*|OK|ERROR")[1]
+        if version is None:
+            return
+        self._await("AT+CGMR", "OK", COMMAND_S)
+        if int(version) < _FIRST_SOUND_FIRMWARE:
+            network_time = self._query("AT-MSSTM", r"-MSSTM: *(.*)", COMMAND_S)[1]
+            if not re.fullmatch("[0-9a-fA-F]{8}", network_time):
+                raise LineError(
+                    f"{self._line.port}: there is no network time yet; check that the antenna sees the sky"
+                )
 
     def transmit(self) -> SbdSession:
         found = self._query("AT+SBDIX", r"\+SBDIX:" + ",".join([r" *(\d+)"] * 6), SESSION_S)

@@ -4,9 +4,12 @@ import errno
 import os
 import platform
 import subprocess
-from contextlib import ExitStack
+import sys
+import warnings
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
+from unittest.mock import Mock
 
 import gpiod
 import pytest
@@ -228,3 +231,23 @@ def test_a_gpio_chip_that_cannot_be_opened_is_named(tmp_path, monkeypatch, numbe
     monkeypatch.setattr(gpiod, "Chip", refuse)
     with pytest.raises(PolarpulseError, match=f"gpiochip0.*{cause}"):
         gpio.open_lines(GpioSettings(library="gpiod", reset=17), {"reset": False}, (), ExitStack())
+
+
+@pytest.mark.parametrize(
+    "warning",
+    [
+        'User requested output for channel "17", but it is set to input in pinmux',
+        "Could not open /dev/mem for pinmux check",
+    ],
+)
+def test_a_jetson_pin_that_is_known_not_to_drive_is_refused(monkeypatch, warning):
+    """NVIDIA/jetson-gpio#114: on JetPack 6, outputs did nothing and gave no error."""
+    library = Mock()
+    library.setup = lambda *_, **__: (
+        library.setwarnings.call_args[0][0] and warnings.warn(warning, stacklevel=1)
+    )
+    monkeypatch.setitem(sys.modules, "RPi.GPIO", library)
+    with pytest.raises(PolarpulseError, match="device tree overlay") if "17" in warning else nullcontext():
+        assert list(
+            gpio.open_lines(GpioSettings(library="rpi", reset=17), {"reset": False}, (), ExitStack())
+        ) == ["reset"]

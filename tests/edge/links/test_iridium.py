@@ -69,13 +69,22 @@ def test_alerts_go_first_and_nothing_goes_twice(node, modem):
     assert kinds(sent) == [SbdAlert, SbdMetadataPart, SbdReport]
     assert of_kind(SbdAlert, sent)[0].message == "total above 10 per s: alert raised"
     size = len(sent[0])
-    assert modem.commands[:6] == ["AT", "AT&K0", "AT+CSQ", f"AT+SBDWB={size}", "AT+SBDIX", "AT+SBDD0"]
+    assert " ".join(modem.commands[:8]) == f"AT AT&K0 AT&D0 AT+CSQ AT+CGMR AT+SBDWB={size} AT+SBDIX AT+SBDD0"
     buoy.restart()
     buoy.wait(3600)
     assert buoy.send() == []
     # An empty look into the mailbox costs a credit, and setting the clock from the network sets it wrong.
     assert modem.commands.count("AT+SBDIX") == 3
     assert not any("MSSTM" in command for command in modem.commands)
+
+
+def test_old_firmware_begins_no_session_until_it_has_the_network_time(node, modem):
+    modem.firmware, modem.has_network_time = "TA12003", False
+    buoy = IridiumBuoy(node, modem)
+    assert (buoy.send(), "AT+SBDIX" in modem.commands) == ([], False)
+    modem.has_network_time = True
+    buoy.wait(3600)
+    assert SbdReport in kinds(buoy.send())
 
 
 def test_a_summary_goes_for_each_hour_of_a_schedule(node, modem):

@@ -252,3 +252,8 @@ def test_an_installer_needs_its_system_and_a_node(laptop, tmp_path):
     assert "sets up a Pi" in laptop.refusal(*folder, "--system", "jetpack6", "--clock", "gps")
     laptop.node = None
     assert "give NODE" in laptop.refusal(*folder, "--system", "jetpack6")
+
+
+def test_a_uart_that_only_one_pi_has_is_pointed_out(laptop, card):
+    laptop.add_settings('[[links]]\nto = "nmea:///dev/ttyS0"')
+    assert "on a Pi 4 only; use /dev/serial0" in str(laptop.flash("--card", card, "--dry-run")["lacks"])
