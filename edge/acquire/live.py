@@ -1,4 +1,4 @@
-"""What pipes and ADCs share: a thread that fills the ring, and the items that come out of it."""
+"""What pipes, ADCs and DAQs share: a thread that fills the ring, and the items that come out of it."""
 
 import signal
 import threading
@@ -20,7 +20,7 @@ from edge.contracts.sidecar import Origin
 ANCHOR_INTERVAL_S = 60.0
 # A fault that comes and goes must not fill the records.
 _NOTICE_INTERVAL_S = 60.0
-_MAX_NOTICES = 256
+_MAX_MARKS = 256
 
 
 class LiveSource(ABC):
@@ -42,7 +42,7 @@ class LiveSource(ABC):
         self.name, self.instrument, self.origin = name, instrument, origin
         self._block = np.empty((block_frames, len(instrument.channels)), stored)
         self._ring = ring.Ring(ring_frames, self._block[0].nbytes)
-        self._notices: deque[Notice] = deque(maxlen=_MAX_NOTICES)
+        self._marks: deque[Notice | Anchor] = deque(maxlen=_MAX_MARKS)
         self._quiet_until: dict[str, float] = {}
         self._failure: Exception | None = None
         self._patience_s: Callable[[], float] | None = None
@@ -59,7 +59,7 @@ class LiveSource(ABC):
         now = time.monotonic()
         if now >= self._quiet_until.get(kind, now):
             self._quiet_until[kind] = now + _NOTICE_INTERVAL_S
-            self._notices.append(Notice(kind, f"{self.name}: {message}"))
+            self._marks.append(Notice(kind, f"{self.name}: {message}"))
 
     def _run(self) -> None:
         # Python handles signals in the main thread, which would sleep on if one landed here.
@@ -89,8 +89,8 @@ class LiveSource(ABC):
         while True:
             kind, frames, time_ns = take(target, self._patience_s() if self._patience_s else wait_s)
             self._check_health()
-            while self._notices:
-                yield self._notices.popleft()
+            while self._marks:
+                yield self._marks.popleft()
             if kind == ring.FRAMES:
                 if bridged:
                     yield Bridged(min(bridged, frames))

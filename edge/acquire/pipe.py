@@ -3,6 +3,7 @@
 import fcntl
 import os
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -10,7 +11,9 @@ import numpy as np
 from cython_ext.pipe_pump import pump
 from edge.acquire.effective_instrument import amend
 from edge.acquire.live import ANCHOR_INTERVAL_S, LiveSource
+from edge.acquire.rate_check import SPAN_S, RateCheck
 from edge.acquire.samples import declared_origin, rails_of, require_scale
+from edge.acquire.source import Anchor, Item
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.instrument import Instrument
 from edge.contracts.sidecar import SampleFormat
@@ -45,10 +48,30 @@ class PipeSource(LiveSource):
             with suppress(OSError):
                 fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
+    def items(self, wait_s: float) -> Iterator[Item | None]:
+        """The pump stamps frames often enough to time them. Few of those stamps are needed as anchors."""
+        check = RateCheck(self.name, self.instrument.sample_rate_hz)
+        last: Anchor | None = None
+        next_anchor_ns, is_timed = 0.0, False
+        for item in super().items(wait_s):
+            # A writer that has to wait for the node, as a replay does, shows only the node's speed.
+            is_timed = is_timed and self._ring.backlog < self._ring.capacity / 2
+            if isinstance(item, Anchor):
+                if last and is_timed:
+                    yield from check.add(
+                        item.frame - last.frame, (item.monotonic_ns - last.monotonic_ns) / 1e9
+                    )
+                # A simulation may run at any speed.
+                last, is_timed = item, self.origin != "simulated"
+                if item.monotonic_ns < next_anchor_ns:
+                    continue
+                next_anchor_ns = item.monotonic_ns + ANCHOR_INTERVAL_S * 1e9
+            yield item
+
     def _produce(self) -> None:
         try:
             pipe = os.fstat(self._fd).st_ino, self._block[0].nbytes
-            begun, stopped = pump(self._fd, self._ring, ANCHOR_INTERVAL_S, _begun_frames.pop(pipe, b""))
+            begun, stopped = pump(self._fd, self._ring, SPAN_S, _begun_frames.pop(pipe, b""))
         except OSError as error:
             raise PolarpulseError(f"{self.name}: {error.strerror}; check what feeds it") from None
         if stopped:

@@ -1,4 +1,4 @@
-"""The one interface behind which files, pipes and ADCs deliver samples."""
+"""The one interface behind which files, pipes, ADCs and DAQs deliver samples."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -47,6 +47,13 @@ class Notice:
 
 # The kind of a notice that the source would do better if it were opened again.
 REOPEN = "reopen"
+
+
+@dataclass(frozen=True)
+class RateNotice(Notice):
+    """Frames are coming at `speed` times the stated rate. 1 says that a wrong rate has ended."""
+
+    speed: float
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from edge.acquire.source import Source
 from edge.bench.checks import (
     ENOUGH_PULSES,
     CheckResult,
+    Status,
     check_dark,
     check_signal,
     describe_wet_end,
@@ -111,8 +112,11 @@ class Doctor:
         self._node, self._source_name, self._seconds = node, source_name, seconds
         self._settings, self._instrument = read_settings(node), read_node_instrument(node)
         self._adc = self._settings.adc if source_name is None else None
+        self._daq = self._settings.daq if source_name is None else None
+        self._has_converter = bool(self._adc or self._daq)
         self._wet_end = wet_end_for(self._settings, source_name)
         self._classifier: Classifier | None = None
+        own_source = self._adc.chip if self._adc else self._daq.driver if self._daq else None
         self.report = UnitReport(
             __version__,
             _BOARD_MODEL.read_text().strip("\0\n") if _BOARD_MODEL.exists() else None,
@@ -120,7 +124,7 @@ class Doctor:
             platform.release(),
             platform.python_version(),
             is_running(node),
-            self._adc.chip if self._adc else {None: None, "-": "pipe"}.get(source_name, "file"),
+            {None: own_source, "-": "pipe"}.get(source_name, "file"),
             self._adc.spi_hz if self._adc else None,
             self._instrument.sample_rate_hz,
         )
@@ -131,9 +135,9 @@ class Doctor:
         if self.report.running:
             found = f"a node is running in {self._node}, so its ADC is left alone and nothing is timed"
             yield CheckResult(
-                "node", "failed" if self._adc else "warning", found, "stop it, and run this again"
+                "node", "failed" if self._has_converter else "warning", found, "stop it, and run this again"
             )
-            if self._adc:
+            if self._has_converter:
                 return
         yield from self._check_source()
         if not self.report.running:
@@ -200,8 +204,10 @@ class Doctor:
             if any(result.status == "failed" for result in wiring):
                 yield from self._check_fit(None)
                 return
-        elif self._source_name is None:
-            yield CheckResult("signal", "skipped", "node.toml has no [adc], and no --source was given")
+        elif self._source_name is None and not self._daq:
+            yield CheckResult(
+                "signal", "skipped", "node.toml has no [adc] or [daq], and no --source was given"
+            )
             yield from self._check_fit(None)
             return
         with ExitStack() as cleanup:
@@ -227,7 +233,7 @@ class Doctor:
         if self._classifier is None:
             return
         # An ADC delivers volts, whatever the instrument's own file says.
-        if source is None and self._adc:
+        if source is None and self._has_converter:
             self._instrument = self._instrument.model_copy(update={"unit": "V"})
         try:
             self._classifier.bundle.require_fit(self._instrument)
@@ -264,10 +270,14 @@ class Doctor:
             from edge.bench.adc_checks import check_timing
 
             yield from check_timing(session, health)
+        elif self._daq:
+            yield from _check_daq(session)
         elif source.live and delivered_hz:
             yield self._check_pipe_rate(delivered_hz)
         else:
-            yield CheckResult("rate", "skipped", "only an ADC, or a pipe that keeps flowing, can be timed")
+            yield CheckResult(
+                "rate", "skipped", "only an ADC, a DAQ or a pipe that keeps flowing, can be timed"
+            )
         yield from check_signal(session, levels)
         if dark:
             self.report.dark = dark._asdict()
@@ -327,3 +337,17 @@ class Doctor:
             return CheckResult("headroom", "ok", found)
         fix = "check the cooling and the supply, lower sample_rate_hz, or raise max_latency_s in node.toml"
         return CheckResult("headroom", "failed" if room.core_share > 1 else "warning", found, fix)
+
+
+def _check_daq(session: BenchSession) -> Iterator[CheckResult]:
+    found = (
+        f"{session.source.name} runs at {session.instrument.sample_rate_hz:,.10g} samples/s; "
+        f"{1 - session.live_s / session.elapsed_s:.1%} lost"
+    )
+    if session.frames_lost:
+        yield CheckResult("rate", "warning", found, "check its cable, and stop other programs")
+    else:
+        yield CheckResult("rate", "ok", found)
+    for kind, message in session.notices.items():
+        status: Status = "failed" if kind in ("daq_fault", "rate") else "warning"
+        yield result_from_message("daq", message, "check its clock source", status)

@@ -40,7 +40,7 @@ class SeenPulse:
 def opened_stream(node: Path, settings: NodeSettings, name: str | None) -> Iterator[Cycle]:
     """A continuous source, with laser and pumps on. The ADC and wet end of a running node are left alone."""
     wet_end = wet_end_for(settings, name)
-    held = "ADC" if name is None and settings.adc else "wet end" if wet_end else None
+    held = "ADC" if name is None and settings.converter else "wet end" if wet_end else None
     if held and is_running(node):
         raise PolarpulseError(f"{node}: a node is running in this folder and holds the {held}; stop it first")
 

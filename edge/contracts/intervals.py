@@ -43,6 +43,7 @@ class QcFlag(IntFlag):
     PULSE_SHAPE = 1 << 17
     DIM_MISSED = 1 << 18
     UNKNOWN_RISE = 1 << 19
+    WRONG_RATE = 1 << 20
 
     def when(self, condition: object) -> "QcFlag":
         return self if condition else QcFlag(0)
@@ -78,6 +79,8 @@ WARNINGS = {
     "dim_missed": "dim particles no longer reach the threshold, so the figures are lower bounds",
     "unknown_rise": "more particles than usual fit no class, which is a new population or a fault; look at "
     "the kept waveforms",
+    "wrong_rate": "samples do not come at the stated rate, so widths, rates and labels are wrong; match "
+    "sample_rate_hz, the channels and sample_format to the DAQ",
 }
 
 

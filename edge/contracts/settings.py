@@ -14,7 +14,7 @@ from edge.contracts.readings import SensorSettings
 from edge.contracts.sidecar import SampleFormat
 from edge.contracts.units import VOLUMES
 from edge.contracts.wet_end import WetEndSettings
-from edge.contracts.wiring import AdcSettings
+from edge.contracts.wiring import AdcSettings, DaqSettings
 
 SETTINGS_FILE = "node.toml"
 INSTRUMENT_FILE = "instrument.toml"
@@ -156,6 +156,7 @@ class NodeSettings(StrictModel):
     # What the node is called ashore. It is also a host name and a part of topics and paths.
     name: str | None = Field(default=None, pattern=NODE_NAME)
     adc: AdcSettings | None = None
+    daq: DaqSettings | None = None
     wet_end: WetEndSettings | None = None
     source: SourceSettings = Field(default_factory=SourceSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
@@ -167,6 +168,12 @@ class NodeSettings(StrictModel):
     links: tuple[LinkSettings, ...] = ()
     sensors: tuple[SensorSettings, ...] = Field(default=(), max_length=8)
     site: Site = Field(default_factory=Site)
+
+    @model_validator(mode="after")
+    def _check_one_converter(self) -> "NodeSettings":
+        if self.adc and self.daq:
+            raise ValueError("has both [adc] and [daq], and a node reads one source; remove either")
+        return self
 
     @model_validator(mode="after")
     def _check_alerts_differ(self) -> "NodeSettings":
@@ -193,6 +200,11 @@ class NodeSettings(StrictModel):
                 f"schedule.every_s leaves less than the {lead_s:g} s that the wet end needs first"
             )
         return self
+
+    @property
+    def converter(self) -> AdcSettings | DaqSettings | None:
+        """What the node reads when it is given no other source."""
+        return self.adc or self.daq
 
     def name_in(self, node: Path) -> str:
         return self.name or node.resolve().name

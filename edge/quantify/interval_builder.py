@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cython_ext.pulse_finder import BaselineStep
-from edge.acquire.source import Source
+from edge.acquire.source import RateNotice, Source
 from edge.contracts.bundle import Bundle
 from edge.contracts.instrument import Instrument
 from edge.contracts.intervals import QcFlag
@@ -126,11 +126,16 @@ class StreamIntervalBuilder(IntervalBuilder):
         self._slice_ends: list[tuple[int, int]] = []
         # The latest QC result, and what it entered in the sums.
         self._checked: tuple[QcResult, IntervalSums] | None = None
+        self._clock_speed = 1.0
         super().__init__(instrument)
 
     def _add_mark(self, event: ScanEvent) -> None:
         if isinstance(event, BaselineStep):
             self._outages.add_step(*event)
+        elif isinstance(event, RateNotice):
+            self._clock_speed, self._checked = event.speed, None
+            if event.speed != 1:
+                self._wrong_speed = event.speed
         elif isinstance(event, Probe):
             self._probes.append((event.live_frame, event.levels))
             self._slice_ends.append((event.pulses_before, event.live_frame - self._probed_at))
@@ -143,6 +148,8 @@ class StreamIntervalBuilder(IntervalBuilder):
     def _begin(self) -> None:
         super()._begin()
         self._probes: Probes = []
+        # A wrong rate marks the whole interval, even if it ends within it.
+        self._wrong_speed = self._clock_speed
         self._sample, self._checked = self._sample.carried_over(), None
 
     def _add_waiting(self) -> None:
@@ -207,7 +214,7 @@ class StreamIntervalBuilder(IntervalBuilder):
         for levels in probes:
             sums.add_probe(levels)
         classes = self._model.manifest.classes if self._model else ()
-        return Observations(probes, dead, own.reversals, self._sample, classes)
+        return Observations(probes, dead, own.reversals, self._sample, classes, self._wrong_speed)
 
 
 def interval_builder(source: Source, monitor: Monitor, outages: Outages) -> IntervalBuilder:

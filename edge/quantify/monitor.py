@@ -28,7 +28,7 @@ _INVENTING = (
 )
 # By the share of the labels that they put in doubt.
 _MISLABELLING = {
-    1.0: _CHANNELS | QcFlag.FLOW_CHANGE | QcFlag.PULSE_SHAPE,
+    1.0: _CHANNELS | QcFlag.FLOW_CHANGE | QcFlag.PULSE_SHAPE | QcFlag.WRONG_RATE,
     0.1: QcFlag.FOULING | QcFlag.LASER_DECAY | QcFlag.NOISE | QcFlag.INTERFERENCE | QcFlag.DIM_MISSED,
 }
 # These show in the pulses, so they stand until there are enough pulses to say otherwise.
@@ -60,6 +60,7 @@ class Monitor:
     def run_qc(self, sums: IntervalSums, seen: Observations, closed: bool) -> QcResult:
         """Also enters systematic errors in `sums`. A closed interval that passes updates the references."""
         result = quality.check_dead_time(sums, seen).joined(quality.check_saturation(sums))
+        result = result.joined(QcResult(QcFlag.WRONG_RATE.when(seen.clock_speed != 1), QcFlag(0)))
         if seen.probes:
             result = result.joined(self._check_probes(sums, seen))
         if not sums.live_s:
@@ -83,7 +84,7 @@ class Monitor:
             change = change._replace(
                 false_pulses=max(change.false_pulses, usual.unlabelled_excess(sums, found))
             )
-        _add_systematic_errors(sums, result.flags, change)
+        _add_systematic_errors(sums, result.flags, _mistimed(change, sums, seen.clock_speed))
         if closed:
             self._remember(sums, seen, result.flags)
             if self._passes_qc(sums, result.flags):
@@ -184,6 +185,14 @@ def _false_pulses(sums: IntervalSums, seen: Observations, change: PulseChange) -
             PulseChange(QcFlag.INTERFERENCE, false_pulses=_FALSE_PER_REVERSAL * seen.reversals)
         )
     return found
+
+
+def _mistimed(change: PulseChange, sums: IntervalSums, clock_speed: float) -> PulseChange:
+    """Frames that come too fast overstate the time, as if particles were missed. Slow ones do the reverse."""
+    return change._replace(
+        missed=max(change.missed, 1 - 1 / clock_speed),
+        false_pulses=change.false_pulses + max(1 - clock_speed, 0) * float(sums["pulses"]),
+    )
 
 
 def for_new_labels(sums: IntervalSums, faults: int, manifest: Manifest | None) -> IntervalSums:

@@ -40,14 +40,15 @@ _LEAST_CROWD_NOISE = 3
 
 _OPTICS = QcFlag.FOULING | QcFlag.LASER_DECAY | QcFlag.STRAY_LIGHT
 _SUSPECT_IF = {
-    "gap": QcFlag.SAMPLES_LOST,
+    "gap": QcFlag.SAMPLES_LOST | QcFlag.WRONG_RATE,
     "gross_range": QcFlag.SATURATION | QcFlag.MERGED_PULSES | QcFlag.FLOW_CHANGE,
     "flat_line": QcFlag.DEAD_CHANNEL | QcFlag.DEAD_SENSOR | QcFlag.STUCK_BUFFER | QcFlag.BLOCKAGE,
     "attenuated_signal": _OPTICS | QcFlag.DIM_MISSED | QcFlag.CHANNEL_GAIN | QcFlag.CHANNEL_ORDER,
     "spike": QcFlag.NOISE | QcFlag.INTERFERENCE | QcFlag.GLITCHES | QcFlag.PULSE_SHAPE,
     "multi_variate": QcFlag.MISFIT | QcFlag.UNKNOWN_RISE,
 }
-FAILING = QcFlag.DEAD_CHANNEL | QcFlag.DEAD_SENSOR
+_DEAD = QcFlag.DEAD_CHANNEL | QcFlag.DEAD_SENSOR
+FAILING = _DEAD | QcFlag.WRONG_RATE
 _PRECEDENCE = (Qartod.MISSING, Qartod.NOT_EVALUATED, Qartod.PASS, Qartod.SUSPECT, Qartod.FAIL)
 
 
@@ -85,6 +86,8 @@ class Observations(NamedTuple):
     reversals: int
     sample: PulseSample
     classes: tuple[str, ...]
+    # The rate at which frames came over the stated one, if that was wrong.
+    clock_speed: float = 1.0
 
     @property
     def brightness(self) -> Brightness:
@@ -228,7 +231,7 @@ def check_channels(sums: IntervalSums, seen: Observations, reference: Reference 
         # Clear water has no pulses either, but a live detector still has its noise.
         is_dead = is_silent & (is_dark | (noise > 0))
     fault = QcFlag.DEAD_SENSOR if is_dead.all() else QcFlag.DEAD_CHANNEL if is_dead.any() else QcFlag(0)
-    return QcResult(fault, FAILING, frozenset(np.flatnonzero(is_dead).tolist()))
+    return QcResult(fault, _DEAD, frozenset(np.flatnonzero(is_dead).tolist()))
 
 
 def check_levels(

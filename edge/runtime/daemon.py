@@ -121,7 +121,7 @@ class NodeDaemon:
             # Nobody reads a service's standard error.
             if self._watchdog.is_watching:
                 self._start_logging()
-            if self._source is None and settings.adc:
+            if self._source is None and settings.converter:
                 self._start_logging()
             try:
                 ending = self._runs(settings, seconds)

@@ -28,12 +28,18 @@ class StopReason(str, Enum):
 
 
 def open_source(node: Path, settings: NodeSettings, source: str | None) -> Source:
-    """A file, standard input for "-", or the node's ADC for None."""
+    """A file, standard input for "-", or the node's ADC or DAQ for None."""
     instrument = read_node_instrument(node)
     block_frames, sample_format = settings.source.block_frames, settings.source.sample_format
     if source is None:
+        if settings.daq:
+            from edge.acquire.daq import DaqSource
+
+            return DaqSource(settings.daq, instrument, block_frames)
         if settings.adc is None:
-            raise PolarpulseError(f"{node / SETTINGS_FILE}: has no [adc]; give --source FILE or --source -")
+            raise PolarpulseError(
+                f"{node / SETTINGS_FILE}: has no [adc]; give --source FILE or --source -, or add a [daq]"
+            )
         from edge.acquire.spi import open_adc
 
         return open_adc(settings.adc, instrument, block_frames=block_frames)

@@ -19,7 +19,7 @@ MAX_CHANGE_BYTES = 1 << 20
 FILES = (SETTINGS_FILE, INSTRUMENT_FILE)
 # What belongs to one unit. It is kept when a new file leaves it out.
 _UNIT_SETTINGS = (
-    *("name", "adc", "wet_end", "links", "sensors", "quality.serviced"),
+    *("name", "adc", "daq", "wet_end", "links", "sensors", "quality.serviced"),
     *(f"site.{key}" for key in Site.model_fields),
 )
 _UNIT_INSTRUMENT_KEYS = ("calibration", "flow")

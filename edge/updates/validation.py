@@ -19,7 +19,7 @@ _ALWAYS_WATCHABLE = (TOTAL, RESERVED_LABELS[UNKNOWN], RISING)
 
 
 def validate_settings(settings: NodeSettings, instrument: Instrument, *, piped: bool = False) -> None:
-    """`piped` says that samples will come from a DAQ, of which the settings know nothing."""
+    """`piped` says that samples will come from a pipe, of which the settings know nothing."""
     from edge.acquire.chips import driver_for
     from edge.pulses.scan import InMemory, scan
 
@@ -31,8 +31,10 @@ def validate_settings(settings: NodeSettings, instrument: Instrument, *, piped: 
         driver_for(settings.adc, instrument)
         if settings.adc.device.startswith("/dev/spidev0."):
             require_spi_lines_free(settings)
-    if settings.adc or piped:
-        scan(InMemory(instrument, "the DAQ" if piped else "the ADC"))
+    if settings.daq:
+        settings.daq.inputs_for(instrument.channels)
+    if settings.converter or piped:
+        scan(InMemory(instrument, "the ADC" if settings.adc else "the DAQ"))
     if wet_end := settings.wet_end:
         require_own_lines(wet_end, settings.adc.gpio if settings.adc else None)
         if wet_end.plates:

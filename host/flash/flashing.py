@@ -75,8 +75,10 @@ def flash(
     options: FlashOptions,
     dry_run: bool,
 ) -> FlashResult:
-    if options.daq and node.settings.adc:
-        raise PolarpulseError("--daq: node.toml has an [adc], and a node reads one source; remove either")
+    if options.daq and node.settings.converter:
+        raise PolarpulseError(
+            "--daq: node.toml has an [adc] or a [daq], and a node reads one source; remove either"
+        )
     validate_settings(node.settings, node.instrument, piped=bool(options.daq))
     require_watched_classes(node.settings.alerts, node.model.manifest.classes if node.model else None)
     boot = target.boot_files()

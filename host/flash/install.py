@@ -44,7 +44,7 @@ from host.flash.target_system import (
 )
 
 _STATE = "var/lib/polarpulse-setup"
-_DEVICE_GROUPS = ("spi", "gpio", "dialout")
+_DEVICE_GROUPS = ("spi", "gpio", "dialout", "audio")
 # The dialogue that asks for a first user, swap on the card, and downloads that nobody asked for.
 _MASKED_UNITS = ("userconfig.service", "dphys-swapfile.service", "apt-daily.timer", "apt-daily-upgrade.timer")
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"

@@ -51,9 +51,10 @@ SystemCallErrorNumber=EPERM
 WantedBy=multi-user.target
 """
 
+# libusb does not start without netlink, by which it hears of devices.
 _FROM_ADC = f"""\
 ExecStart={_EDGE} run /{NODE}
-RestrictAddressFamilies=AF_UNIX"""
+RestrictAddressFamilies=AF_UNIX AF_NETLINK"""
 
 # Not a pipeline: the node must be the main process, which alone may feed the watchdog and is stopped first.
 _FROM_DAQ = f"""\

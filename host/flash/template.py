@@ -102,8 +102,10 @@ def readiness_warnings(
     settings = node.settings
     if has_daq:
         yield "The program that --daq runs, unless the board has it already."
-    elif settings.adc is None:
-        yield "A source, without which the node cannot start: `edge init --adc CHIP`, or --daq here."
+    elif settings.daq and settings.daq.driver == "mcc":
+        yield "libuldaq, which Debian does not package: build it on the board once, as docs/daq.md says."
+    elif settings.converter is None:
+        yield "A source, without which the node cannot start: `edge init --adc CHIP`, a [daq], or --daq here."
     if node.borrowed:
         yield f"Its own {' and '.join(node.borrowed)}: it has that of a node with another name."
     if node.model is None:

@@ -32,10 +32,13 @@ REPORT_BYTES = 100
 MAX_INTERVALS, MAX_RUNS, MAX_SPAN_S = (1 << 14) - 1, 1 << 10, (1 << 20) - 1
 
 # The high half is the version. None is 0x52: a RockBLOCK gateway routes what begins with "RB" to a modem.
-_REPORT, _METADATA, _ALERT, _HEARTBEAT = 0x21, 0x12, 0x23, 0x14
+_METADATA, _ALERT, _HEARTBEAT = 0x12, 0x23, 0x14
 _REPORT_1, _ALERT_1 = 0x11, 0x13
-# The same as version 2, and then readings. A node with none goes on sending that.
-_REPORT_3 = 0x31
+WARNING_BITS = 21
+_FIELD_BITS = 20
+# By whether readings follow, and by the last warning, for which the 100 bytes have no room left.
+_REPORTS = {(False, 0): 0x21, (True, 0): 0x31, (False, 1): 0x25, (True, 1): 0x35}
+_REPORT_KINDS = {kind: meaning for meaning, kind in _REPORTS.items()}
 _QUANTITY_SLOTS = 16
 _FRAME_BYTES = 6
 # The codes are places in these, so they never change order.
@@ -46,7 +49,6 @@ _FLAGS = (Qartod.PASS, Qartod.NOT_EVALUATED, Qartod.SUSPECT, Qartod.FAIL, Qartod
 _SHARES = ("saturated_share", "coincident_share", "hidden_share", "classified_share")
 _CHOICES = (CLOCKS, _ORIGINS, _ORIGINS, *[_FLAGS] * len(TESTS))
 _UNKNOWN_DAYS, _NO_RUN_TAG = 1023, 256
-WARNING_BITS = 20
 
 
 def name_tag(node_name: str) -> str:
@@ -137,9 +139,10 @@ def pack_reports(
     first, last, classes, health = keys[0], keys[-1], list(whole.classes.values()), whole.health
     per_ml = any(each.concentration_per_ml for each in (whole.total, *classes))
     start_s = round(whole.start_utc.timestamp())
+    last_warning, faults = divmod(sum(QcFlag[name.upper()] for name in whole.warnings), 1 << _FIELD_BITS)
     for part in range(max(math.ceil(len(classes) / CLASSES_PER_REPORT), 1)):
         readings = {} if part else whole.readings
-        bits = _begin(_REPORT_3 if readings else _REPORT, node_name)
+        bits = _begin(_REPORTS[bool(readings), last_warning], node_name)
         bits.put(int(database[:4], 16), 16)
         _put_run_tag(bits, run_tag)
         bits.put(first.run, 20)
@@ -157,7 +160,7 @@ def pack_reports(
         bits.put_choices((whole.clock, whole.origin, whole.model_origin or "unknown", *flags), _CHOICES)
         for is_set in (whole.closed, whole.shares_corrected, whole.lower_bound, per_ml):
             bits.put(is_set, 1)
-        bits.put(sum(QcFlag[name.upper()] for name in whole.warnings), WARNING_BITS)
+        bits.put(faults, _FIELD_BITS)
         for name in _SHARES:
             # The root keeps a small share from being rounded to nothing.
             bits.put_share(math.sqrt(max(getattr(health, name), 0)), 7)
@@ -175,7 +178,9 @@ def pack_reports(
         yield _with_crc(bits)
 
 
-def _take_report(bits: BitReader, is_old: bool, has_readings: bool = False) -> SbdReport:
+def _take_report(bits: BitReader, kind: int) -> SbdReport:
+    is_old = kind == _REPORT_1
+    has_readings, last_warning = (False, 0) if is_old else _REPORT_KINDS[kind]
     database, run_tag = f"{bits.take(16):04x}", None if is_old else _take_run_tag(bits)
     first, later_runs = IntervalKey(bits.take(20), bits.take(26)), bits.take(10)
     last = IntervalKey(first.run + later_runs, bits.take(14) + first.number * (not later_runs))
@@ -188,7 +193,7 @@ def _take_report(bits: BitReader, is_old: bool, has_readings: bool = False) -> S
     )
     clock, origin, model_origin, *flags = chosen
     closed, corrected, lower_bound, per_ml = (bool(bits.take(1)) for _ in range(4))
-    faults = bits.take(12 if is_old else WARNING_BITS)
+    faults = bits.take(12 if is_old else _FIELD_BITS) | last_warning << _FIELD_BITS
     flags = flags or [bits.take_choices([_FLAGS])[0] for _ in TESTS]
     shares = {name: bits.take_share(7) ** 2 for name in _SHARES}
     noise, storage_days, volume_ml = bits.take_magnitude(), _take_days(bits), bits.take_magnitude()
@@ -274,10 +279,8 @@ def unpack(payload: bytes) -> tuple[str, SbdMessage]:
         raise ValueError("its checksum is wrong, so it is damaged, cut short or not from a node")
     kind, tag, bits = payload[0], payload[1:4].hex(), BitReader(payload[4:-2])
     message: SbdMessage
-    if kind in (_REPORT, _REPORT_1):
-        message = _take_report(bits, kind == _REPORT_1)
-    elif kind == _REPORT_3:
-        message = _take_report(bits, is_old=False, has_readings=True)
+    if kind in (*_REPORT_KINDS, _REPORT_1):
+        message = _take_report(bits, kind)
     elif kind in (_ALERT, _ALERT_1):
         message = _take_alert(bits, kind == _ALERT_1)
     elif kind == _HEARTBEAT:

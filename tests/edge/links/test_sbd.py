@@ -114,6 +114,12 @@ def test_every_warning_has_a_bit(interval, monkeypatch):
     assert (len(payload), sbd.unpack(payload)[1].warnings) == (100, names[1::2])
 
 
+def test_only_a_report_with_a_later_warning_needs_a_later_shore(interval):
+    for warning, kind in (("unknown_rise", 0x21), ("wrong_rate", 0x25)):
+        (payload,) = packed(replace(interval, warnings=(warning,)))
+        assert (payload[0], sbd.unpack(payload)[1].warnings) == (kind, (warning,))
+
+
 def test_more_classes_take_more_messages_that_each_stand_alone(interval):
     classes = {f"class {number}": replace(interval.total, count=number) for number in range(200)}
     payloads = packed(replace(interval, classes=classes))

@@ -153,6 +153,12 @@ def test_what_a_buoy_lacks_follows_its_settings(laptop, card, model):
     assert ["Its own position" in lacks("--name", name) for name in ("north", "south")] == [False, True]
 
 
+def test_a_daq_in_the_settings_is_the_source(laptop, card):
+    laptop.add_settings('[daq]\ndriver = "mcc"\nrange_v = [-5, 5]')
+    lacks = "\n".join(laptop.flash("--card", card, "--dry-run")["lacks"])
+    assert ("libuldaq" in lacks, "A source" in lacks) == (True, False)
+
+
 def test_a_connection_saved_on_windows_is_taken(laptop, card, tmp_path):
     (tmp_path / "sim").write_bytes("\ufeff[connection]\r\nid=Sjø 100%\r\ntype=gsm\r\n".encode())
     assert "ModemManager" in "".join(laptop.flash("--card", card, "--network", tmp_path / "sim")["lacks"])

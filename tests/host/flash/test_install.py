@@ -116,7 +116,9 @@ def test_a_card_installs_itself_with_nothing_but_python(laptop, model, card, boa
     assert node_uuid(board.root / NODE) != node_uuid(laptop.node)
     assert board.read("etc/hosts") == "127.0.0.1 localhost\n127.0.1.1\tnorth\n"
     assert " defaults,ro,nofail," in board.read("etc/fstab")
-    assert all("polarpulse" in board.entry("group", group)[3] for group in ("spi", "gpio", "dialout"))
+    assert all(
+        "polarpulse" in board.entry("group", group)[3] for group in ("spi", "gpio", "dialout", "audio")
+    )
     assert board.read("home/owner/.ssh/authorized_keys") == laptop.key.read_text()
     assert (board.root / "home/owner").stat().st_uid == 1001
     assert (board.root / "etc/systemd/system/userconfig.service").is_symlink()
