@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edge.acquire.source import Gap
 from edge.contracts.manifest import Framing
@@ -17,8 +18,9 @@ from host.readers.folder import DataFolder, Recording
 class CutFolder(DataFolder):
     """DATA whose streams are read as windows, like those of its segmented recordings."""
 
-    # Their length and the pulse's place in them.
+    # Their length, and for each the share of it that comes before its pulse's centre.
     windows: Framing
+    centres_at: NDArray[np.float64]
 
     @property
     def segmented(self) -> bool:
@@ -28,7 +30,8 @@ class CutFolder(DataFolder):
         """The pulses of a stream, encoded from their windows. One whose window is incomplete is left out."""
         like, rate_hz = self.windows, recording.instrument.sample_rate_hz
         length_s = np.clip(like.window_s + like.window_widths * found.width_s, *like.window_range_s or ())
-        starts = np.rint((found.position - like.centre_at * length_s) * rate_hz).astype(int)
+        centres_at = np.random.default_rng(0).choice(self.centres_at, len(length_s))
+        starts = np.rint((found.position - centres_at * length_s) * rate_hz).astype(int)
         ends = starts + np.rint(length_s * rate_hz).astype(int)
         longest, read = np.max(ends - starts, initial=1), 0
         with closing(recording.open()) as source:

@@ -74,8 +74,10 @@ def cut_alike(data: DataFolder) -> DataFolder:
     """Have streams cut too if windows beside them end within the pulse, which distorts all their measures."""
     if len({recording.segmented for recording in data.recordings}) == 1:
         return data
-    tight = [one for one in _measure(data) if _end_within_pulse(one.ends)]
-    return CutFolder(**vars(data), windows=_whole_framing(tight)) if tight else data
+    if not (tight := [one for one in _measure(data) if _end_within_pulse(one.ends)]):
+        return data
+    _, length_s, _, centre_s = np.hstack([one.sizes for one in tight])
+    return CutFolder(**vars(data), windows=_whole_framing(tight), centres_at=centre_s / length_s)
 
 
 def _bins_for(samples: float) -> int:

@@ -104,7 +104,7 @@ class KernelLearner:
 
         parts = {name: rehearsed(part) for name, part in vars(split).items() if isinstance(part, PulseSet)}
         dataset = replace(self._dataset, split=replace(split, **parts))  # type: ignore[arg-type]
-        history = {"pulses_fitted": self._own, "learnt_validation": self._folds.are_several}
+        history = {"pulses_fitted": self._own}
         return Trained(kernel_network(self._features, readout), dataset, scale * held_out + bias, history)
 
     def held_out_without(self, spared: Identities) -> Array:

@@ -50,8 +50,7 @@ def package(
     def seal(results: dict[str, Any], members: dict[str, bytes]) -> Bundle:
         return unpack_bundle(pack_bundle(manifest.model_copy(update={"results": results}), members), source)
 
-    encoding = manifest.encoding
-    held_out = split.test if split.validation is split.test else join([split.validation, split.test])
+    encoding, held_out = manifest.encoding, join([split.validation, split.test])
     members = {FLOAT_MODEL: to_tflite(model, source), **pack_keras(model)}
     exact = Network(members[FLOAT_MODEL], source)
     float_answers = metrics.answers_of(exact, held_out, encoding)

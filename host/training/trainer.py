@@ -15,7 +15,6 @@ from host.training.confusion_model import with_confusion_model
 from host.training.dataset import load_dataset
 from host.training.encoding import cut_alike, fit_framing
 from host.training.packaging import package
-from host.training.pulses import join
 from host.training.split import Folds
 
 
@@ -88,6 +87,10 @@ def quantise_bundle(bundle: Bundle, folder: DataFolder, *, seed: int = 0) -> Bun
         raise PolarpulseError(
             f"{bundle.source}: was trained with --field, which this would lose; train it again"
         )
+    if manifest.training.get("architecture") == KERNELS:
+        raise PolarpulseError(
+            f"{bundle.source}: is a kernels network, whose int8 ranges are part of its design; train it again"
+        )
     if missing := [name for name in manifest.classes if name not in folder.classes]:
         raise PolarpulseError(
             f"{folder.path}: has no folder for {', '.join(missing)}, and int8 ranges set without a class "
@@ -104,18 +107,12 @@ def quantise_bundle(bundle: Bundle, folder: DataFolder, *, seed: int = 0) -> Bun
     from host.training.conversion import unpack_keras
 
     training = dataset.provenance() | {
-        "architecture": manifest.training.get("architecture"),
         "quantised_from": {"model_id": bundle.model_id, "training": manifest.training},
         "data_origin": folder.origin,
         "may_have_seen_test": True,
     }
-    split = dataset.split
-    if manifest.training.get("learnt_validation"):
-        # If DATA is what it was trained on, only the test pulses show how it does on new ones.
-        split = replace(split, train=join([split.train, split.validation]), validation=split.test)
-        training["learnt_validation"] = True
     manifest = manifest.model_copy(update={"training": training})
-    return package(unpack_keras(bundle), manifest, split, bundle.source, np.random.default_rng(seed))
+    return package(unpack_keras(bundle), manifest, dataset.split, bundle.source, np.random.default_rng(seed))
 
 
 def quantise_keras(path: Path, folder: DataFolder, *, seed: int = 0) -> Bundle:

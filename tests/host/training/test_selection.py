@@ -91,14 +91,11 @@ def test_limits_of_balanced_accuracy_hold_for_a_class_of_three_pulses():
     assert balanced_limits(np.array([[90, 10], [0, 0]])) == pytest.approx((0.826, 0.945), abs=1e-3)
 
 
-def test_kernels_are_quantised_again_with_a_correction_from_pulses_that_they_have_not_learnt(tmp_path):
-    data = write_data(tmp_path, write_tight, TWO)
-    bundle = train(data, instrument(), architecture="kernels")
-    again = quantise_bundle(bundle, read_data_folder(data, instrument()))
-    assert [each.pulses for each in bundle.manifest.correction.responses] == [51, 51]
-    assert [each.pulses for each in again.manifest.correction.responses] == [9, 9]
-    with pytest.raises(PolarpulseError, match="finer detail"):
-        ModelLabeller(Classifier(again))
+def test_kernels_correct_shares_from_every_compared_pulse_and_are_not_quantised_again(rippled):
+    compared = rippled.manifest.training["selection"]["pulses"]
+    assert sum(each.pulses for each in rippled.manifest.correction.responses) >= compared
+    with pytest.raises(PolarpulseError, match="train it again"):
+        quantise_bundle(rippled, None)
 
 
 def test_a_nodes_sample_is_too_coarse_for_kernels(rippled):
@@ -220,7 +217,7 @@ def test_no_window_is_cut_across_a_gap_or_an_end(tmp_path, monkeypatch):
     source = type("Source", (InMemory,), {"close": lambda self: None})(instrument(), "test", items)
     monkeypatch.setattr(Recording, "open", lambda self: source)
     like = Framing(window_s=0.004, window_widths=0, windows_are_whole=True, window_range_s=(0.004, 0.004))
-    folder = CutFolder(tmp_path, instrument(), ("a",), (), (), (), like)
+    folder = CutFolder(tmp_path, instrument(), ("a",), (), (), (), like, np.array([0.5]))
     parts = folder.cut(Recording(tmp_path, 0, instrument(), False, "unknown"), found, like)
     assert np.concatenate([each.position for each in parts]).tolist() == found.position[[0, 1, 3, 4]].tolist()
 
