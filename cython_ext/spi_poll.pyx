@@ -92,8 +92,6 @@ cdef class Poller:
     cdef int64_t _conversion_ns, _anchor_interval_ns, _next_anchor_ns
     # When the sample just read was taken; the last attempt's time; the conversion now waiting, or 0.
     cdef int64_t _stamp_ns, _attempt_ns, _pending_ns
-    # When the last pair of reads that emptied a chip's queue ended.
-    cdef int64_t _caught_up_ns
 
     def __cinit__(
         self, plan, Resampler resampler not None, double rate_hz, int spi_fd, *,
@@ -261,20 +259,15 @@ cdef class Poller:
         cdef int status = self._await_edge()
         if status != GOOD:
             return status
-        if self._pending_ns <= self._caught_up_ns:
-            # DRDY pulses between those two reads (SBAS890D, figure 8-21), and that is no new sample.
-            self._pending_ns = previous_ns
+        if self._pending_ns == previous_ns:
             return NOT_NEW
         self._stamp_ns = self._pending_ns
-        cdef bint catches_up = self._backlog or self._stamp_ns - previous_ns > 1.5 * self._period_ns
-        if catches_up:
+        if self._backlog or self._stamp_ns - previous_ns > 1.5 * self._period_ns:
             status = self._transfer()
         start_ns = monotonic_ns()
         if status == GOOD:
             status = self._transfer()
         self._attempt_ns = monotonic_ns()
-        if catches_up:
-            self._caught_up_ns = self._attempt_ns
         self.read_ns = running_median(self.read_ns, self._attempt_ns - start_ns)
         # If the next conversion has ended meanwhile, the frame could be either.
         self._backlog = self._attempt_ns - self._stamp_ns >= self._period_ns
@@ -283,10 +276,11 @@ cdef class Poller:
         return LATE if self._backlog else self._decoder.decode(self._received, self._values, False)
 
     cdef int _await_edge(self) noexcept nogil:
-        """Wait for an edge, and keep the time of the newest."""
+        """Wait for an edge, and keep the time of the newest that is a conversion's."""
         cdef LineEvent events[16]
         cdef pollfd line = pollfd(self._drdy_fd, POLLIN, 0)
-        cdef Py_ssize_t got = sizeof(events)
+        cdef Py_ssize_t index, got = sizeof(events)
+        cdef int64_t edge_ns
         cdef int ready, status = NO_DATA
         while got == sizeof(events):
             ready = poll(&line, 1, 0 if status == GOOD else SILENCE_MS)
@@ -297,7 +291,12 @@ cdef class Poller:
             got = read(self._drdy_fd, events, sizeof(events))
             if got < <Py_ssize_t>sizeof(LineEvent):
                 return self._fail() if got < 0 else NO_DATA
-            self._pending_ns, status = events[got // sizeof(LineEvent) - 1].timestamp_ns, GOOD
+            status = GOOD
+            for index in range(got // <Py_ssize_t>sizeof(LineEvent)):
+                edge_ns = events[index].timestamp_ns
+                # A read that leaves a second sample queued also pulses DRDY (SBAS890D, figure 8-21).
+                if edge_ns > self._attempt_ns or edge_ns - self._pending_ns > 0.9 * self._period_ns:
+                    self._pending_ns = edge_ns
         return status
 
     cdef int _read_on_status(self) noexcept nogil:

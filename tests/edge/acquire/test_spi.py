@@ -99,11 +99,13 @@ def test_reads_that_always_end_too_late_are_a_fault(tmp_path):
 
 
 def test_the_pulse_of_drdy_while_catching_up_is_not_taken_for_a_sample(tmp_path):
+    # The stalls end at every phase of the chip's period.
     stalls = [f"stall@{0.02 + 0.00403 * k:.5f}+0.0006" for k in range(30)]
     capture = acquire(make_node(tmp_path, "ads131m04"), then=stalls, seconds=0.2)
     assert_true_to_the_light(capture)
     assert capture.bridged + capture.lost >= 30
-    assert np.diff(np.concatenate(capture.of(np.ndarray)), axis=0).any(axis=1).all()
+    # A sample that was timed by that pulse would be off the chip's own clock.
+    assert capture.health["jitter_us"] < 5
 
 
 def test_durations_stay_right_when_the_chips_clock_slows(tmp_path):
