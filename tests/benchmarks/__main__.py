@@ -20,7 +20,7 @@ OTHERS = (
     *("trigger", "photometer", "shapes", "accuracy", "calibration", "quantification", "concentrations"),
     *("natural_water", "sample", "sizes"),
     *("faults", "swaps", "power_cuts", "soak", "mixtures", "schedule", "taos", "defocus"),
-    *("notifications", "sensors"),
+    *("notifications", "sensors", "daq"),
 )
 
 failed = []
