@@ -1,4 +1,6 @@
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,11 +23,12 @@ from host.training.dataset import load_dataset
 from host.training.encoding import cut_alike, fit_framing, fit_framings
 from host.training.evaluation import evaluate
 from host.training.kernels import fit_readout, kernel_macs
+from host.training.learners import Trained
 from host.training.metrics import balanced_limits
 from host.training.model_summary import describe_model
 from host.training.networks import Dimensions
 from host.training.pulses import join
-from host.training.selection import is_better
+from host.training.selection import Search, is_better
 from host.training.split import Folds
 from host.training.trainer import quantise_bundle
 from tests.host.training.made_up import instrument, pulses, write_data, write_stream, write_windows
@@ -98,9 +101,11 @@ def test_kernels_correct_shares_from_every_compared_pulse_and_are_not_quantised_
         quantise_bundle(rippled, None)
 
 
-def test_a_nodes_sample_is_too_coarse_for_kernels(rippled):
+@pytest.mark.parametrize("architecture", ["kernels", "user"])
+def test_a_nodes_sample_is_too_coarse_for_kernels_or_for_many_bins(rippled, architecture):
+    manifest = rippled.manifest.model_copy(update={"training": {"architecture": architecture}})
     with pytest.raises(PolarpulseError, match="finer detail"):
-        ModelLabeller(Classifier(rippled))
+        ModelLabeller(Classifier(replace(rippled, manifest=manifest)))
 
 
 def test_dilated_kernels_become_single_operators(rippled):
@@ -114,6 +119,37 @@ def test_a_large_batch_goes_through_in_parts_with_the_same_answers(rippled):
     singly = [network(*(values[row : row + 1] for values in inputs))[0].copy() for row in range(150)]
     assert np.array_equal(network(*inputs), singly)
     assert network._batch < 150
+
+
+def searched(dataset, monkeypatch, errors):
+    """The search's report, had each network this share of mistakes."""
+    labels = Folds(dataset.split).labels
+
+    def learner(architecture, dataset, *_):
+        is_wrong = np.random.default_rng(0).random(len(labels)) < errors[architecture]
+        logits = 3 * np.eye(2)[labels ^ is_wrong]
+        trained = Trained(None, dataset, logits, {})
+        return SimpleNamespace(train=lambda: trained, held_out_without=lambda _: logits)
+
+    monkeypatch.setattr("host.training.selection.GradientLearner", learner)
+    monkeypatch.setattr("host.training.selection.KernelLearner", partial(learner, "kernels"))
+    history = Search(dataset, 0, None).run("auto").history
+    return history["architecture"], history["selection"]
+
+
+def test_the_search_stops_at_no_mistake_and_goes_deeper_with_many_pulses(tmp_path, monkeypatch):
+    dataset = dataset_of(write_data(tmp_path, write_tight, {"round": 2800, "flat": 2800}))
+    chosen, report = searched(dataset, monkeypatch, {"compact": 0})
+    assert (chosen, set(report["left_out"].values())) == ("compact", {"a cheaper one made no mistake"})
+    errors = {"compact": 0.3, "wide": 0.3, "kernels": 0.2, "vgg": 0.1}
+    chosen, report = searched(dataset, monkeypatch, errors)
+    assert (chosen, {each["architecture"] for each in report["tried"]}) == ("vgg", set(errors))
+    monkeypatch.setattr("host.training.candidates.PI_MACS_PER_S", 5e6)
+    chosen, report = searched(dataset, monkeypatch, errors)
+    assert (chosen, report["left_out"]["kernels"]) == (
+        "compact",
+        "a Pi would not keep up with the instrument",
+    )
 
 
 def test_a_costlier_candidate_must_gain_beyond_chance_and_by_enough_to_matter():
