@@ -25,8 +25,10 @@ def password_of(user):
     return f"sesame-of-{user}"
 
 
-def make_certificate(folder):
+def make_certificate(folder, ip=None):
     command = re.search(r"openssl req.*?broker\.pem", DOCS.read_text(), re.DOTALL)[0].replace("\\\n", "")
+    if ip:
+        command = command.replace("subjectAltName=", f"subjectAltName=IP:{ip},")
     words = shlex.split(command.replace("broker.example.org", "localhost"))
     subprocess.run(words, cwd=folder, check=True, capture_output=True)
     return folder / "broker.pem"
