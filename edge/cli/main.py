@@ -344,6 +344,17 @@ def serve() -> None:
     serve_requests(sys.stdin.buffer, sys.stdout.buffer, restart_timeout)
 
 
+@app.command("self-test", hidden=True)
+def self_test(node: NodeArgument) -> None:
+    """Show that this software can take a node over. An upgrade runs it, and it changes nothing.
+
+    Example: edge self-test buoy
+    """
+    from edge.bench.self_test import self_test
+
+    report(self_test(node), "", as_json=True)
+
+
 def main() -> None:
     # The node does no linear algebra, and idle BLAS threads spin for a while at start-up.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -152,7 +152,7 @@ def _parse_manifest(listing: bytes, source: str, schema: type[M]) -> M:
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise PolarpulseError(
             f"{source}: bundle format {version} is newer than this polarpulse reads ({FORMAT_VERSION}); "
-            "upgrade it"
+            "upgrade it first, on a buoy with `host upgrade`"
         )
     found, wanted = str(table.get("kind", "pulse")), schema.model_fields["kind"].default
     if found != wanted:

@@ -17,7 +17,6 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from edge import __version__
 from edge.console import note
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.files import require_lasting
@@ -30,6 +29,7 @@ from edge.records.reader import Records
 from edge.records.retention import forecast_storage
 from edge.records.salvage import SALVAGED_FOLDER, is_salvaged, salvage, set_aside_folders
 from edge.updates.probation import read_update_status
+from edge.updates.software.store import running_version
 from edge.updates.version_store import installed_model_id
 
 # A database is named by its folder within the node's. This is the one in use.
@@ -71,13 +71,15 @@ def read_health(node: Path, running: bool) -> NodeHealth:
     """Works whatever state the node or its database is in."""
     now = anchor_at(0, time.monotonic_ns(), live=True)
     time_utc = utc_from_microseconds(now.utc_ns // 1000).replace(microsecond=0)
-    found = NodeHealth(time_utc=time_utc, clock=now.quality, software=__version__, running=running)
+    found = NodeHealth(time_utc=time_utc, clock=now.quality, software=running_version(), running=running)
     try:
         found.model_id = installed_model_id(node)
         found.updates = {
             subject: read_update_status(node, subject).model_dump(exclude={"subject"}, exclude_defaults=True)
             for subject in ("model", "configuration")
         }
+        if (software := read_update_status(node, "software")).id:
+            found.updates["software"] = software.model_dump(exclude={"subject"}, exclude_defaults=True)
         with Records(node) as records:
             totals = records.totals()
             for key in ("particles", "samples_read", "samples_lost", "health"):

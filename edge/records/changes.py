@@ -47,7 +47,7 @@ class Change:
     time_utc: datetime
     # How far the time can be trusted, as for an interval.
     clock: str
-    # "model", "settings", "calibration" or BEGINNING.
+    # "model", "settings", "calibration", "software" or BEGINNING.
     subject: str
     # A key of ROUTES.
     route: str

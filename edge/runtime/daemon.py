@@ -25,6 +25,7 @@ from edge.runtime.run import POLL_S, AcquisitionRun, RunSummary, TimeLimit
 from edge.runtime.sources import StopReason, no_samples_error, open_source
 from edge.updates.probation import describe_error
 from edge.updates.settings_supervisor import SettingsSupervisor
+from edge.updates.software.supervisor import SoftwareSupervisor
 from edge.wet_end.switch_off import IN_USE_FILE, switch_off
 
 # What is left of a cycle after a restart is sampled if it is at least this share.
@@ -89,6 +90,7 @@ class NodeDaemon:
     def __init__(self, folder: Path, source: str | None) -> None:
         self._folder, self._source = folder, source
         self._supervisor = SettingsSupervisor(folder, self._announce)
+        self._software = SoftwareSupervisor(folder, self._announce)
         self._watchdog = Watchdog()
         self._run: AcquisitionRun | None = None
         self._is_stopping = self._is_logging = self._has_drained = False
@@ -189,7 +191,7 @@ class NodeDaemon:
                             self._start_logging()
                         elif time.monotonic() - heard_s > patience_s and not self._is_stopping:
                             run.stop(StopReason.SILENT)
-                        if self._supervisor.poll(signal_s):
+                        if self._poll(signal_s):
                             run.stop(StopReason.RECONFIGURED)
             finally:
                 self._run = None
@@ -201,6 +203,11 @@ class NodeDaemon:
             self._start_logging()
         return summary.ending
 
+    def _poll(self, signal_s: float) -> bool:
+        """True if the settings have changed."""
+        self._software.poll(signal_s)
+        return self._supervisor.poll(signal_s)
+
     def _wait(self, settings: NodeSettings, duration_s: float, patience_s: float = math.inf) -> None:
         """A pipe that is silent for `patience_s` ends the wait."""
         until = time.monotonic() + duration_s
@@ -209,7 +216,7 @@ class NodeDaemon:
                 self._watchdog.feed()
                 if self._is_stopping:
                     raise _Interrupted(StopReason.STOPPED)
-                if self._supervisor.poll(0.0):
+                if self._poll(0.0):
                     raise _Interrupted(StopReason.RECONFIGURED)
                 if time.monotonic() >= until:
                     return

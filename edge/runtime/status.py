@@ -14,6 +14,7 @@ from edge.records.reader import Records
 from edge.records.retention import forecast_storage
 from edge.runtime.folder import is_running
 from edge.updates.probation import UpdateStatus, read_update_status
+from edge.updates.software.store import running_version
 from edge.updates.version_store import Subject, installed_model_id, model_name
 
 
@@ -21,6 +22,7 @@ def node_status(node: Path, events: int = 5) -> dict[str, Any]:
     status = {
         "instrument": read_node_instrument(node).name,
         "running": is_running(node),
+        "software": running_version(),
         "model_id": installed_model_id(node),
         "model_name": model_name(node, installed_model_id(node)),
         "updates": {subject: read_update_status(node, subject).model_dump() for subject in get_args(Subject)},
@@ -51,13 +53,16 @@ def _as_json(interval: Interval) -> dict[str, Any]:
 
 
 def describe_status(status: dict[str, Any]) -> str:
-    model, configuration = (UpdateStatus(**status["updates"][subject]) for subject in get_args(Subject))
+    model, configuration, software = (
+        UpdateStatus(**status["updates"][subject]) for subject in get_args(Subject)
+    )
     named = f"{status['model_name']}, " if status["model_name"] else ""
     lines = {
         "instrument": status["instrument"],
         "state": "running" if status["running"] else "not running",
         "model": f"{named}{model}" if model.id else "none: particles are counted but not labelled",
         "settings": str(configuration),
+        "software": status["software"] + (f", stored as {software}" if software.id else ""),
         "particles": f"{status['particles']:,}",
         **{f"  {label}": f"{count:,}" for label, count in status["labels"].items()},
         "samples": f"{status['samples_read']:,} read, {status['samples_lost']:,} lost",

@@ -22,7 +22,9 @@ from edge.records.clock import anchor_at, boot_id
 from edge.records.schema import open_database
 from edge.records.tables import TableWriter
 from edge.updates.configuration import FILES
-from edge.updates.version_store import ON_REQUEST, Ledger, StoredState, locked_ledger, model_name
+from edge.updates.ledger_file import ON_REQUEST, VersionHistory
+from edge.updates.software.store import SOFTWARE_FOLDER
+from edge.updates.version_store import Ledger, StoredState, locked_ledger, model_name, read_ledger
 
 # Of the state table.
 _LOGGED_KEY = "logged"
@@ -39,6 +41,7 @@ class _Logged(StoredState):
     # The text of each file, when both last made sense.
     files: tuple[str, ...] | None
     configuration_revision: int
+    software_revision: int = 0
 
 
 def log_changes(node: Path, ledger: Ledger, route: str | None = None, wait_s: float = _WAIT_S) -> bool:
@@ -67,12 +70,17 @@ def _write(node: Path, ledger: Ledger, route: str | None, tables: TableWriter) -
         before = _Logged.model_validate_json(
             tables.first("SELECT value FROM memory WHERE key = ?", _LOGGED_KEY)[0]
         )
+    software = read_ledger(node / SOFTWARE_FOLDER).software
     now = _present(node, ledger, before)
+    now.software_revision = software.revision
     if now == before:
         return
     _, monotonic_ns, utc_ns, quality = anchor_at(0, time.monotonic_ns(), live=True)
     when = {"boot_id": boot_id(), "monotonic_ns": monotonic_ns, "utc_ns": utc_ns, "quality": quality}
-    for subject, by, rollback, differences in _entries(before, now, ledger, route):
+    entries = _entries(before, now, ledger, route)
+    if software.current and software.revision != (before.software_revision if before else 0):
+        entries.append(_software_entry(software))
+    for subject, by, rollback, differences in entries:
         tables.insert(
             "changes",
             **when,
@@ -120,6 +128,13 @@ def _entries(before: _Logged | None, now: _Logged, ledger: Ledger, route: str | 
     if (reason := ledger.configuration.reason) and not found:
         found = {"settings": []}
     return entries + [(subject, _route(route, reason), reason, each) for subject, each in found.items()]
+
+
+def _software_entry(history: VersionHistory) -> _Entry:
+    current, *earlier = history.versions
+    old = history.rejected or (earlier[0].id if earlier else None)
+    route = current.route if history.reason in (None, ON_REQUEST) else None
+    return "software", _route(route, history.reason), history.reason, [("software", old, current.id)]
 
 
 def _route(route: str | None, reason: str | None) -> str:

@@ -13,14 +13,8 @@ from edge.contracts.files import write_atomically
 from edge.contracts.links import LinkSettings, MqttLink
 from edge.contracts.settings import NODE_NAME, NodeSettings
 from edge.updates.configuration import FILES, Configuration
-from edge.updates.version_store import (
-    UPDATES_FOLDER,
-    Ledger,
-    StoredVersion,
-    locked_ledger,
-    read_ledger,
-    write_ledger,
-)
+from edge.updates.ledger_file import UPDATES_FOLDER, StoredVersion
+from edge.updates.version_store import Ledger, locked_ledger, read_ledger, write_ledger
 
 # The ledger has a fixed size, and names the links of every version.
 MAX_LINKS = 16

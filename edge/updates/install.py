@@ -1,9 +1,10 @@
-"""The one way that a model or settings get onto a node, by whatever route they came.
+"""The one way that a model, settings or software get onto a node, by whatever route they came.
 
 Everything is checked in the calling process, stored, and only then named in the ledger, which `edge run`
 follows. A refusal raises PolarpulseError and leaves the node as it was.
 """
 
+import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
@@ -21,8 +22,11 @@ from edge.updates import baseline_metrics
 from edge.updates.change_log import log_changes
 from edge.updates.configuration import Configuration, ConfigurationChange
 from edge.updates.configuration_store import finish_switch, read_stored, steps_to_intact, store, switch
+from edge.updates.ledger_file import ON_REQUEST, StoredVersion
 from edge.updates.link_fallback import LinkGuard, OverTheAir, adopt_edits, carry_links
 from edge.updates.probation import UpdateStatus, read_update_status, reserve_progress_file
+from edge.updates.software.install import roll_back, upgrade
+from edge.updates.software.store import SoftwareStore
 from edge.updates.validation import (
     describe_missing,
     missing_classes,
@@ -30,9 +34,7 @@ from edge.updates.validation import (
     validate_settings,
 )
 from edge.updates.version_store import (
-    ON_REQUEST,
     Ledger,
-    StoredVersion,
     Subject,
     commit_models,
     locked_ledger,
@@ -44,7 +46,7 @@ from edge.updates.version_store import (
 if TYPE_CHECKING:
     from edge.pulses.classifier import Classifier
 
-UpdateKind = Literal["model", "configuration", "rollback"]
+UpdateKind = Literal["model", "configuration", "rollback", "software"]
 # What a refusal calls a bundle, whose file only the sender knows.
 RECEIVED_BUNDLE = "the bundle"
 
@@ -60,10 +62,15 @@ class InstallResult(StrictModel):
 def apply_update(
     node: Path, kind: UpdateKind, payload: bytes, air: OverTheAir | None = None, route: str = "folder"
 ) -> InstallResult:
-    """The payload is a bundle, a packed `ConfigurationChange`, or the `Subject` to roll back.
+    """The payload is a bundle, a packed `ConfigurationChange`, a software patch, or the `Subject` to roll back.
 
     `route` is for the change log.
     """
+    if kind == "software" or (kind, payload) == ("rollback", b"software"):
+        return _change_software(node, payload if kind == "software" else None, route)
+    if kind != "rollback" and read_update_status(node, "software").state == "probation":
+        # The earlier software must find what it left, and a fault must have one suspect.
+        raise PolarpulseError(f"{node}: its software is on probation; send this once that has ended")
     if kind == "model":
         return install_model(node, unpack_bundle(payload, RECEIVED_BUNDLE), route)
     if kind == "configuration":
@@ -73,6 +80,14 @@ def apply_update(
     if (kind, payload) == ("rollback", b"configuration"):
         return _roll_configuration_back(node, air, route)
     raise PolarpulseError(f"{node}: knows no such update ({kind!r:.30}); upgrade polarpulse on the node")
+
+
+def _change_software(node: Path, patch: bytes | None, route: str) -> InstallResult:
+    software = SoftwareStore.launched(node)
+    if software is None:
+        raise PolarpulseError(f"{node}: was not made by `host flash`; upgrade polarpulse there with pip")
+    previous_id = roll_back(software, route) if patch is None else upgrade(software, io.BytesIO(patch), route)
+    return InstallResult(standing=read_update_status(node, "software"), previous_id=previous_id)
 
 
 def install_model(node: Path, bundle: Bundle, route: str = "folder") -> InstallResult:

@@ -7,6 +7,7 @@ An automatic rollback keeps the working link.
 
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
@@ -23,14 +24,8 @@ from edge.updates.configuration_store import (
     switch,
     update_links,
 )
-from edge.updates.version_store import (
-    Ledger,
-    StoredVersion,
-    locked_ledger,
-    peek_ledger,
-    read_ledger,
-    write_ledger,
-)
+from edge.updates.ledger_file import StoredVersion
+from edge.updates.version_store import Ledger, locked_ledger, peek_ledger, read_ledger, write_ledger
 
 # How long the node tries a link that has not connected, before it tries the fallback.
 LINK_TIMEOUT_S = 3600.0
@@ -125,7 +120,7 @@ def carry_links(node: Path, ledger: Ledger, source: Configuration) -> None:
     if stored := read_stored(node, history.versions[0]):
         files = stored.with_links_of(source)
         version = store(node, files, files.node_settings())
-        version = history.versions[0].model_copy(update={"id": version.id, "links": version.links})
+        version = replace(history.versions[0], id=version.id, links=version.links)
         history.versions = [version, *(each for each in history.versions[1:] if each.id != version.id)]
         if history.rejected == version.id:
             history.rejected = history.reason = None

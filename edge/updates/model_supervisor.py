@@ -15,17 +15,10 @@ from edge.pulses.classifier import Classifier
 from edge.pulses.labelling import Load
 from edge.pulses.scan import Scan
 from edge.updates.baseline_metrics import MIN_PULSES
-from edge.updates.probation import MAX_CRASHES, Announce, Input, Probation, ProbationState, describe_error
+from edge.updates.ledger_file import MAX_CRASHES, StoredVersion, VersionHistory
+from edge.updates.probation import Announce, Input, Probation, ProbationState, describe_error
 from edge.updates.validation import describe_missing, missing_classes
-from edge.updates.version_store import (
-    Ledger,
-    StoredVersion,
-    Subject,
-    VersionHistory,
-    commit_models,
-    peek_ledger,
-    read_installed_model,
-)
+from edge.updates.version_store import Ledger, Subject, commit_models, peek_ledger, read_installed_model
 
 # Batches in a row on which a proven model, or the only one, may fail before this run does without it.
 _MAX_ERRORS = 3

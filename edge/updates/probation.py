@@ -15,22 +15,12 @@ from edge.contracts.documents import StrictModel
 from edge.contracts.errors import PolarpulseError
 from edge.records.clock import boot_id
 from edge.updates.configuration import Configuration
-from edge.updates.version_store import (
-    UPDATES_FOLDER,
-    Ledger,
-    StoredState,
-    StoredVersion,
-    Subject,
-    VersionHistory,
-    locked_ledger,
-    read_ledger,
-    write_ledger,
-)
+from edge.updates.ledger_file import UPDATES_FOLDER, StoredVersion, VersionHistory
+from edge.updates.software.store import SOFTWARE_FOLDER
+from edge.updates.version_store import Ledger, StoredState, Subject, locked_ledger, read_ledger, write_ledger
 
 # Seconds of signal that an update must get through.
 PROBATION_S = 600.0
-# Crashes in a row after which the update is blamed.
-MAX_CRASHES = 3
 _PROGRESS_BYTES = 512
 _MARKED, _UNMARKED = b"!", b" "
 # Process ids are reused.
@@ -235,7 +225,7 @@ class UpdateStatus(StrictModel):
     subject: Subject
     # What the node should be running. None: it has no model.
     id: str | None
-    # "unmanaged": there is no model, or the settings were written by hand.
+    # "unmanaged": there is no model, the settings were written by hand, or the software was never upgraded.
     state: Literal["probation", "proven", "unmanaged"]
     # Of the probation, so far.
     signal_s: float = 0.0
@@ -253,10 +243,12 @@ class UpdateStatus(StrictModel):
 
 
 def read_update_status(node: Path, subject: Subject, ledger: Ledger | None = None) -> UpdateStatus:
+    if subject == "software":
+        node /= SOFTWARE_FOLDER
     ledger = ledger or read_ledger(node)
     history: VersionHistory = getattr(ledger, subject)
     current = history.current
-    in_use = history.current_id if subject == "model" else Configuration.of(node).id
+    in_use = Configuration.of(node).id if subject == "configuration" else history.current_id
     status = UpdateStatus(
         subject=subject, id=in_use, state="unmanaged", rejected=history.rejected, reason=history.reason
     )

@@ -20,9 +20,9 @@ from edge.updates.configuration_store import (
     steps_to_intact,
     switch,
 )
+from edge.updates.ledger_file import MAX_CRASHES, UPDATES_FOLDER
 from edge.updates.link_fallback import LINK_TIMEOUT_S, adopt_edits, fall_back, roll_back_keeping_links
 from edge.updates.probation import (
-    MAX_CRASHES,
     PROBATION_S,
     Announce,
     Input,
@@ -31,17 +31,19 @@ from edge.updates.probation import (
     describe_error,
     has_crash_marker,
 )
-from edge.updates.version_store import (
-    UPDATES_FOLDER,
-    Ledger,
-    Subject,
-    locked_ledger,
-    peek_ledger,
-    read_ledger,
-)
+from edge.updates.version_store import Ledger, Subject, locked_ledger, peek_ledger, read_ledger
 
 DAMAGED_SUFFIX = ".damaged"
 _LOG_RETRY_S = 2.0
+
+
+def missing_particles(node: Path, probation: Probation) -> float:
+    """How many the node would have found before the update, if it has since found none. Otherwise 0."""
+    expected = probation.version.per_s_before * probation.progress.signal_s
+    is_conclusive = probation.has_enough_signal and expected >= MIN_PULSES
+    if is_conclusive and particles_after(node, probation.version.run_before) == 0:
+        return expected
+    return 0
 
 
 class SettingsPolicy:
@@ -49,12 +51,10 @@ class SettingsPolicy:
     noun = "settings"
 
     def fault(self, probation: Probation) -> str | None:
-        progress, version = probation.progress, probation.version
+        progress = probation.progress
         if progress.crashes >= MAX_CRASHES:
             return f"the node died {progress.crashes} times in a row under them"
-        expected = version.per_s_before * progress.signal_s
-        is_conclusive = probation.has_enough_signal and expected >= MIN_PULSES
-        if is_conclusive and particles_after(probation.node, version.run_before) == 0:
+        if expected := missing_particles(probation.node, probation):
             return f"they found no particle where those before would have found {expected:,.0f}"
         return None
 

@@ -37,7 +37,7 @@ class SignedUpdate(StrictModel):
     node: str
     epoch: str
     counter: int = Field(ge=1)
-    kind: Literal["model", "configuration", "rollback"]
+    kind: Literal["model", "configuration", "rollback", "software"]
     # Of the content, which travels apart.
     size: int = Field(ge=0, le=MAX_UPDATE_BYTES)
     sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
@@ -154,7 +154,7 @@ def owner_private_key() -> Ed25519PrivateKey:
 
 def owner_public_key() -> bytes:
     """As PEM: the content of a node's owner.pub."""
-    return _as_pem(owner_private_key().public_key())
+    return as_pem(owner_private_key().public_key())
 
 
 def parse_public_key(pem: bytes, source: object) -> Ed25519PublicKey:
@@ -168,7 +168,7 @@ def parse_public_key(pem: bytes, source: object) -> Ed25519PublicKey:
     return key
 
 
-def _as_pem(key: Ed25519PublicKey) -> bytes:
+def as_pem(key: Ed25519PublicKey) -> bytes:
     return key.public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
 
 
@@ -182,4 +182,4 @@ def _make_key(path: Path) -> None:
         scratch.flush()
         os.fsync(scratch.fileno())
         os.link(scratch.name, path)
-        write_atomically(path.with_name(OWNER_KEY_FILE), _as_pem(key.public_key()))
+        write_atomically(path.with_name(OWNER_KEY_FILE), as_pem(key.public_key()))

@@ -1,4 +1,4 @@
-"""`host deploy-model`, `host configure` and `host rollback`."""
+"""`host deploy-model`, `host configure`, `host upgrade` and `host rollback`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -89,10 +89,38 @@ def configure(
     _report(send_to_each(targets, "configuration", change.pack()), as_json)
 
 
+def upgrade(
+    targets: Annotated[
+        list[str],
+        typer.Option("--to", metavar="TARGET", help="ssh://USER@HOST or an MQTT address. May be repeated."),
+    ],
+    wheels: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Ready wheels. Default: cross-build.")
+    ] = None,
+    bench: Annotated[
+        str | None, typer.Option("--from", metavar="ssh://BOARD", help="Build the wheels there.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Install this polarpulse on flashed buoys, beside their own and on probation. Only changes are sent.
+
+    Example: host upgrade --to ssh://owner@north --to mqtts://broker.example.org/south
+    """
+    from host.deploy.ssh import SshAddress
+    from host.deploy.targets import deliver_to_each
+    from host.flash.upgrade import Upgrade
+
+    upgrade = Upgrade(wheels, SshAddress.parse(bench) if bench else None)
+    _report(deliver_to_each(targets, upgrade.send), as_json)
+
+
 def rollback(
     targets: TargetsOption,
     configuration: Annotated[
         bool, typer.Option("--configuration", help="Undo the last `host configure`, and leave the model.")
+    ] = False,
+    software: Annotated[
+        bool, typer.Option("--software", help="Undo the last `host upgrade`, and leave the model.")
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -102,7 +130,10 @@ def rollback(
     """
     from host.deploy.targets import send_to_each
 
-    _report(send_to_each(targets, "rollback", b"configuration" if configuration else b"model"), as_json)
+    if configuration and software:
+        raise PolarpulseError("give --configuration or --software, and undo one at a time")
+    subject = b"software" if software else b"configuration" if configuration else b"model"
+    _report(send_to_each(targets, "rollback", subject), as_json)
 
 
 def _report(deliveries: list["UpdateDelivery"], as_json: bool, **sent: str) -> None:

@@ -53,13 +53,29 @@ def connect(broker: Broker, session: str = "", stop: threading.Event | None = No
     return Connection(broker, config_folder(), SHORE_USER, session, keep_session=bool(session), stop=stop)
 
 
+def _node_at(target: str) -> tuple[Broker, str]:
+    broker, name = broker_of(target)
+    if not re.fullmatch(NODE_NAME, name):
+        raise PolarpulseError(f"{target}: end the address with one node's name, as in {broker}/north")
+    return broker, name
+
+
+def last_report(target: str) -> UpdateReport | None:
+    broker, name = _node_at(target)
+    with connect(broker) as connection:
+        node = _RetainedState(connection, name)
+        # The broker answers in order, so by its next answer it has handed over what the node last said.
+        connection.subscribe(topic(name, "status"))
+        connection.flush()
+        node.listen(0)
+    return node.report
+
+
 def send_update(
     target: str, kind: UpdateKind, payload: bytes, wait_s: float | None = None
 ) -> InstallResult | None:
     """None if the node has not answered: in `wait_s`, or by default for as long as it is online."""
-    broker, name = broker_of(target)
-    if not re.fullmatch(NODE_NAME, name):
-        raise PolarpulseError(f"{target}: end the address with one node's name, as in {broker}/north")
+    broker, name = _node_at(target)
     if len(payload) > MAX_UPDATE_BYTES:
         raise PolarpulseError(f"{target}: at most {MAX_UPDATE_BYTES / 1e6:g} MB go over the air; use ssh://")
     key, update = owner_private_key(), secrets.token_hex(6)

@@ -1,5 +1,6 @@
 """Reaching a node through the user's own OpenSSH, with its configuration, keys and host-key checks."""
 
+import json
 import re
 import shlex
 import shutil
@@ -68,6 +69,22 @@ def run_remote(address: SshAddress, words: Sequence[str], stdin: bytes = b"") ->
     if done.returncode:
         raise PolarpulseError(f"{address.text}: {_last_line(done.stderr) or f'{words[0]} failed'}")
     return done.stdout
+
+
+def ask_launcher(address: SshAddress, task: str, stdin: bytes = b"") -> Any:
+    """The launcher answers by itself, whatever state the buoy's software is in."""
+    if address.node != DEFAULT_NODE:
+        raise PolarpulseError(f"{address.text}: software belongs to the whole buoy; leave the folder out")
+    # A login script may print anything first.
+    answer = run_remote(address, ["edge", "software", task], stdin).strip().rpartition(b"\n")[2]
+    try:
+        return json.loads(answer)
+    except ValueError:
+        raise PolarpulseError(f"{address.text}: its answer was cut short; see `edge status` there") from None
+
+
+def change_software(address: SshAddress, task: str, patch: bytes = b"") -> InstallResult:
+    return InstallResult.model_validate(ask_launcher(address, task, patch))
 
 
 class SshSession:

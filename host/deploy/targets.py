@@ -1,6 +1,6 @@
 """Where an update can be sent. Every route ends in the node's own installer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,12 +29,20 @@ def send_update(target: str | Path, kind: UpdateKind, payload: bytes) -> Install
         from host.deploy import mqtt
 
         return mqtt.send_update(target, kind, payload)
+    if (kind, payload) == ("rollback", b"software"):
+        return ssh.change_software(ssh.SshAddress.parse(target), "rollback")
     with ssh.SshSession(ssh.SshAddress.parse(target)) as session:
         return session.update(kind, payload)
 
 
 def send_to_each(
     targets: Sequence[str], kind: UpdateKind, payload: bytes, file: str = RECEIVED_BUNDLE
+) -> list[UpdateDelivery]:
+    return deliver_to_each(targets, lambda target: send_update(target, kind, payload), file)
+
+
+def deliver_to_each(
+    targets: Sequence[str], send: Callable[[str], InstallResult | None], file: str = RECEIVED_BUNDLE
 ) -> list[UpdateDelivery]:
     """One after another, since ssh may have to ask something. A node that fails stops none of the others."""
     for target in targets:
@@ -43,7 +51,7 @@ def send_to_each(
     # A rollback that is sent twice goes back twice.
     for target in dict.fromkeys(targets):
         try:
-            deliveries.append(UpdateDelivery(target, send_update(target, kind, payload)))
+            deliveries.append(UpdateDelivery(target, send(target)))
         except PolarpulseError as error:
             cause = str(error).replace(f"{RECEIVED_BUNDLE}: ", f"{file}: ", 1)
             is_clear = cause.startswith(target) or (len(targets) == 1 and cause.startswith(file))

@@ -4,18 +4,17 @@ import re
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
-from edge.console import progress
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.links import SECRETS_FILE
 from edge.updates.signing import owner_public_key, trust_files
 from edge.updates.validation import require_watched_classes, validate_settings
 from host.deploy.ssh import SshAddress
 from host.flash.media import DiskImage, InstallerFolder, MountedCard
-from host.flash.payload import PayloadManifest, pack
+from host.flash.payload import PayloadManifest, launcher_program, pack
 from host.flash.pi_hardware import CLOCKS, PiSettings, pi_settings
+from host.flash.software import Build
 from host.flash.system_files import (
     CONNECTIONS,
     HOST_KEY,
@@ -27,10 +26,10 @@ from host.flash.system_files import (
     system_files,
     wifi_connection,
 )
-from host.flash.target_system import ACCOUNT
+from host.flash.target_system import ACCOUNT, LAUNCHER
 from host.flash.template import NodeTemplate, readiness_warnings
-from host.flash.wheel_build import build_on, built_wheels, cross_build, is_built, require_cross_tools
-from host.flash.wheels import OperatingSystem, choose_wheels, system_named
+from host.flash.wheel_build import is_built, require_cross_tools, wheels_for
+from host.flash.wheels import OperatingSystem, system_named
 
 KNOWN_HOSTS = "known_hosts"
 
@@ -91,12 +90,14 @@ def flash(
         private[HOST_KEY], known_hosts = new_host_key(node.hostname)
         settings |= HOST_KEY_FILES
     public = {f"system/{name}": text.encode() for name, text in settings.items()}
+    public[f"system/{LAUNCHER}"] = launcher_program()
     public |= {f"node/{name}": content for name, content in node.public_files().items()}
     secret = {f"system/{name}": content for name, content in private.items()}
     if node.secrets is not None:
         secret[f"node/{SECRETS_FILE}"] = node.secrets
     if options.wheels or not dry_run:
-        public |= {f"wheels/{wheel.name}": wheel.read_bytes() for wheel in _wheels(system, options)}
+        wheels = wheels_for(system, options.wheels, options.bench)
+        public |= {f"wheels/{wheel.name}": wheel.read_bytes() for wheel in wheels}
     elif not (options.bench or is_built(system)):
         require_cross_tools(system)
     boot_files = boot.changed(manifest) if boot else {}
@@ -104,6 +105,7 @@ def flash(
         public |= {f"node/{name}": content for name, content in trust_files(owner_public_key()).items()}
         if known_hosts:
             public[KNOWN_HOSTS] = f"{known_hosts}\n".encode()
+        Build.of(wheels).remember(system)
         target.write(pack(manifest, public, secret), boot_files)
     return FlashResult(
         written=not dry_run,
@@ -170,10 +172,3 @@ def _system_files(options: FlashOptions) -> tuple[dict[str, str], dict[str, byte
         for number, (_, content) in enumerate(connections, 1)
     }
     return public, private, kinds
-
-
-def _wheels(system: OperatingSystem, options: FlashOptions) -> list[Path]:
-    if options.wheels:
-        return choose_wheels(options.wheels, system)
-    with progress(f"Building the wheels for {system.name}", None):
-        return built_wheels(system, partial(build_on, options.bench) if options.bench else cross_build)

@@ -24,6 +24,8 @@ from installer.destinations import SchemeDictionaryDestination
 from installer.sources import WheelFile
 
 from edge.contracts.errors import PolarpulseError
+from edge.updates.software.builds import list_files, write_listing
+from edge.updates.software.store import SoftwareStore
 from host.flash.partition import mount_records_partition, protect_boot_partition
 from host.flash.payload import SECRETS, STATUS, Payload, PayloadManifest, damaged_error, digest
 from host.flash.target_system import (
@@ -136,6 +138,7 @@ def _install(system: TargetSystem, payload: Payload, secrets: dict[str, bytes]) 
                 system.chown(system.root / DATA, ACCOUNT)
             system.flush(DATA)
             switch_to(system, environment)
+            SoftwareStore(system.root / NODE, environment).forget_upgrades()
     (system.root / SPARE).mkdir(0o750, exist_ok=True)
     system.chown(system.root / SPARE, ACCOUNT)
     system.set_units("enable", *SERVICES)
@@ -284,6 +287,7 @@ def unpack_wheels(system: TargetSystem, payload: Payload) -> Path:
     for wheel in wheels:
         with WheelFile.open(wheel) as source:
             install(source, destination, {})
+    write_listing(site, list_files(site))
     return folder
 
 

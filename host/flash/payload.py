@@ -18,9 +18,14 @@ INSTALLER = "install.pyz"
 STATUS = "status.txt"
 # It has no digest in the manifest, which stays on the card and would let a guessed password be checked.
 SECRETS = "secrets.zip"
-# All that install.py imports, beside the standard library and `installer`.
-_MODULES = (
+# All that each program imports, beside the standard library and `installer`.
+_SHARED_MODULES = (
     *("edge/__init__", "edge/contracts/__init__", "edge/contracts/errors", "edge/contracts/files"),
+    *("edge/updates/__init__", "edge/updates/ledger_file"),
+    *(f"edge/updates/software/{name}" for name in ("__init__", "builds", "store")),
+)
+_LAUNCHER_MODULES = tuple(f"edge/updates/software/{name}" for name in ("install", "launcher", "records_copy"))
+_INSTALLER_MODULES = (
     *("host/__init__", "host/flash/__init__"),
     *("host/flash/install", "host/flash/partition", "host/flash/payload", "host/flash/target_system"),
 )
@@ -79,12 +84,20 @@ def pack(
     return {INSTALLER: _program(), **public, SECRETS: _zipped(secret), MANIFEST: listed.packed()}
 
 
+def launcher_program() -> bytes:
+    return _zipped(_sources("edge.updates.software.launcher", _LAUNCHER_MODULES))
+
+
 def _program() -> bytes:
-    ours, theirs = Path(__file__).parents[2], Path(installer.__file__).parent
-    files = {f"{name}.py": (ours / f"{name}.py").read_bytes() for name in _MODULES}
+    files, theirs = _sources("host.flash.install", _INSTALLER_MODULES), Path(installer.__file__).parent
     files |= {path.relative_to(theirs.parent).as_posix(): path.read_bytes() for path in theirs.rglob("*.py")}
-    files["__main__.py"] = b"from host.flash.install import main\n\nmain()\n"
     return b"#!/usr/bin/python3\n" + _zipped(files)
+
+
+def _sources(main: str, modules: tuple[str, ...]) -> dict[str, bytes]:
+    ours = Path(__file__).parents[2]
+    files = {f"{name}.py": (ours / f"{name}.py").read_bytes() for name in (*_SHARED_MODULES, *modules)}
+    return files | {"__main__.py": f"from {main} import main\n\nmain()\n".encode()}
 
 
 def _zipped(files: Mapping[str, bytes]) -> bytes:

@@ -1,14 +1,12 @@
 """What the installer runs in the software that it has unpacked: a self-test, then making the node folder."""
 
-import importlib
 import itertools
-import pkgutil
 import sys
 from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 
-import edge
+from edge.bench.self_test import import_everything
 from edge.contracts.bundle import SUFFIX, read_bundle
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.links import LINKS_FOLDER, SECRETS_FILE
@@ -24,11 +22,7 @@ MODEL = f"model{SUFFIX}"
 
 
 def self_test(given: Path) -> str:
-    """Importing also leaves the bytecode, which the service may not write."""
-    modules = [module.name for module in pkgutil.walk_packages(edge.__path__, "edge.")]
-    for name in ("gpiod", "spidev", *modules):
-        if name != "edge.__main__":
-            importlib.import_module(name)
+    import_everything()
     Configuration.of(given).parsed()
     shipped = Path(str(resources.files("polarpulse_models")), "seawater", f"seawater{SUFFIX}")
     bundle = read_bundle(given / MODEL if (given / MODEL).exists() else shipped)

@@ -16,7 +16,7 @@ from edge.contracts.files import STORAGE_FAULT_FILE
 from edge.contracts.links import LINKS_FOLDER
 from edge.contracts.settings import DATABASE_FILE, MODELS_FOLDER, SETTINGS_FILE
 from edge.records.clock import is_disciplined
-from edge.updates.version_store import UPDATES_FOLDER
+from edge.updates.ledger_file import UPDATES_FOLDER
 from host.flash.partition import RECORDS_OPTIONS, has_records_partition, records_device
 from host.flash.target_system import ACCOUNT, DATA, NODE, SPARE, TargetSystem, run, write_file
 

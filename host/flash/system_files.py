@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from edge.contracts.errors import PolarpulseError
-from host.flash.target_system import ACCOUNT, DATA, NODE, SERVICES, SOFTWARE, WIFI_UNIT
+from host.flash.target_system import ACCOUNT, DATA, LAUNCHER, NODE, SERVICES, SOFTWARE, WIFI_UNIT
 
 _EDGE = f"/{SOFTWARE}/edge"
 _DAQ = f"{SOFTWARE}/daq"
@@ -119,11 +119,11 @@ RestrictRealtime=yes
 RestrictAddressFamilies={_NETWORK}
 {_SERVICE}"""
 
-_LAUNCHER = f"""\
+EDGE_SCRIPT = f"""\
 #!/bin/sh
 # The service account cannot enter a private home, so from there paths are taken from its own.
 [ -x . ] || cd /{DATA}
-exec /{SOFTWARE}/current/bin/python -I /{SOFTWARE}/current/bin/edge "$@"
+exec /{SOFTWARE}/current/bin/python -I -S /{LAUNCHER} /{SOFTWARE}/current /{NODE} "$@"
 """
 
 _WRAPPER = f"""\
@@ -137,7 +137,7 @@ _COMMON_FILES = {
     f"etc/systemd/system/{SERVICES[1]}": _LINK_UNIT,
     f"etc/systemd/system/{_STORAGE}.service": _STORAGE_UNIT,
     f"etc/systemd/system/{_STORAGE}.timer": "[Timer]\nOnUnitInactiveSec=6h\n",
-    f"{SOFTWARE}/edge": _LAUNCHER,
+    f"{SOFTWARE}/edge": EDGE_SCRIPT,
     "usr/local/bin/edge": _WRAPPER,
     "etc/sudoers.d/polarpulse": (
         f"Defaults>{ACCOUNT} env_keep += POLARPULSE_ORIGIN\n%{ACCOUNT} ALL=({ACCOUNT}) NOPASSWD: {_EDGE}\n"

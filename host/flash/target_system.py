@@ -19,6 +19,7 @@ NODE = f"{DATA}/node"
 # On the root. It takes the place of DATA if the records' partition fails.
 SPARE = f"{DATA}-spare"
 SOFTWARE = "opt/polarpulse"
+LAUNCHER = f"{SOFTWARE}/launcher.pyz"
 BOOT = "boot/firmware"
 SERVICES = ("polarpulse-node.service", "polarpulse-link.service")
 WIFI_UNIT = "polarpulse-wifi.service"

@@ -9,11 +9,13 @@ import sys
 import tarfile
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import distribution
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
+from edge.console import progress
 from edge.contracts.errors import PolarpulseError
 from host.deploy.ssh import SshAddress, run_remote
 from host.flash.target_system import run
@@ -39,6 +41,13 @@ python3 -m venv build >&2
 build/bin/python -m pip wheel --quiet --wheel-dir wheels "./source[$1]" >&2
 tar -c wheels
 """
+
+
+def wheels_for(system: OperatingSystem, ready: Path | None, bench: SshAddress | None) -> list[Path]:
+    if ready:
+        return choose_wheels(ready, system)
+    with progress(f"Building the wheels for {system.name}", None):
+        return built_wheels(system, partial(build_on, bench) if bench else cross_build)
 
 
 def built_wheels(system: OperatingSystem, builder: Builder) -> list[Path]:

@@ -16,7 +16,7 @@ from edge import __version__
 from edge.contracts.archives import unzip
 from edge.contracts.errors import PolarpulseError
 
-_MAX_BYTES = 256 << 20
+MAX_WHEEL_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -126,14 +126,14 @@ def _runnable(folder: Path, system: OperatingSystem) -> dict[str, list[tuple[Ver
 
 def _newest_glibc(wheel: Path) -> int:
     """Of a wheel whose tag does not say. A library names the versions that it needs in plain text."""
-    with _reading(wheel):
-        libraries = b"".join(unzip(wheel.read_bytes(), _MAX_BYTES, r".*\.so").values())
+    with reading_wheel(wheel):
+        libraries = b"".join(unzip(wheel.read_bytes(), MAX_WHEEL_BYTES, r".*\.so").values())
     return max(map(int, re.findall(rb"\0GLIBC_2\.(\d+)", libraries)), default=0)
 
 
 def _requirements(wheel: Path) -> list[Requirement]:
-    with _reading(wheel):
-        (metadata,) = unzip(wheel.read_bytes(), _MAX_BYTES, r"[^/]+\.dist-info/METADATA").values()
+    with reading_wheel(wheel):
+        (metadata,) = unzip(wheel.read_bytes(), MAX_WHEEL_BYTES, r"[^/]+\.dist-info/METADATA").values()
         return [
             Requirement(line)
             for line in BytesHeaderParser().parsebytes(metadata).get_all("Requires-Dist", [])
@@ -141,7 +141,7 @@ def _requirements(wheel: Path) -> list[Requirement]:
 
 
 @contextmanager
-def _reading(wheel: Path) -> Iterator[None]:
+def reading_wheel(wheel: Path) -> Iterator[None]:
     try:
         yield
     except ValueError:

@@ -38,6 +38,7 @@ _LAPSED_AFTER = {"broker": timedelta(seconds=15), "files": timedelta(seconds=60)
 _FILES_MAY_WAIT = timedelta(hours=1)
 _TRUSTED_CLOCKS = ("synchronised", "corrected")
 _TIMING_TABLES = ("intervals", "schedule", "storage")
+_LATEST_SOFTWARE = "SELECT software FROM runs ORDER BY id DESC LIMIT 1"
 
 
 class State(StrEnum):
@@ -66,6 +67,8 @@ class Overview:
     heard_utc: datetime | None = None
     model_id: str | None = None
     model_name: str | None = None
+    # Its version, and on a flashed buoy its build.
+    software: str | None = None
     storage_days: float | None = None
     latest: Interval | None = None
     alerts: list[AlertEntry] = field(default_factory=list)
@@ -115,6 +118,7 @@ def read_overview(name: str, folder: Path, is_copy: bool = False) -> Overview:
             overview.latest, overview.alerts = latest_interval(records), alert_history(records).active
             if rows := records.latest_interval_rows():
                 overview.sampled_utc = utc_from_microseconds(rows[0]["end_us"])
+            overview.software = next(iter(records.rows(_LATEST_SOFTWARE)), [None])[0]
             timing, names = _timing_settings(records), records.model_names()
         if is_copy:
             # Whether the node runs, and what room it has, is not in its records.
@@ -223,6 +227,7 @@ def _add_contact(overview: Overview, folder: Path, timing: NodeSettings) -> None
             overview.idle = sent - (overview.sampled_utc or sent)
         overview.model_id, overview.storage_days = heartbeat.get("model_id"), heartbeat.get("days_left")
         overview.problem = heartbeat.get("problem")
+        overview.software = heartbeat.get("software") or overview.software
 
 
 def _buoys_time(contact: MqttContact, now: datetime) -> datetime:

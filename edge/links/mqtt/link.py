@@ -29,6 +29,7 @@ from edge.records.database import folder_stamp
 from edge.records.outbox import TABLES, Outbox
 from edge.records.reader import Records
 from edge.updates.link_fallback import link_reached
+from edge.updates.software.supervisor import note_link_works
 
 POLL_S = 1.0
 RECEIPT_S = 5.0
@@ -136,6 +137,7 @@ class _MqttSender:
             connection.flush()
 
     def _serve(self) -> None:
+        has_served = False
         while not self._context.stop.is_set():
             busy = self._send_next()
             if time.monotonic() >= self._heartbeat_at or (self._owes_heartbeat and not busy):
@@ -143,6 +145,8 @@ class _MqttSender:
             self._receive(0)
             is_early = time.monotonic() < self._offers_from
             fetching = self._ota.has_offers if is_early else self._ota.advance()
+            if not (is_early or has_served):
+                has_served = note_link_works(self._context.node)
             if busy or self._owes_heartbeat:
                 continue
             self.retry_s = FIRST_RETRY_S

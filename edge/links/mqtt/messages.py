@@ -35,6 +35,8 @@ class UpdateReport(BaseModel):
     version: wire.Version = 1
     epoch: wire.Text = ""
     counter: int = Field(default=0, ge=0)
+    # The build that is running, against which an upgrade is made.
+    build: wire.Text = ""
     answers: list[UpdateAnswer] = Field(default=[], max_length=100)
 
 

@@ -33,6 +33,7 @@ from edge.updates.signing import (
     read_counter,
     verify_update,
 )
+from edge.updates.software.store import running_build
 
 PIECE_BYTES = 32_768
 PIECE_S = 180.0
@@ -180,7 +181,7 @@ class OtaReceiver:
         self._cancel_request()
         credit = self._budget.available(self._bytes_per_day)
         # However small the budget, what could raise it again gets through.
-        if credit > 0 or (offer.kind != "model" and offer.size <= PIECE_BYTES):
+        if credit > 0 or (offer.kind in ("configuration", "rollback") and offer.size <= PIECE_BYTES):
             # Paid in advance, so that attempts that fail count too.
             self._budget.credit -= length
             self._save()
@@ -222,7 +223,9 @@ class OtaReceiver:
         if count := self.count():
             # A report that the broker will not take would end every connection.
             for first in range(len(answers) + 1):
-                report = UpdateReport(epoch=count.epoch, counter=count.counter, answers=answers[first:])
+                report = UpdateReport(
+                    epoch=count.epoch, counter=count.counter, build=running_build(), answers=answers[first:]
+                )
                 if len(text := report.model_dump_json().encode()) <= self._connection.max_payload_bytes:
                     break
             self._connection.publish(topic(self._name, "updates"), text, retain=True)

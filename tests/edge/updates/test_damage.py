@@ -17,10 +17,11 @@ from edge.updates import rpc
 from edge.updates import version_store as ledger
 from edge.updates.configuration import Configuration
 from edge.updates.install import apply_update, install_model
+from edge.updates.ledger_file import COPIES
 from edge.updates.probation import read_update_status
 from edge.updates.rpc import serve_requests
 from edge.updates.settings_supervisor import SettingsSupervisor
-from edge.updates.version_store import COPIES, installed_model_id, model_path, read_ledger
+from edge.updates.version_store import installed_model_id, model_path, read_ledger
 from tests.edge.updates.harness import LiveNode, configure
 from tests.support.bundles import variant
 

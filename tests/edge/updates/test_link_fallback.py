@@ -10,10 +10,11 @@ from edge.contracts.settings import read_settings
 from edge.updates import link_fallback, probation
 from edge.updates.configuration import Configuration, ConfigurationChange
 from edge.updates.install import apply_update
+from edge.updates.ledger_file import COPIES
 from edge.updates.link_fallback import LINK_TIMEOUT_S, LinkTimer, OverTheAir, link_reached
 from edge.updates.probation import read_update_status
 from edge.updates.settings_supervisor import SettingsSupervisor
-from edge.updates.version_store import COPIES, read_ledger
+from edge.updates.version_store import read_ledger
 from tests.edge.updates.harness import configure
 
 LONGER = {"intervals.length_s": "300"}

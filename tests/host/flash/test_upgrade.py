@@ -1,0 +1,113 @@
+"""`host upgrade` through the real ssh and sshd, to a buoy whose root is a folder."""
+
+import json
+import shutil
+from importlib.metadata import version
+
+import pytest
+from typer.testing import CliRunner
+
+from edge.runtime.folder import create_node
+from edge.updates.software.builds import list_files
+from edge.updates.software.store import FLASHED, PYTHON
+from host.cli.main import app
+from host.deploy.ssh import SshAddress
+from host.flash import upgrade
+from host.flash.system_files import EDGE_SCRIPT
+from host.flash.wheels import BOOKWORM
+from tests.host.flash import small_wheels
+from tests.support.buoy import Buoy, build
+from tests.support.sshd import running_sshd
+
+# What the first release put there.
+RELEASED_SCRIPT = "#!/bin/sh\nexec /opt/polarpulse/current/bin/python -I /opt/polarpulse/current/bin/edge\n"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with running_sshd(tmp_path_factory.mktemp("sshd")) as running:
+        yield running
+
+
+@pytest.fixture
+def buoy(tmp_path, server, monkeypatch):
+    """As the first release flashed it. Its `sudo`, `systemctl` and `sync` only say that they were called."""
+    create_node(tmp_path / "data/node", "seawater")
+    buoy, command = Buoy(tmp_path / "opt", tmp_path / "data/node"), SshAddress.command
+    (buoy.root / "launcher.pyz").unlink()
+    (buoy.store.site(FLASHED) / "polarpulse-build.json").unlink()
+    (buoy.root / "cmdline").write_text("rootwait\n")
+    places = {"/opt/polarpulse": buoy.root, "/var/lib/polarpulse": buoy.node.parent}
+    places["/proc/cmdline"] = buoy.root / "cmdline"
+
+    def moved(text):
+        for there, here in places.items():
+            text = text.replace(there, str(here))
+        return text
+
+    scripts = {name: f'#!/bin/sh\necho {name} "$@" >>{buoy.root}/calls\n' for name in ("systemctl", "sync")}
+    for name, text in (scripts | {"edge": RELEASED_SCRIPT, "sudo": '#!/bin/sh\nshift\nexec "$@"\n'}).items():
+        (buoy.root / name).write_text(moved(text))
+        (buoy.root / name).chmod(0o755)
+    path = f"PATH={buoy.root}:/usr/bin:/bin"
+    monkeypatch.setattr(
+        SshAddress, "command", lambda at, words: command(at, ["env", path, *map(moved, words)])
+    )
+    monkeypatch.setattr(upgrade, "_system_of", lambda *_: BOOKWORM)
+    for name, value in server.environment.items():
+        monkeypatch.setenv(name, value)
+    buoy.address, buoy.script = server.address(""), moved(EDGE_SCRIPT)
+    return buoy
+
+
+def host(*words):
+    return CliRunner().invoke(app, [*map(str, words), "--json"])
+
+
+def wheels(folder, files):
+    small_wheels.wheel(folder, "polarpulse", version("polarpulse"), files=files)
+    return folder
+
+
+def test_a_buoy_of_the_first_release_is_upgraded_and_rolled_back(buoy, tmp_path):
+    files = build("new") | {"x.data/purelib/moved.py": b"1", "x.data/scripts/left": b"2"}
+    done = host("upgrade", "--to", buoy.address, "--wheels", wheels(tmp_path / "wheels", files))
+    assert done.exit_code == 0, done.exception
+    row = json.loads(done.stdout)
+    assert (row["state"], row["software_id"], row["previous_software_id"]) == (
+        "probation",
+        buoy.current.id,
+        FLASHED,
+    )
+    assert (buoy.root / "edge").read_text() == buoy.script
+    assert "try-restart polarpulse-node.service" in (buoy.root / "calls").read_text()
+    assert buoy.says("status") == ["new", "status"]
+    assert {"moved.py", "left"} & set(list_files(buoy.store.site(buoy.current.id))) == {"moved.py"}
+
+    shutil.rmtree(buoy.store.site(buoy.current.id))
+    assert json.loads(host("rollback", "--software", "--to", buoy.address).stdout)["software_id"] == FLASHED
+    assert buoy.says("status") == [FLASHED, "status"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("cmdline", "overlayroot=tmpfs:recurse=0", "take overlayroot= out"),
+        ("sudo", "#!/bin/sh\nexit 1", "sudo without a password"),
+        # The connection is cut part of the way through the launcher.
+        ("sudo", '#!/bin/sh\nshift\n[ $1 = true ] || head -c 999 | "$@"', "did NOT match"),
+        ("sync", "#!/bin/sh\nkill -9 $PPID", "failed"),
+        (f"current/lib/python{PYTHON}/site-packages/edge/__init__.py", "def", "SyntaxError"),
+    ],
+)
+def test_a_launcher_that_cannot_be_added_leaves_the_buoy_as_it_was(buoy, name, text, cause):
+    (buoy.root / name).write_text(text)
+    before = (buoy.root / "edge").read_text()
+    assert cause in str(host("upgrade", "--to", buoy.address).exception)
+    assert (buoy.root / "edge").read_text() == before
+
+
+def test_only_a_flashed_buoy_is_upgraded(buoy):
+    assert "no software of its own" in str(host("upgrade", "--to", buoy.node).exception)
+    (buoy.root / "current/bin/python").unlink()
+    assert "not made by `host flash`" in str(host("upgrade", "--to", buoy.address).exception)
