@@ -62,7 +62,7 @@ class InstallResult(StrictModel):
 def apply_update(
     node: Path, kind: UpdateKind, payload: bytes, air: OverTheAir | None = None, route: str = "folder"
 ) -> InstallResult:
-    """The payload is a bundle, a packed `ConfigurationChange`, a software patch, or the `Subject` to roll back.
+    """The payload is a bundle, a packed `ConfigurationChange`, a patch, or the `Subject` to roll back.
 
     `route` is for the change log.
     """

@@ -1,4 +1,4 @@
-"""A flashed buoy in a folder, with the real launcher. Its builds are a few lines, so that they start at once."""
+"""A flashed buoy in a folder, with the real launcher. Its builds are tiny, so that they start at once."""
 
 import io
 import os

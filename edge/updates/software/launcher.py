@@ -117,8 +117,11 @@ def claim_records(store: SoftwareStore, ledger: SoftwareLedger) -> int:
             # The other service has yet to stop.
             time.sleep(POLL_S / 10)
             continue
-        if must_restore(store, ledger.software):
-            restore_records(store, ledger.software)
+        try:
+            if must_restore(store, ledger.software):
+                restore_records(store, ledger.software)
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)
         break
     fcntl.flock(lock, fcntl.LOCK_SH)
     return lock
