@@ -2,8 +2,10 @@
 
 import hashlib
 import math
+import os
 import shutil
 from contextlib import closing, nullcontext
+from importlib.metadata import version
 from importlib.resources import files
 
 import pytest
@@ -28,11 +30,18 @@ from edge.updates.signing import (
     sign_update,
     trust_owner,
 )
+from edge.updates.software.store import FLASHED
 from edge.updates.version_store import installed_model_id
 from host.collect.ingest import Ingester
 from host.deploy.mqtt import send_update
+from host.flash import upgrade
+from host.flash.software import Build
+from host.flash.wheels import BOOKWORM
+from host.store.overview import read_overview
 from tests.host.export.nodes import host
+from tests.host.flash import small_wheels
 from tests.support.bundles import variant
+from tests.support.buoy import Buoy, build
 from tests.support.commands import refusal, run
 from tests.support.fleet import collecting, count, link_once, linking, moored, sql
 from tests.support.mosquitto import eventually
@@ -361,3 +370,48 @@ def test_init_installs_the_owners_public_key_and_no_more(tmp_path, monkeypatch):
     private.write_text("damaged")
     with pytest.raises(PolarpulseError, match="restore it"):
         owner_public_key()
+
+
+def test_software_goes_as_a_signed_patch_and_can_be_undone(
+    north, broker, target, store, fetched, tmp_path, monkeypatch
+):
+    def launch(version_id):
+        monkeypatch.setenv("POLARPULSE_LAUNCHED", buoy.store.environment(version_id)["POLARPULSE_LAUNCHED"])
+
+    def send():
+        return upgrade.Upgrade(tmp_path / "new", None).send(target)
+
+    library = {"big.so": os.urandom(3 * PIECE_BYTES)}
+    old, _ = (
+        Build.of(
+            [
+                small_wheels.wheel(
+                    tmp_path / name, "polarpulse", version("polarpulse"), files=build(name) | library
+                )
+            ]
+        )
+        for name in ("old", "new")
+    )
+    buoy = Buoy(tmp_path / "opt", north, old.files)
+    monkeypatch.setattr("edge.updates.software.install._flush", lambda _: None)
+    monkeypatch.setattr(mqtt, "RECEIPT_S", 0.2)
+    with pytest.raises(PolarpulseError, match="never heard"):
+        send()
+    link_once(north)
+    with pytest.raises(PolarpulseError, match="by ssh:// once"):
+        send()
+    launch(FLASHED)
+    link_once(north)
+    with pytest.raises(PolarpulseError, match="did not flash or send"):
+        send()
+    old.remember(BOOKWORM)
+    assert send() is None
+    assert answered(north).outcome.standing.state == "probation"
+    assert (fetched, buoy.says("status")) == ([0], ["new", "status"])
+
+    launch(new := buoy.current.id)
+    with collecting(store, broker), linking(north):
+        eventually(lambda: (read_overview("north", store / "north").software or "").endswith(new[:8]))
+        eventually((north / "software/linked").exists)
+    send_update(target, "rollback", b"software", wait_s=0)
+    assert answered(north, 2).outcome.standing.id == FLASHED

@@ -143,7 +143,7 @@ def test_a_patch_for_other_software_a_full_disk_and_a_second_upgrade_are_refused
     with pytest.raises(PolarpulseError, match="still on probation"):
         buoy.upgrade(build("newer"))
     with pytest.raises(PolarpulseError, match="software is on probation"):
-        configure(buoy.node, {"intervals.length_s": 5})
+        configure(buoy.node, {"intervals.length_s": "5"})
     with pytest.raises(PolarpulseError, match="not made by `host flash`"):
         apply_update(buoy.node, "software", b"")
 
@@ -241,7 +241,7 @@ def test_a_rollback_that_would_strand_the_buoy_is_refused(buoy):
 
 
 def test_the_real_software_passes_its_self_test_and_is_given_time_for_its_schedule(buoy):
-    configure(buoy.node, {"schedule.sample_s": 60, "schedule.every_s": 3600})
+    configure(buoy.node, {"schedule.sample_s": "60", "schedule.every_s": "3600"})
     buoy.upgrade(REAL)
     assert (buoy.current.records_schema, buoy.current.deadline_s) == (SCHEMA_VERSION, 34 * 3600)
 
