@@ -256,7 +256,9 @@ def test_a_running_pi_keeps_its_software_unless_the_new_one_works(
             update()
     assert told[-2:] == [("stop", *SERVICES), ("--no-block", "start", *SERVICES)]
     assert current.resolve() == old
+    board.write(f"{NODE}/software/updates/ledger.a", "an upgrade, which would hide the new software")
     update()
+    assert not (board.root / NODE / "software").exists()
     assert list(current.parent.glob("env-*")) == [current.resolve()] != [old]
     assert node_uuid(board.root / NODE) == uuid
 
