@@ -2,7 +2,7 @@
 
 import hashlib
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, SerializerFunctionWrapHandler, model_serializer
 
 from edge.contracts import messages as wire
 from edge.contracts.messages import MalformedMessage
@@ -38,6 +38,10 @@ class UpdateReport(BaseModel):
     # The build that is running, against which an upgrade is made.
     build: wire.Text = ""
     answers: list[UpdateAnswer] = Field(default=[], max_length=100)
+
+    @model_serializer(mode="wrap")
+    def _without_unknown_build(self, serialise: SerializerFunctionWrapHandler) -> dict[str, object]:
+        return {key: value for key, value in serialise(self).items() if key != "build" or value}
 
 
 NodeMessage = wire.RowBatch | wire.MessagePart | wire.Presence | wire.Heartbeat | UpdateReport
