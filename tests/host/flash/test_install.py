@@ -14,9 +14,11 @@ import pytest
 
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.settings import read_settings
+from edge.updates.software.builds import build_id, list_files, read_listing
 from edge.updates.version_store import installed_model_id
 from host.flash import flashing, install, provision
 from host.flash.payload import Payload
+from host.flash.software import recall
 from host.flash.target_system import SERVICES, TargetSystem
 from host.flash.wheels import SYSTEMS
 from tests.host.flash import small_wheels, stock
@@ -109,6 +111,9 @@ def test_a_card_installs_itself_with_nothing_but_python(laptop, model, card, boa
     assert f"Model {model.model_id} gave its known answers" in stock.tool(*command)
 
     assert_installed(board)
+    # An upgrade over the air is made against what the laptop remembers of the build.
+    (site,) = board.root.glob("opt/polarpulse/current/lib/*/site-packages")
+    assert recall(build_id(read_listing(site)))[1] == list_files(site)
     assert not any((tmp_path / "remains").read_bytes())
     assert contents(card).items() >= boot_files.items()
     assert "Installed north" in (card / "polarpulse/status.txt").read_text()

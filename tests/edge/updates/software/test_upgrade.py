@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import sqlite3
+import zipfile
 from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
@@ -146,6 +147,14 @@ def test_a_patch_for_other_software_a_full_disk_and_a_second_upgrade_are_refused
         configure(buoy.node, {"intervals.length_s": "5"})
     with pytest.raises(PolarpulseError, match="not made by `host flash`"):
         apply_update(buoy.node, "software", b"")
+
+
+def test_a_model_that_needs_newer_software_is_refused_with_that_reason(buoy):
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        archive.writestr("manifest.json", '{"format_version": 99}')
+    with pytest.raises(PolarpulseError, match=r"newer than this polarpulse reads.*`host upgrade`"):
+        apply_update(buoy.node, "model", packed.getvalue())
 
 
 def test_a_damaged_file_is_never_copied_and_ssh_mends_it(buoy):

@@ -11,6 +11,7 @@ from datetime import timedelta
 import numpy as np
 import pytest
 
+from edge import __version__
 from edge.contracts.errors import PolarpulseError
 from edge.contracts.intervals import Estimate, QcFlag, format_estimate
 from edge.records.reader import Records
@@ -52,6 +53,7 @@ def test_a_buoy_shows_its_figures_its_alert_and_that_it_is_simulated(node):
     for words in (
         "Simulated data. None of this was measured.",
         "Alert since",
+        f"Software {__version__}",
         f"seawater {last.model_id[:12]}",
         "model changed by a command on its folder model: none -> seawater",
     ):
