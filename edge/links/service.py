@@ -14,6 +14,7 @@ from edge.contracts.settings import NODE_NAME, SETTINGS_FILE, read_settings
 from edge.links.context import LinkContext, ProblemLog
 from edge.updates.configuration_store import recover_switch
 from edge.updates.link_fallback import LinkTimer
+from edge.updates.software.store import FLASHED, running_id
 
 POLL_S = 1.0
 FIRST_RESTART_S, LONGEST_RESTART_S = 1.0, 300.0
@@ -43,6 +44,10 @@ def serve_links(
         context = LinkContext(node, name, once, threading.Event(), is_running, to)
         if not links and not once:
             note(f"{node / SETTINGS_FILE}: has no [[links]]; waiting for some")
+        if running_id() not in (None, FLASHED):
+            # An upgrade that no longer loads must end the process, so that the launcher looks for damage.
+            for link in links:
+                import_module(_MODULES[type(link)])
         with ThreadPoolExecutor(max(len(links), 1)) as threads:
             work = [threads.submit(_keep_running, context, link) for link in links]
             try:
@@ -82,11 +87,10 @@ def _changed_plan(node: Path, to: str | None, plan: Plan, stop: threading.Event,
 
 
 def _keep_running(context: LinkContext, link: Link) -> dict[str, object]:
-    module = import_module(_MODULES[type(link)])
     wait_s = FIRST_RESTART_S
     while True:
         try:
-            return dict(module.run_link(context, link))
+            return dict(import_module(_MODULES[type(link)]).run_link(context, link))
         except Exception as error:
             if context.once:
                 raise

@@ -107,6 +107,12 @@ def test_a_launcher_that_cannot_be_added_leaves_the_buoy_as_it_was(buoy, name, t
     assert (buoy.root / "edge").read_text() == before
 
 
+def test_a_rollback_of_software_is_for_the_whole_buoy_and_comes_alone(buoy):
+    rollback = ("rollback", "--software", "--to")
+    assert "leave the folder out" in str(host(*rollback, f"{buoy.address}/srv/node").exception)
+    assert "one at a time" in str(host(*rollback, buoy.address, "--configuration").exception)
+
+
 def test_only_a_flashed_buoy_is_upgraded(buoy):
     assert "no software of its own" in str(host("upgrade", "--to", buoy.node).exception)
     (buoy.root / "current/bin/python").unlink()

@@ -4,11 +4,13 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from edge.links import service as links
 from edge.links.context import read_health
 from edge.records.changes import read_changes
 from edge.records.migrations import SCHEMA_VERSION
@@ -71,6 +73,20 @@ def test_proven_software_goes_back_only_if_damaged_and_past_a_damaged_fallback(b
     for each in ids:
         (buoy.store.site(each) / "library.so").write_bytes(b"")
     assert (chosen(buoy), buoy.history.reason) == (FLASHED, "its files are damaged")
+
+
+def test_a_link_that_does_not_load_ends_an_upgrade_and_is_otherwise_tried_again(buoy, monkeypatch):
+    with (buoy.node / "node.toml").open("a") as settings:
+        settings.write(f'\n[[links]]\nto = "nmea://{buoy.root}/port"\n')
+    monkeypatch.setitem(sys.modules, "edge.links.nmea", None)
+    stop, said = threading.Event(), []
+    monkeypatch.setattr(links, "note", lambda text: (said.append(text), stop.set()))
+    links.serve_links(buoy.node, None, False, stop, lambda: True)
+    assert "ModuleNotFoundError" in said[0]
+    assert "starting the link again" in said[0]
+    monkeypatch.setattr(links, "running_id", lambda: "upgrade")
+    with pytest.raises(ModuleNotFoundError):
+        links.serve_links(buoy.node, None, False, stop, lambda: True)
 
 
 def test_a_ledger_that_the_new_software_spoilt_ends_on_the_flashed(buoy):

@@ -115,6 +115,21 @@ def test_a_build_that_is_refused_leaves_nothing(buoy, files, cause):
     assert (buoy.current.id, list(buoy.store.folder.glob("builds/*"))) == (FLASHED, [])
 
 
+def test_no_upgrade_is_taken_without_a_fallback_that_starts_and_has_its_records(buoy):
+    schema = buoy.store.site(FLASHED) / "edge/records/schema.py"
+    intact = schema.read_bytes()
+    schema.write_text("def")
+    with pytest.raises(PolarpulseError, match="there is no fallback"):
+        buoy.upgrade(NEW)
+    schema.write_bytes(intact)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(install, "stored_schema", lambda _: SCHEMA_VERSION)
+        (buoy.node / "records.sqlite").write_bytes(b"rot" * 2000)
+        with pytest.raises(PolarpulseError, match="could not be copied"):
+            buoy.upgrade(build("new", SCHEMA_VERSION + 1))
+    assert (buoy.current.id, copy_path(buoy.store).exists()) == (FLASHED, False)
+
+
 def test_a_self_test_that_hangs_is_given_up(buoy, monkeypatch):
     monkeypatch.setattr(install, "SELF_TEST_S", 0.1)
     with pytest.raises(PolarpulseError, match="hung"):
