@@ -4,6 +4,7 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
+from zipfile import ZipFile
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,7 @@ from tests.boot.system_image import RATE_HZ
 
 _NODE_UNIT = SERVICES[0]
 _PULSE_S = 0.002
+_PROBATION_S = 10
 _RECORDS_OFFSET = RECORDS_START * 512
 _COPY = (
     "import sqlite3, sys; "
@@ -86,6 +88,24 @@ def laser_lines(guest):
     return "the pump starts before the laser, and stops after it"
 
 
+def good_upgrade(guest):
+    last_run = _last_run(guest)
+    build = _upgrade(guest, "good", {})
+    _await_counting(guest, after_run=last_run, seconds=_PROBATION_S)
+    _await_software(guest, lambda software: (software["id"], software["state"]) == (build, "proven"))
+    return f"kept, after a probation cut to {_PROBATION_S} s"
+
+
+def broken_upgrade(guest):
+    before = _await_software(guest, bool)["id"]
+    build = _upgrade(guest, "broken", {"edge/runtime/daemon.py": "NodeDaemon.run = lambda *_: os._exit(1)"})
+    last_run = _last_run(guest)
+    undone = _await_software(guest, lambda software: software.get("rejected") == build)
+    assert undone["id"] == before, undone
+    _await_counting(guest, after_run=last_run)
+    return f"undone: {undone['reason']}"
+
+
 def power_cut(guest):
     last_run, particles = _last_run(guest), _particles(guest)
     guest.cut_power()
@@ -138,6 +158,8 @@ CHECKS = (
     agreement_with_truth,
     broker,
     laser_lines,
+    good_upgrade,
+    broken_upgrade,
     power_cut,
     frozen_node,
     damaged_partition,
@@ -187,6 +209,28 @@ def _boot_with_zeros(guest, size):
     guest.cut_power()
     run("fallocate", "--punch-hole", f"--offset={_RECORDS_OFFSET}", f"--length={size}", guest.card)
     guest.power_on()
+
+
+def _upgrade(guest, name, last_lines):
+    """Installs the card's own software, with a short probation and a line added to each of these modules."""
+    folder = guest.boot_file("polarpulse/wheels").rename(guest.folder / name)
+    (wheel,) = folder.glob("polarpulse-*.whl")
+    with ZipFile(wheel) as archive:
+        members = {member: archive.read(member) for member in archive.namelist()}
+    for module, line in {"edge/updates/probation.py": f"PROBATION_S = {_PROBATION_S}", **last_lines}.items():
+        members[module] += f"\n{line}\n".encode()
+    with ZipFile(wheel, "w") as archive:
+        for member, content in members.items():
+            archive.writestr(member, content)
+    installed = guest.host("upgrade", "--wheels", folder)
+    assert installed["state"] == "probation", installed
+    return installed["software_id"]
+
+
+def _await_software(guest, is_wanted):
+    """As the shore hears of it."""
+    heartbeat = _await_heartbeat(guest, lambda heartbeat: is_wanted(heartbeat["updates"]["software"]))
+    return heartbeat["updates"]["software"]
 
 
 def _ashore(guest, sql):

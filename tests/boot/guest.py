@@ -1,8 +1,10 @@
 """A card in an emulated board, with its power switch, SSH login and GPIO lines."""
 
 import json
+import os
 import re
 import shlex
+import shutil
 import socket
 import subprocess
 import time
@@ -34,7 +36,7 @@ class Guest:
         return self._qemu is not None and self._qemu.poll() is None
 
     def boot_file(self, name):
-        run("mcopy", "-n", "-i", f"{self.card}@@{BOOT_OFFSET}", f"::{name}", self.folder)
+        run("mcopy", "-sn", "-i", f"{self.card}@@{BOOT_OFFSET}", f"::{name}", self.folder)
         return self.folder / name.rpartition("/")[2]
 
     def power_on(self, network=True):
@@ -81,9 +83,20 @@ class Guest:
         raise AssertionError(f"waited {patience_s} s for {what}{error}")
 
     def shell(self, command):
-        """As the owner, who knows the host key from `host flash`."""
+        ssh = [self._write_ssh(), "-n", NAME, command]
+        return subprocess.run(ssh, capture_output=True, check=True, timeout=240).stdout
+
+    def host(self, *words):
+        """Runs a command of the host's that takes this buoy as its target."""
+        path = f"{self._write_ssh().parent}:{os.environ['PATH']}"
+        return json.loads(run("host", *words, "--to", f"ssh://{NAME}", "--json", env={"PATH": path}))
+
+    def _write_ssh(self):
+        """An `ssh` that logs in as the owner, who has the host key from `host flash`."""
         options = {
+            "HostName": "127.0.0.1",
             "Port": self._ssh_port,
+            "User": "owner",
             "IdentityFile": self.folder / "key",
             "UserKnownHostsFile": self.folder / "known_hosts",
             "HostKeyAlias": NAME,
@@ -93,14 +106,11 @@ class Guest:
             "ControlPath": self.folder / "ssh-%p",
             "ControlPersist": 60,
         }
-        ssh = [
-            "ssh",
-            "-nF",
-            "none",
-            *(f"-o{key}={value}" for key, value in options.items()),
-            "owner@127.0.0.1",
-        ]
-        return subprocess.run([*ssh, command], capture_output=True, check=True, timeout=240).stdout
+        words = [shutil.which("ssh"), "-F", "none", *(f"-o{key}={value}" for key, value in options.items())]
+        wrapper = self.folder / "ssh"
+        wrapper.write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
+        wrapper.chmod(0o755)
+        return wrapper
 
     def python(self, script, *arguments):
         return self.shell(shlex.join(["sudo", "-u", ACCOUNT, "python3", "-Ic", script, *arguments]))
