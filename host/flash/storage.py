@@ -27,6 +27,8 @@ _SETUP = (
     "*.pub",
     *(f"{name}/**/*" for name in (LINKS_FOLDER, MODELS_FOLDER, UPDATES_FOLDER)),
 )
+_REPAIRED = "the records' partition was damaged and has been repaired; records may be missing"
+_ADVICE = "Replace the card at the next visit"
 # From 4 up, e2fsck has left errors or could not run.
 _FSCK_UNCORRECTED = 4
 
@@ -34,17 +36,22 @@ _FSCK_UNCORRECTED = 4
 def mount_records(system: TargetSystem) -> None:
     """If systemd could not mount the partition, repair it, or else put the spare folder in its place."""
     data = system.root / DATA
-    if not has_records_partition(system) or _is_mounted(data):
+    if not has_records_partition(system):
+        return
+    if _is_mounted(data):
+        # With fsck.repair=yes, as on Pi OS, systemd's own check repairs it and leaves only this sign.
+        if any(data.glob("lost+found/*")):
+            system.write(STORAGE_FAULT_FILE, f"{_REPAIRED}. {_ADVICE}")
         return
     try:
         device = records_device()
         _repair(device)
         run("mount", "-t", "ext4", "-o", RECORDS_OPTIONS, device, data)
-        fault = "the records' partition was damaged and has been repaired; records may be missing"
+        fault = _REPAIRED
     except PolarpulseError as error:
         run("mount", "--bind", system.root / SPARE, data)
         fault = f"the records' partition cannot be used ({error}), so the node counts in /{SPARE} on the root"
-    system.write(STORAGE_FAULT_FILE, f"{fault}. Replace the card at the next visit")
+    system.write(STORAGE_FAULT_FILE, f"{fault}. {_ADVICE}")
     # A folder that e2fsck had to make anew belongs to root.
     system.chown(data, ACCOUNT)
 
@@ -81,14 +88,22 @@ def copy_setup(system: TargetSystem) -> None:
     node, spare = system.root / NODE, system.root / SPARE / Path(NODE).name
     if not has_records_partition(system):
         return
-    if system.read(STORAGE_FAULT_FILE) or not (node / SETTINGS_FILE).exists():
+    has_fault, kept = bool(system.read(STORAGE_FAULT_FILE)), _setup_of(spare)
+    # A repair may cut a file to nothing.
+    lost = {name for name in kept & _setup_of(node) if len(name.parts) == 1 and _is_empty(node / name)}
+    if has_fault or not (node / SETTINGS_FILE).exists():
         # Never into a folder that is there, as the spare's may be hours behind it.
-        _copy(spare, node, {name for name in _setup_of(spare) if not (node / name.parts[0]).exists()})
+        lost |= {name for name in kept if not (node / name.parts[0]).exists()}
+    _copy(spare, node, lost)
     if (node / SETTINGS_FILE).exists():
         names = _setup_of(node)
         _copy(node, spare, names)
-        for name in _setup_of(spare) - names:
+        for name in () if has_fault else kept - names:
             (spare / name).unlink()
+
+
+def _is_empty(path: Path) -> bool:
+    return not path.stat().st_size
 
 
 def _setup_of(node: Path) -> set[Path]:

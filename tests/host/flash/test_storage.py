@@ -99,6 +99,23 @@ def test_a_partition_that_is_mounted_or_was_never_made_is_left_alone(board, moun
     assert (mounts, board.read(files.STORAGE_FAULT_FILE)) == ([], "")
 
 
+def test_a_repair_by_systemd_is_reported_and_spoils_neither_credentials_nor_the_spare(board, monkeypatch):
+    install_model(board.root / NODE, variant())
+    board.write(f"{NODE}/owner.pub", "key")
+    storage.copy_setup(board)
+    board.write(f"{DATA}/lost+found/#12", "key")
+    board.write(f"{NODE}/secrets.toml", "")
+    for path in (board.root / NODE / "owner.pub", *(board.root / NODE).glob("models/*.pulsemodel")):
+        path.unlink()
+    monkeypatch.setattr(storage, "_is_mounted", lambda _: True)
+    storage.mount_records(board)
+    storage.copy_setup(board)
+    assert "has been repaired" in board.read(files.STORAGE_FAULT_FILE)
+    assert board.read(f"{NODE}/owner.pub") == "key"
+    assert board.read(f"{NODE}/secrets.toml") == 'mqtt_password = "x"\n'
+    assert list((board.root / SPARE / "node").glob("models/*.pulsemodel"))
+
+
 def test_the_spare_follows_the_setup_keeps_its_records_and_restores_a_lost_node(board):
     storage.copy_setup(board)
     assert not (board.root / SPARE / "node/records.sqlite").exists()
