@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 import socket
 import subprocess
 import time
@@ -12,6 +11,7 @@ import time
 from edge.contracts.settings import DATABASE_FILE
 from host.flash.target_system import ACCOUNT, NODE, run
 from tests.boot.system_image import BOOT_OFFSET
+from tests.support.programs import need
 
 NAME = "north"
 GPIO_CHIP = "9030000.pl061"
@@ -106,7 +106,7 @@ class Guest:
             "ControlPath": self.folder / "ssh-%p",
             "ControlPersist": 60,
         }
-        words = [shutil.which("ssh"), "-F", "none", *(f"-o{key}={value}" for key, value in options.items())]
+        words = [need("ssh"), "-F", "none", *(f"-o{key}={value}" for key, value in options.items())]
         wrapper = self.folder / "ssh"
         wrapper.write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
         wrapper.chmod(0o755)
