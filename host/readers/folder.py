@@ -81,6 +81,11 @@ class DataFolder:
         return all(recording.segmented for recording in self.recordings)
 
     @property
+    def is_mixed(self) -> bool:
+        """Whether some recordings are streams and others segmented."""
+        return len({recording.segmented for recording in self.recordings}) > 1
+
+    @property
     def origin(self) -> Origin:
         return combined_origin({recording.origin for recording in self.recordings})
 

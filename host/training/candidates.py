@@ -61,7 +61,7 @@ def why_no_kernels(dataset: Dataset) -> str | None:
     folder = dataset.folder
     if len({each.instrument.sample_rate_hz for each in folder.recordings}) > 1:
         return "they could learn the recordings' sample rates instead of the classes"
-    if len({each.segmented for each in folder.recordings}) > 1:
+    if folder.is_mixed:
         return "they could learn which recordings are segmented instead of the classes"
     return None
 

@@ -15,7 +15,6 @@ from edge.contracts.manifest import INPUT_CODES_PER_UNIT, Encoding, Framing, Rej
 from edge.pulses.classifier import summary_codes
 from edge.pulses.scan import InMemory, scan
 from host.readers.folder import DataFolder, Recording
-from host.readers.recordings import open_lab_recording
 from host.training.cutting import CutFolder
 from host.training.pulses import AdaptedFolder, PulseSet
 
@@ -54,7 +53,7 @@ def fit_framings(data: DataFolder) -> list[Framing]:
     if not data.segmented:
         usual = Framing(bins=_bins_for(data.instrument.pulse_samples or math.inf))
         # A fixed frame would show where a window ends, and not show a stretch that is only assumed.
-        if isinstance(data, AdaptedFolder) or any(recording.segmented for recording in data.recordings):
+        if isinstance(data, AdaptedFolder) or data.is_mixed:
             return [usual]
         window_s = _FIXED_FRAME_PULSES * (data.instrument.trigger.pulse_width_s or 0)
         return [usual, usual.model_copy(update={"window_s": window_s, "window_widths": 0.0})]
@@ -72,7 +71,7 @@ def fit_framings(data: DataFolder) -> list[Framing]:
 
 def cut_alike(data: DataFolder) -> DataFolder:
     """Have streams cut too if windows beside them end within the pulse, which distorts all their measures."""
-    if len({recording.segmented for recording in data.recordings}) == 1:
+    if not data.is_mixed:
         return data
     if not (tight := [one for one in _measure(data) if _end_within_pulse(one.ends)]):
         return data
@@ -128,7 +127,7 @@ def _measure_windows(recording: Recording, most: int, unit: str) -> _Measured:
                 lengths.extend(np.diff(item.offsets).tolist())
 
     instrument = recording.instrument
-    with closing(open_lab_recording(recording.path, instrument)) as source:
+    with closing(recording.open()) as source:
         pulses = scan(
             InMemory(source.instrument, source.name, first_windows(source), segmented=True)
         ).pulses()
