@@ -36,6 +36,7 @@ cdef class BaselineTracker:
     cdef void move_origin(self, int channel, float moved) noexcept nogil
     cdef void follow(self) noexcept nogil
     cdef bint is_white(self) noexcept nogil
+    cdef bint takes_pulses_for_noise(self) noexcept nogil
     cdef bint is_suspect(self) noexcept nogil
     cdef void confirm_if_unchanged(self) noexcept nogil
     cdef int64_t frames_needed(self) noexcept nogil

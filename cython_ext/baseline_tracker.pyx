@@ -1,7 +1,7 @@
 """Decides when to update the baseline and the noise: from each quiet tile or, lacking those, by a robust estimate."""
 
 cimport cython
-from libc.math cimport sqrtf
+from libc.math cimport fabsf, sqrtf
 from libc.string cimport memcpy
 
 from cython_ext.baseline cimport MAX_STATES, predict
@@ -24,6 +24,9 @@ cdef enum:
     # Filtered noise this many times what the samples' own scatter implies may be pulses, taken for noise.
     SUSPECT_COLOUR = 4
     EXCURSION_MEMORY_S = 1
+
+# About three standard errors, for smooth Gaussian noise over a warm-up.
+cdef float SUSPECT_SKEWNESS = 0.5
 
 
 @cython.final
@@ -93,6 +96,10 @@ cdef class BaselineTracker:
         """Whether the samples' own scatter confirms the noise."""
         return sqrtf(self.trigger.noise.variance) < 2 * recent_white_noise(self)
 
+    cdef bint takes_pulses_for_noise(self) noexcept nogil:
+        """Call after a round of the warm-up. Unlike smooth noise and what is left of hum, pulses are one-sided."""
+        return is_coloured(self) and fabsf(skewness_under_threshold(self)) > SUSPECT_SKEWNESS
+
     cdef bint is_suspect(self) noexcept nogil:
         """Whether to warm up again. A threshold once pushed above a busy stream's pulses is held up by them."""
         cdef float sigma = self.trigger.noise.sigma
@@ -103,7 +110,7 @@ cdef class BaselineTracker:
         self.audited_cell = self.lowpass.cell
         if sigma < 2 * self.confirmed_sigma and self.confirmed_sigma < 2 * sigma:
             return False
-        if sqrtf(self.trigger.noise.variance) <= SUSPECT_COLOUR * recent_white_noise(self):
+        if not is_coloured(self):
             self.confirmed_sigma = sigma
             return False
         self.suspect_sigma = sigma
@@ -127,6 +134,27 @@ cdef class BaselineTracker:
             frames = self.lowpass.cursor - start_of(self.lowpass, cell)
         frames += <int64_t>(SPARE_WIDTHS * self.lowpass.width) * self.lowpass.cell_frames
         return min(frames, self.look_back_frames)
+
+
+cdef bint is_coloured(BaselineTracker self) noexcept nogil:
+    return sqrtf(self.trigger.noise.variance) > SUSPECT_COLOUR * recent_white_noise(self)
+
+
+cdef float skewness_under_threshold(BaselineTracker self) noexcept nogil:
+    cdef float threshold = self.trigger.threshold_sigma * self.trigger.noise.sigma
+    cdef float value, count = 1e-9, mean = 0, second = 0, third = 0
+    cdef int64_t cell
+    for cell in range(max(self.first_held_cell, self.trigger.cell - RING_MASK + LANES), self.trigger.cell):
+        value = self.trigger.residuals[cell & RING_MASK] / threshold
+        if fabsf(value) < 1:
+            count += 1
+            mean += value
+            second += value * value
+            third += value * value * value
+    mean, second, third = mean / count, second / count, third / count
+    third -= mean * (3 * second - 2 * mean * mean)
+    second = max(second - mean * mean, <float>1e-12)
+    return third / (second * sqrtf(second))
 
 
 cdef inline void learn_tile(BaselineTracker self) noexcept nogil:

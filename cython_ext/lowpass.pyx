@@ -104,10 +104,10 @@ cdef kernel filter_cells(LowPass self, int count, float* residuals) noexcept nog
     cdef float scale = <float>1 / self.smoothed_frames, before
     cdef float* sums = self.next_sum
     cdef lanes filtered, expected, per_cell = splat(<float>1 / count)
-    if self.cursor == self.first_frame:
-        # The first outputs repeat the first that has all its taps.
+    cdef bint is_first = self.cursor == self.first_frame
+    if is_first:
         for tap in range(1, taps):
-            sums[-tap] = sums[min(taps - tap, count - 1)]
+            sums[-tap] = sums[0]
         self.refresh_background()
     before = self.expected
     self.tile += 1
@@ -125,6 +125,10 @@ cdef kernel filter_cells(LowPass self, int count, float* residuals) noexcept nog
                 filtered += load(sums + i - tap)
         store(residuals + at + i, filtered * splat(scale) - expected)
         i += LANES
+    if is_first:
+        # The first outputs repeat the first that has all its taps.
+        for i in range(min(taps, count) - 1):
+            residuals[at + i] = residuals[at + min(taps, count) - 1]
     if at + count > RING_CELLS:
         memcpy(residuals, residuals + RING_CELLS, (at + count - RING_CELLS) * sizeof(float))
         memcpy(self.unsmoothed, self.unsmoothed + RING_CELLS, (at + count - RING_CELLS) * sizeof(float))

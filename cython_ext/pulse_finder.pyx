@@ -39,6 +39,7 @@ cdef enum:
     CHUNK_SAMPLES = 4096
     WARM_UP_WIDTHS = 96
     WARM_UP_GAPS = 256
+    MOST_CLIPPED_ROUNDS = 32
     # The buffer reaches across a short gap. After a stale one the background is measured anew.
     SHORT_GAP_WIDTHS = 16
     STALE_GAP_WIDTHS = 500
@@ -317,13 +318,15 @@ cdef class PulseFinder:
             return 0
         self.tracker.estimate_opening(start, end, end - start - live)
         rough_sigma = self.trigger.noise.sigma
-        for turn in range(4):
-            # Hum passes for noise until it is learnt, so the first rounds forget quickly.
-            self.trigger.noise.memory_tiles = 2 * RECENT_TILES if turn < 2 else NOISE_MEMORY_TILES
-            assume(&self.trigger.noise, rough_sigma if turn < 2 else self.trigger.noise.sigma)
-            self.trigger.evidence_for = self.trigger.evidence_against = 0
-            self.tracker.return_to_opening(start)
-            self.scan_opening(LEARNING, end)
+        # Hum passes for noise until it is learnt, so the first rounds forget quickly.
+        for turn in range(2):
+            self.learn_from_opening(end, rough_sigma, 2 * RECENT_TILES)
+        for turn in range(MOST_CLIPPED_ROUNDS):
+            if not self.tracker.takes_pulses_for_noise():
+                break
+            self.learn_clipped(end)
+        for turn in range(2):
+            self.learn_from_opening(end, self.trigger.noise.sigma, NOISE_MEMORY_TILES)
         # The fewer the samples, the more of their noise the background has fitted.
         self.trigger.noise.variance *= 1 + 16 * self.width_frames / live
         refresh(&self.trigger.noise)
@@ -334,6 +337,21 @@ cdef class PulseFinder:
         self.trigger.reversals = reversals
         self.scan_opening(RECORDING, end)
         self.tracker.confirm_if_unchanged()
+        return 0
+
+    cdef int learn_from_opening(self, int64_t end, float sigma, int memory_tiles) except -1 nogil:
+        self.trigger.noise.memory_tiles = memory_tiles
+        assume(&self.trigger.noise, sigma)
+        self.trigger.evidence_for = self.trigger.evidence_against = 0
+        self.tracker.return_to_opening(self.buffer.start)
+        return self.scan_opening(LEARNING, end)
+
+    cdef int learn_clipped(self, int64_t end) except -1 nogil:
+        """Sigma clipping. Hum can start the threshold above a busy stream's pulses, which then hold it up."""
+        cdef float threshold = self.trigger.threshold_sigma, release = self.trigger.release_sigma
+        self.trigger.threshold_sigma, self.trigger.release_sigma = min(threshold, <float>3), min(release, <float>2)
+        self.learn_from_opening(end, self.trigger.noise.sigma, 2 * RECENT_TILES)
+        self.trigger.threshold_sigma, self.trigger.release_sigma = threshold, release
         return 0
 
     cdef int scan_opening(self, Pass stage, int64_t end) except -1 nogil:

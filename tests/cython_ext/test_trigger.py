@@ -57,6 +57,31 @@ def test_hum_hardly_raises_the_threshold():
     assert humming.front_end.noise < 1.25 * plain.front_end.noise
 
 
+@pytest.mark.parametrize("hum_from", [0, 300])
+@pytest.mark.parametrize(("sign", "polarity"), [(1, "positive"), (-1, "auto")])
+@pytest.mark.parametrize("rate_hz", [24_000, 100_000])
+def test_strong_hum_does_not_make_a_busy_stream_pass_for_noise(rate_hz, sign, polarity, hum_from):
+    widths = np.arange(1500 * WIDTH)[:, None] / WIDTH
+    are_found = []
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        centres = np.sort(rng.uniform(0, len(widths), 375))
+        pulses = gaussians(len(widths), centres, 100 * rng.lognormal(0, 0.5, len(centres)), WIDTH)
+        hum = 30 * np.sin(2 * np.pi * (50, 60)[seed % 2] * widths * WIDTH / rate_hz + seed)
+        signal = sign * pulses + noise(len(widths), seed=seed) + hum * (widths >= hum_from)
+        found = Found(rig(WIDTH, 1, rate_hz, polarity=polarity), signal)
+        apart = np.diff(centres, prepend=0, append=len(widths))
+        isolated = centres[(np.minimum(apart[1:], apart[:-1]) > WIDTH) & (centres > 2 * hum_from * WIDTH)]
+        are_found.extend(found.near(isolated, WIDTH / 2) == 1)
+    assert np.mean(are_found) >= 0.97
+
+
+def test_a_stream_that_opens_on_a_slope_of_hum_has_no_pulse_there():
+    for seed in range(40):
+        hum = 300 * np.sin(2 * np.pi * 50 * np.arange(24_000)[:, None] / 24_000 + seed)
+        assert not len(Found(rig(rate_hz=24_000, polarity="positive"), noise(24_000, seed=seed) + hum))
+
+
 @pytest.mark.parametrize("mains_hz", [50, 60])
 def test_hum_that_was_learnt_wrongly_does_not_go_on_passing_for_pulses(mains_hz):
     rate_hz, width = 24_000, 48
@@ -445,7 +470,7 @@ def test_a_raised_threshold_is_blind_time():
     found = Found(rig(), gaussians(frames, centres, 50, WIDTH) + noise(frames) + burst)
     missed, totals = np.sum(found.near(centres, WIDTH / 2) == 0), found.front_end.totals()
     assert missed > 30
-    assert totals.blind / (3 * WIDTH) == pytest.approx(missed, rel=0.2)
+    assert totals.blind / (3 * WIDTH) == pytest.approx(missed + totals.pulses_while_blind, abs=2)
 
 
 def test_spikes_and_flashes_to_the_rail_are_glitches():
