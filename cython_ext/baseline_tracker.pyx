@@ -1,7 +1,7 @@
 """Decides when to update the baseline and the noise: from each quiet tile or, lacking those, by a robust estimate."""
 
 cimport cython
-from libc.math cimport fabsf, sqrtf
+from libc.math cimport sqrtf
 from libc.string cimport memcpy
 
 from cython_ext.baseline cimport MAX_STATES, predict
@@ -9,7 +9,7 @@ from cython_ext.lowpass cimport means_before, start_of
 from cython_ext.mains_lock cimport forget_excursions, observe_excursion
 from cython_ext.noise cimport NOISE_MEMORY_TILES, Noise, assume, observe, observe_skew
 from cython_ext.resolution cimport measure_resolution, resolution_floor
-from cython_ext.robust_baseline cimport RobustEstimate, sample_variance, estimate_robustly
+from cython_ext.robust_baseline cimport RobustEstimate, estimate_robustly, holds_pulses, sample_variance
 from cython_ext.simd cimport LANES, lanes, larger, load, smaller, splat, store
 from cython_ext.trigger cimport MAX_TILE_CELLS, RING_MASK
 
@@ -24,9 +24,6 @@ cdef enum:
     # Filtered noise this many times what the samples' own scatter implies may be pulses, taken for noise.
     SUSPECT_COLOUR = 4
     EXCURSION_MEMORY_S = 1
-
-# About three standard errors, for smooth Gaussian noise over a warm-up.
-cdef float SUSPECT_SKEWNESS = 0.5
 
 
 @cython.final
@@ -97,8 +94,12 @@ cdef class BaselineTracker:
         return sqrtf(self.trigger.noise.variance) < 2 * recent_white_noise(self)
 
     cdef bint takes_pulses_for_noise(self) noexcept nogil:
-        """Call after a round of the warm-up. Unlike smooth noise and what is left of hum, pulses are one-sided."""
-        return is_coloured(self) and fabsf(skewness_under_threshold(self)) > SUSPECT_SKEWNESS
+        """Call after a round of the warm-up."""
+        cdef int64_t first = max(self.first_held_cell, self.trigger.cell - RING_MASK + LANES)
+        cdef float threshold = self.trigger.threshold_sigma * self.trigger.noise.sigma
+        return is_coloured(self) and holds_pulses(
+            self.trigger.residuals, first, self.trigger.cell - first, self.lowpass.width, threshold
+        )
 
     cdef bint is_suspect(self) noexcept nogil:
         """Whether to warm up again. A threshold once pushed above a busy stream's pulses is held up by them."""
@@ -138,23 +139,6 @@ cdef class BaselineTracker:
 
 cdef bint is_coloured(BaselineTracker self) noexcept nogil:
     return sqrtf(self.trigger.noise.variance) > SUSPECT_COLOUR * recent_white_noise(self)
-
-
-cdef float skewness_under_threshold(BaselineTracker self) noexcept nogil:
-    cdef float threshold = self.trigger.threshold_sigma * self.trigger.noise.sigma
-    cdef float value, count = 1e-9, mean = 0, second = 0, third = 0
-    cdef int64_t cell
-    for cell in range(max(self.first_held_cell, self.trigger.cell - RING_MASK + LANES), self.trigger.cell):
-        value = self.trigger.residuals[cell & RING_MASK] / threshold
-        if fabsf(value) < 1:
-            count += 1
-            mean += value
-            second += value * value
-            third += value * value * value
-    mean, second, third = mean / count, second / count, third / count
-    third -= mean * (3 * second - 2 * mean * mean)
-    second = max(second - mean * mean, <float>1e-12)
-    return third / (second * sqrtf(second))
 
 
 cdef inline void learn_tile(BaselineTracker self) noexcept nogil:

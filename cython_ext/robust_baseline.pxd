@@ -19,4 +19,5 @@ cdef struct RobustEstimate:
 cdef void estimate_robustly(
     const float* ring, int64_t start, int cells, float width, int polarity, bint may_crowd, RobustEstimate* found
 ) noexcept nogil
+cdef bint holds_pulses(const float* ring, int64_t start, int cells, float width, float threshold) noexcept nogil
 cdef float sample_variance(SampleBuffer buffer, int64_t start, int64_t end) noexcept nogil

@@ -6,14 +6,21 @@ In a crowded stream none is: every patch spans far more than the patches' floors
 show the baseline.
 """
 
+from libc.math cimport fabsf, sqrtf
+from libc.string cimport memset
+
 from cython_ext.sample_buffer cimport trigger_sample
 from cython_ext.simd cimport LANES, groups_of, kernel, lane_max, lane_sum, lanes, larger, load, ramp, smaller
 from cython_ext.simd cimport splat, where_below
-from cython_ext.trigger cimport RING_MASK
+from cython_ext.trigger cimport RING_CELLS, RING_MASK
 
 # The range of one patch of filtered Gaussian noise, and the scatter of its extreme, in sigmas.
 cdef float PATCH_RANGE = 3.0
 cdef float FLOOR_SCATTER = 0.6
+# About three standard errors, for smooth Gaussian noise over a warm-up.
+cdef float LEAST_SKEWNESS = 0.5
+# Particles that come at random stay well under it.
+cdef float MOST_AUTOCORRELATION = 0.7
 
 
 cdef void estimate_robustly(
@@ -99,6 +106,40 @@ cdef float quantile(const float* values, int count, float share) noexcept nogil:
             below += values[j] < values[i]
         best = max(best, values[i] if below <= rank else best)
     return best
+
+
+cdef bint holds_pulses(const float* ring, int64_t start, int cells, float width, float threshold) noexcept nogil:
+    """Whether what stays under the threshold is one-sided, unlike noise, and does not repeat, unlike ripple."""
+    cdef float values[RING_CELLS + LANES]
+    cdef float count = 1e-9, total = 0, squares = 1e-9, cubes = 0, value
+    cdef int i, lag
+    memset(values, 0, sizeof(values))
+    for i in range(cells):
+        value = ring[(start + i) & RING_MASK] / threshold
+        if fabsf(value) < 1:
+            count += 1
+            total += value
+    for i in range(cells):
+        value = ring[(start + i) & RING_MASK] / threshold
+        if fabsf(value) < 1:
+            value = values[i] = value - total / count
+            squares += value * value
+            cubes += value * value * value
+    if fabsf(cubes) * sqrtf(count) < LEAST_SKEWNESS * squares * sqrtf(squares):
+        return False
+    for lag in range(<int>width, cells // 2):
+        if dot(values, values + lag, cells - lag) * cells > MOST_AUTOCORRELATION * squares * (cells - lag):
+            return False
+    return True
+
+
+cdef inline float dot(const float* first, const float* second, int count) noexcept nogil:
+    """One of the two has zeros up to a whole vector."""
+    cdef lanes total = splat(0)
+    cdef int group
+    for group in range(groups_of(count)):
+        total += load(first + group * LANES) * load(second + group * LANES)
+    return lane_sum(total)
 
 
 cdef float sample_variance(SampleBuffer buffer, int64_t start, int64_t end) noexcept nogil:

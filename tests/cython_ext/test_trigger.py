@@ -76,6 +76,15 @@ def test_strong_hum_does_not_make_a_busy_stream_pass_for_noise(rate_hz, sign, po
     assert np.mean(are_found) >= 0.97
 
 
+@pytest.mark.parametrize("ripple_hz", [100, 120, 285])
+@pytest.mark.parametrize("height", [10, 100])
+def test_one_sided_ripple_is_not_taken_for_a_busy_stream(ripple_hz, height):
+    for seed in range(4):
+        cycles = ripple_hz * np.arange(200_000)[:, None] / 100_000 + seed / 7
+        for ripple in np.abs(np.sin(np.pi * cycles)), cycles % 1:
+            assert not len(Found(rig(), height * ripple + noise(len(cycles), seed=seed)))
+
+
 def test_a_stream_that_opens_on_a_slope_of_hum_has_no_pulse_there():
     for seed in range(40):
         hum = 300 * np.sin(2 * np.pi * 50 * np.arange(24_000)[:, None] / 24_000 + seed)
