@@ -188,6 +188,8 @@ def export(
                 out, per.value if per else None
             )
     what, count = next(iter(result.items()))
+    if per in (Per.HOUR, Per.DAY):
+        what = f"{per.value}s"
     nodes = f" of {result['nodes']:,} node{'s' * (result['nodes'] != 1)}" if "nodes" in result else ""
     text = f"Wrote {count:,} {what[:-1] if count == 1 else what}{nodes} to {out}."
     report(result | {"out": str(out)}, text, as_json)

@@ -13,6 +13,7 @@ from hw_sim.testing import Simulation
 from tests.host.export.nodes import host, set_start
 from tests.host.export.sized import Rig, mean_volume_um3, sample_with_biovolumes, spheres
 from tests.host.web.dashboard.seasons import BEGAN
+from tests.support import commands
 from tests.support.bundles import variant
 from tests.support.fleet import deliver, messages_of, sql
 from tests.support.simulated_water import new_node, run_node, seawater
@@ -54,6 +55,11 @@ def test_beads_land_in_their_bin_or_are_flagged_as_beyond_the_calibration(rig, d
     assert fullest[LIMITS[0]] < len(diameters) * per_ml < fullest[LIMITS[1]]
     assert (table.drop(fullest.name)[LIMITS[0]] == 0).all()
     assert fullest["size_calibration"] == f"{SMALL}, {LARGE} (origin simulated)"
+
+
+def test_an_export_by_day_counts_days(node, tmp_path):
+    said = commands.run("host", "export", node, "--per", "day", "--out", tmp_path / "a.csv")
+    assert "Wrote 1 day to" in said
 
 
 def test_each_class_has_its_sizes_across_thresholds_and_ashore_and_in_netcdf(node, tmp_path):
