@@ -90,13 +90,16 @@ def test_repeating_unfocused_keeps_the_walls_and_focusing_drops_them(tmp_path, u
 def test_debris_is_not_taken_for_beads(focused, radii):
     instrument = seawater().model_copy(update={"flow": Flow(focused=focused, ml_per_min=1)})
 
-    def measured(debris):
-        standard = water(8, radii, rate_per_s=100 if focused else 180, mixture=BEADS | {"debris": debris})
+    def measured(debris, seed=0):
+        mixture = BEADS | {"debris": debris}
+        standard = water(8, radii, rate_per_s=100 if focused else 180, mixture=mixture, seed=seed)
         per_ml = standard.per_ml["polystyrene-2um"] * (radii if focused else 1)
         return measure_flow(Replay(instrument, [standard.samples]), per_ml)[0]
 
     if focused:
-        assert measured(0.12).ml_per_min == pytest.approx(60 * BEAM_ML_PER_S, rel=0.04)
+        # One recording scatters by 3%.
+        mean = np.mean([measured(0.12, seed).ml_per_min for seed in range(8)])
+        assert mean == pytest.approx(60 * BEAM_ML_PER_S, rel=0.04)
     with pytest.raises(PolarpulseError, match="not all beads of one kind"):
         measured(0.6)
 
