@@ -24,6 +24,7 @@ from edge.quantify.readings import ReadingMeans
 from tests.host.export.nodes import FIRST, SECOND, host, passes_cf
 from tests.host.export.sized import Rig
 from tests.host.web.dashboard.seasons import BEGAN, editing, restart_at
+from tests.support import commands
 from tests.support.simulated_water import new_node, run_node, seawater, water
 
 DAYS = 182
@@ -63,7 +64,7 @@ def make_store(folder, nodes, per_hour):
 def measured(*arguments):
     """Wall and CPU seconds, and the most megabytes that the command and its workers held together."""
     began, before, most = time.perf_counter(), resource.getrusage(resource.RUSAGE_CHILDREN), 0
-    command = psutil.Popen(["host", *map(str, arguments), "--json"], stdout=subprocess.PIPE)
+    command = psutil.Popen(commands.command("host", *arguments, "--json"), stdout=subprocess.PIPE)
     while command.poll() is None:
         with suppress(psutil.Error):
             most = max(most, sum(one.memory_info().rss for one in (command, *command.children(True))))
