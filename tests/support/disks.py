@@ -102,4 +102,8 @@ class Card:
 
     def restore_power(self):
         subprocess.run(["umount", self.folder], check=True)
+        # A mount namespace elsewhere can keep the dead file system alive, and its image would mount as that.
+        copy = self._image.with_suffix(".copy")
+        subprocess.run(["cp", "--sparse=always", self._image, copy], check=True)
+        copy.replace(self._image)
         _mount("-o", f"loop,{RECORDS_OPTIONS}", self._image, self.folder)
